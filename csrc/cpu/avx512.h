@@ -1,0 +1,52 @@
+// AVX-512 (F, BW, DQ and VL) overloads for simd.h.
+#pragma once
+
+#include <immintrin.h>
+
+namespace structdrop {
+
+SD_INLINE __mmask16 first_lanes(int count) { return (1u << count) - 1; }
+
+SD_INLINE Floats load_raw(const float* from, int count) { return _mm512_maskz_loadu_ps(first_lanes(count), from); }
+SD_INLINE void store_raw(float* to, Floats v, int count) { _mm512_mask_storeu_ps(to, first_lanes(count), v); }
+SD_INLINE Vector<uint16_t> load_raw(const uint16_t* from, int count) {
+  return Vector<uint16_t>(_mm256_maskz_loadu_epi16(first_lanes(count), from));
+}
+SD_INLINE void store_raw(uint16_t* to, Vector<uint16_t> v, int count) {
+  _mm256_mask_storeu_epi16(to, first_lanes(count), __m256i(v));
+}
+
+SD_INLINE void multiply_wide(Words a, uint32_t b, Words& high, Words& low) {
+  const __m512i factor = _mm512_set1_epi32(b);
+  const __m512i even = _mm512_mul_epu32(__m512i(a), factor);
+  const __m512i odd = _mm512_mul_epu32(_mm512_srli_epi64(__m512i(a), 32), factor);
+  high = Words(_mm512_mask_shuffle_epi32(odd, 0x5555, even, _MM_PERM_CDAB));
+  low = Words(_mm512_mask_shuffle_epi32(even, 0xAAAA, odd, _MM_PERM_CDAB));
+}
+
+SD_INLINE float sum_lanes(Floats v) { return _mm512_reduce_add_ps(v); }
+SD_INLINE uint32_t bits_below(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ); }
+SD_INLINE Floats zero_bits(uint32_t dropped, Floats v) { return _mm512_mask_mov_ps(v, dropped, Floats{}); }
+
+SD_INLINE void store_groups(uint32_t* to, const Words (&words)[4]) {
+  const __m512i a = __m512i(words[0]), b = __m512i(words[1]), c = __m512i(words[2]), d = __m512i(words[3]);
+  const __m512i ab[] = {_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b)};
+  const __m512i cd[] = {_mm512_unpacklo_epi32(c, d), _mm512_unpackhi_epi32(c, d)};
+  for (int half = 0; half < 2; ++half) {
+    _mm512_storeu_si512(to + 32 * half, _mm512_unpacklo_epi64(ab[half], cd[half]));
+    _mm512_storeu_si512(to + 32 * half + 16, _mm512_unpackhi_epi64(ab[half], cd[half]));
+  }
+}
+
+SD_INLINE Words load_draws(const uint32_t* words) {
+  const Words halves = (lane_numbers() & ~1u) * 0x10001u + ((lane_numbers() & 1) == 0 ? Words{} + 0x10000u : Words{} + 1u);
+  const __m256i loaded = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(words));
+  return Words(_mm512_permutexvar_epi16(__m512i(halves), _mm512_castsi256_si512(loaded)));
+}
+
+SD_INLINE Words widen_halves(Vector<uint16_t> halves) { return Words(_mm512_cvtepu16_epi32(__m256i(halves))); }
+SD_INLINE Vector<uint16_t> narrow_words(Words words) { return Vector<uint16_t>(_mm512_cvtepi32_epi16(__m512i(words))); }
+SD_INLINE Floats from_float16(Vector<uint16_t> halves) { return _mm512_cvtph_ps(__m256i(halves)); }
+SD_INLINE Vector<uint16_t> to_float16(Floats v) { return Vector<uint16_t>(_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+
+}  // namespace structdrop

@@ -1,0 +1,64 @@
+// Grows the seeds of one tile into blocks.
+#pragma once
+
+#include "tiles.h"
+
+namespace structdrop {
+
+// A tile's bits are rows of words. A planar tile has a row for each word, plane after plane. An
+// interleaved one has a row for each word of a plane, and the planes side by side in it.
+class Dilation {
+ public:
+  Dilation(const Job& job, const Tiling& tiling, const std::vector<Pass>& passes)
+      : passes_(passes),
+        rows_(job.interleaved ? tiling.words : tiling.words * tiling.channels),
+        width_(job.interleaved ? tiling.channels : 1) {
+    for (const Pass& pass : passes) {
+      const size_t start = reached_.size();
+      reached_.resize(start + pass.count * rows_);
+      for (int64_t word = 0; word < tiling.words; ++word) {
+        const Lines<int64_t> lines(word, pass.period);
+        for (int i = 0; i < pass.count; ++i) {
+          const uint32_t reached = lines.reached(pass.shifts[i]) & within_plane(word, job.size);
+          for (int64_t row = word; row < rows_; row += tiling.words) reached_[start + i * rows_ + row] = reached;
+        }
+      }
+    }
+  }
+
+  // A buffer has a spare row at each end, which a move may read and never keeps.
+  int64_t margin() const { return width_; }
+  int64_t buffer_size() const { return (rows_ + 2) * width_; }
+
+  // Returns whichever of the two buffers the blocks end up in.
+  uint32_t* grow(uint32_t* bits, uint32_t* spare) const {
+    const uint32_t* reached = reached_.data();
+    for (const Pass& pass : passes_) {
+      std::copy_n(bits, rows_ * width_, spare);
+      for (int i = 0; i < pass.count; ++i, reached += rows_) {
+        // With a constant width of 1, the compiler vectorises across rows instead.
+        width_ == 1 ? add_moved(bits, spare, pass.shifts[i], reached, 1)
+                    : add_moved(bits, spare, pass.shifts[i], reached, width_);
+      }
+      std::swap(bits, spare);
+    }
+    return bits;
+  }
+
+ private:
+  SD_INLINE void add_moved(const uint32_t* __restrict from, uint32_t* __restrict to, int64_t shift,
+                           const uint32_t* __restrict reached, int64_t width) const {
+    const Move<int64_t> move(shift);
+    const int64_t end = std::min(rows_, rows_ - move.offset);
+    for (int64_t row = std::max<int64_t>(0, -move.offset - 1); row < end; ++row) {
+      const uint32_t* low = from + (row + move.offset) * width;
+      for (int64_t i = 0; i < width; ++i) to[row * width + i] |= move.join(low[i], low[width + i]) & reached[row];
+    }
+  }
+
+  const std::vector<Pass>& passes_;
+  const int64_t rows_, width_;
+  std::vector<uint32_t> reached_;  // for each shift and row, the bits that it may fill
+};
+
+}  // namespace structdrop

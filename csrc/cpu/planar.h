@@ -1,0 +1,135 @@
+// The steps on planar tiles, with a vector's lanes along a plane.
+#pragma once
+
+#include "../rates.h"
+#include "tiles.h"
+
+namespace structdrop {
+
+template <class T> class Planar {
+ public:
+  using W = Wide<T>;
+
+  Planar(const Job& job, const Tiling& tiling)
+      : job_(job), span_(std::min(job.size, Tiling::kPlanarElements)), groups_(divide_up<int64_t>(span_, kGroup)) {
+    // Philox runs across a tile's planes too, so that small ones fill its lanes.
+    for (int64_t first = 0; first < tiling.channels * groups_; first += kLanes) {
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const uint32_t index = static_cast<uint32_t>(first) + group_of_lane(lane);
+        lane_groups_[first + lane] = index % static_cast<uint32_t>(groups_);
+        lane_planes_[first + lane] = index / static_cast<uint32_t>(groups_);
+      }
+    }
+  }
+
+  void inverse_means(const Tile& tile, W* inverses) const {
+    const W weight = W{1} / job_.size;
+    for (int64_t c = 0; c < tile.channels; ++c) {
+      const T* x = job_.x.at<T>(tile.sample, tile.channel + c);
+      double mean = 0;
+      for (int64_t first = 0; first < job_.size; first += span_)
+        mean += share_of_mean(x + first, std::min(span_, job_.size - first), weight);
+      inverses[c] = inverse_mean(static_cast<W>(mean));
+    }
+  }
+
+  // With no `inverses`, all elements are alike.
+  void seeds(const Tile& tile, uint64_t key, float threshold, const W* inverses, uint32_t* bits) const {
+    alignas(64) uint32_t words[4 * (kMostGroups + 2 * kLanes)];
+    for (int64_t first = 0; first < tile.size; first += span_) {
+      const int64_t size = std::min(span_, tile.size - first);
+      draw(tile, key, (tile.first + first) / kGroup, (tile.channels - 1) * groups_ + divide_up<int64_t>(size, kGroup), words);
+      for (int64_t c = 0; c < tile.channels; ++c) {
+        uint32_t* seeds = bits + c * tile.words + first / kWord;
+        if (inverses) {
+          const T* x = job_.x.at<T>(tile.sample, tile.channel + c, first);
+          const W inverse = inverses[c];
+          compare(words + 4 * c * groups_, size, seeds, [=](int64_t i, int count) SD_LAMBDA {
+            return convert<float>(magnitude(load(x + i, count)) * inverse) * threshold;
+          });
+        } else {
+          compare(words + 4 * c * groups_, size, seeds, [=](int64_t, int) SD_LAMBDA { return Floats{} + threshold; });
+        }
+      }
+    }
+  }
+
+  // Stores the mask, and counts what it drops from each plane.
+  void keep_mask(const Tile& tile, const uint32_t* bits, uint32_t everything, int64_t* dropped) const {
+    const uint32_t last = within_plane(tile.word + tile.words - 1, job_.size);
+    for (int64_t c = 0; c < tile.channels; ++c, bits += tile.words) {
+      uint32_t* mask = job_.mask.at<uint32_t>(tile.sample, tile.channel + c, tile.word);
+      int64_t count = 0;
+      for (int64_t w = 0; w < tile.words; ++w) {
+        mask[w] = (bits[w] | everything) & (w + 1 < tile.words ? ~0u : last);
+        count += __builtin_popcount(mask[w]);
+      }
+      dropped[c] = count;
+    }
+  }
+
+  static void apply_mask(const Job& job, const Tile& tile) {
+    const int64_t size = tile.size;
+    for (int64_t c = tile.channel; c < tile.channel + tile.channels; ++c) {
+      const T* x = job.x.at<T>(tile.sample, c, tile.first);
+      T* y = job.y.at<T>(tile.sample, c, tile.first);
+      const uint32_t* mask = job.mask.at<uint32_t>(tile.sample, c, tile.word);
+      const W scale = *job.scale.at<W>(tile.sample, c);
+      for_vectors(size, [=](uint64_t i, int count) SD_LAMBDA {
+        store(y + i, zero_bits(mask[i / kWord] >> i % kWord, load(x + i, count) * scale), count);
+      });
+    }
+  }
+
+ private:
+  static constexpr int64_t kMostGroups = Tiling::kPlanarElements / kGroup;
+
+  static SD_INLINE W share_of_mean(const T* x, int64_t size, W weight) {
+    Vector<W> sums[4] = {};
+    int64_t i = 0;
+    for (; i + 4 * kLanes <= size; i += 4 * kLanes)
+      for (int k = 0; k < 4; ++k) sums[k] += magnitude(load(x + i + k * kLanes)) * weight;
+    for_vectors(size - i, [&](int64_t j, int count) SD_LAMBDA { sums[0] += magnitude(load(x + i + j, count)) * weight; });
+    return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  }
+
+  void draw(const Tile& tile, uint64_t key, int64_t group, int64_t groups, uint32_t* to) const {
+    const int64_t plane = tile.plane(job_);
+    // Philox touches no memory, so meanwhile fetch what the next steps will: this tile of y, the next of x.
+    const char* y = job_.y.at<char>(0, 0) + (job_.y.at<T>(tile.sample, tile.channel, group * kGroup) - job_.y.at<T>(0, 0)) * sizeof(T);
+    const char* x = reinterpret_cast<const char*>(job_.x.at<T>(tile.sample, tile.channel, group * kGroup) + tile.channels * std::min(job_.size, tile.size));
+    for (int64_t i = 0; i < groups; i += kLanes) {
+      Words words[4];
+      draw_words(key, group, load(lane_groups_ + i), plane, load(lane_planes_ + i), words);
+      store_groups(to + 4 * i, words);
+#ifndef NOPF
+      if (job_.y.data) for (size_t byte = 0; byte < kLanes * kGroup * sizeof(T); byte += 64) {
+        __builtin_prefetch(x + i * kGroup * sizeof(T) + byte, 0, 2);
+#ifndef NOPFY
+        __builtin_prefetch(y + i * kGroup * sizeof(T) + byte, 1, 2);
+#endif
+      }
+#endif
+    }
+    // The last vector of a plane may read on past its words.
+    store(to + 4 * divide_up<int64_t>(groups, kLanes) * kLanes, Words{});
+  }
+
+  template <class Chance>
+  static SD_INLINE void compare(const uint32_t* words, int64_t size, uint32_t* seeds, Chance chance) {
+    for (int64_t first = 0; first < size; first += kWord) {
+      uint32_t word = 0;
+      const auto add = [&](int64_t i, int count) SD_LAMBDA {
+        word |= bits_below(convert<float>(load_draws(words + (first + i) / 2)), chance(first + i, count)) << i;
+      };
+      first + kWord <= size ? for_vectors(kWord, add) : for_vectors(size - first, add);
+      *seeds++ = word;
+    }
+  }
+
+  const Job& job_;
+  const int64_t span_, groups_;  // how much of a plane is drawn at once
+  uint32_t lane_groups_[kMostGroups + kLanes], lane_planes_[kMostGroups + kLanes];
+};
+
+}  // namespace structdrop

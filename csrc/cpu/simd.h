@@ -1,0 +1,150 @@
+// Vectors, and the few operations on them that differ between processors.
+//
+// The templates here are the portable code. avx2.h and avx512.h overload them where intrinsics do better.
+#pragma once
+
+#include <cstring>
+
+#include "../philox.h"
+
+namespace structdrop {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+template <class T> struct VectorOf { typedef T type __attribute__((vector_size(kLanes * sizeof(T)))); };
+template <class T> using Vector = typename VectorOf<T>::type;
+using Words = Vector<uint32_t>;
+using Floats = Vector<float>;
+
+template <class To, class From> SD_INLINE Vector<To> convert(From v) { return __builtin_convertvector(v, Vector<To>); }
+
+SD_INLINE Words lane_numbers() {
+  Words lanes;
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return lanes;
+}
+
+SD_INLINE Floats magnitude(Floats v) { return Floats(Words(v) & 0x7FFFFFFFu); }
+SD_INLINE Vector<double> magnitude(Vector<double> v) { return Vector<double>(Vector<uint64_t>(v) << 1 >> 1); }
+
+// The first `count` lanes, and zeros after them.
+template <class T> SD_INLINE Vector<T> load_raw(const T* from, int count) {
+  Vector<T> v{};
+  std::memcpy(&v, from, count * sizeof(T));
+  return v;
+}
+
+template <class T> SD_INLINE void store_raw(T* to, Vector<T> v, int count) { std::memcpy(to, &v, count * sizeof(T)); }
+
+template <class V> SD_INLINE void multiply_wide(V a, uint32_t b, V& high, V& low) {
+  const Vector<uint64_t> product = convert<uint64_t>(a) * b;
+  high = convert<uint32_t>(product >> 32);
+  low = convert<uint32_t>(product);
+}
+
+template <class V> SD_INLINE auto sum_lanes(V v) {
+  auto sum = v[0];
+  for (int lane = 1; lane < kLanes; ++lane) sum += v[lane];
+  return sum;
+}
+
+// Bit i is set where a[i] < b[i].
+template <class V> SD_INLINE uint32_t bits_below(V a, V b) {
+  return sum_lanes(Words(a < b) & (1u << lane_numbers()));
+}
+
+// Zero in the lanes where `dropped` is not.
+SD_INLINE Floats zero_where(Words dropped, Floats v) { return dropped == 0 ? v : Floats{}; }
+SD_INLINE Vector<double> zero_where(Words dropped, Vector<double> v) {
+  return Vector<double>(Vector<int64_t>(v) & convert<int64_t>(dropped == 0));
+}
+
+// Zero in lane i where bit i is set.
+template <class V> SD_INLINE V zero_bits(uint32_t dropped, V v) { return zero_where(dropped & (1u << lane_numbers()), v); }
+
+// Stores each lane's four words side by side. Lane i goes to place `group_of_lane(i)`, as x86 unpacks.
+constexpr int group_of_lane(int lane) { return lane % 4 * (kLanes / 4) + lane / 4; }
+template <class V> SD_INLINE void store_groups(uint32_t* to, const V (&words)[4]) {
+  for (int lane = 0; lane < kLanes; ++lane)
+    for (int k = 0; k < 4; ++k) to[4 * group_of_lane(lane) + k] = words[k][lane];
+}
+
+// The draws of kLanes adjacent elements, from half as many words.
+template <class T> SD_INLINE Vector<T> load_draws(const T* words) {
+  Vector<T> twice;
+  for (int lane = 0; lane < kLanes; ++lane) twice[lane] = words[lane / 2];
+  return (lane_numbers() & 1) == 0 ? twice : twice << 16 | twice >> 16;
+}
+
+template <class V> SD_INLINE Words widen_halves(V halves) { return convert<uint32_t>(halves); }
+template <class V> SD_INLINE Vector<uint16_t> narrow_words(V words) { return convert<uint16_t>(words); }
+
+template <class V> SD_INLINE Floats from_float16(V halves) {
+  const Words bits = widen_halves(halves), rest = bits & 0x7FFFu;
+  const Words subnormal = Words(convert<float>(Vector<int32_t>(rest)) * 0x1p-24f);
+  const Words normal = (rest << 13) + (112u << 23), special = rest << 13 | 0x7F800000u;
+  return Floats((rest < 0x400u ? subnormal : rest < 0x7C00u ? normal : special) | (bits & 0x8000u) << 16);
+}
+
+template <class V> SD_INLINE Vector<uint16_t> to_float16(V v) {
+  const Words rest = Words(magnitude(v));
+  // Floats near 0.5 lie 2^-24 apart, as float16's subnormals do, so the addition rounds to one of those.
+  const Words subnormal = Words(Floats(rest) + 0.5f) - 0x3F000000u;
+  const Words normal = (rest - (112u << 23) + 0xFFFu + (rest >> 13 & 1)) >> 13;
+  const Words special = 0x7C00u | (Words(rest > 0x7F800000u) & 0x200u);
+  const Words bits = rest < (113u << 23) ? subnormal : rest < (143u << 23) ? normal : special;
+  return narrow_words(bits | (Words(v) >> 16 & 0x8000u));
+}
+
+}  // namespace structdrop
+
+#if defined(__AVX512F__)
+#include "avx512.h"
+#elif defined(__AVX2__)
+#include "avx2.h"
+#endif
+
+namespace structdrop {
+
+template <class T> SD_INLINE Vector<T> load(const T* from, int count = kLanes) {
+  return count == kLanes ? load_raw<T>(from, kLanes) : load_raw(from, count);
+}
+SD_INLINE Floats load(const Float16* from, int count = kLanes) { return from_float16(load(&from->bits, count)); }
+SD_INLINE Floats load(const BFloat16* from, int count = kLanes) {
+  return Floats(widen_halves(load(&from->bits, count)) << 16);
+}
+
+template <class T> SD_INLINE void store(T* to, Vector<T> v, int count = kLanes) {
+  count == kLanes ? store_raw<T>(to, v, kLanes) : store_raw(to, v, count);
+}
+SD_INLINE void store(Float16* to, Floats v, int count = kLanes) { store(&to->bits, to_float16(v), count); }
+// Rounds to even. A NaN here came from a bfloat16, so its low half is zero and it cannot round to infinity.
+SD_INLINE void store(BFloat16* to, Floats v, int count = kLanes) {
+  store(&to->bits, narrow_words((Words(v) + 0x7FFFu + (Words(v) >> 16 & 1)) >> 16), count);
+}
+
+// Calls body(i, count) for each vector of `length` lanes. All but the last get a constant count.
+template <class Body> SD_INLINE void for_vectors(int64_t length, Body body) {
+  int64_t i = 0;
+  for (; i + kLanes <= length; i += kLanes) body(i, kLanes);
+  if (i < length) body(i, static_cast<int>(length - i));
+}
+
+// The random words of the counters (group + groups[i], plane + planes[i]).
+SD_INLINE void draw_words(uint64_t key, uint64_t group, Words groups, uint64_t plane, Words planes, Words (&words)[4]) {
+  words[0] = static_cast<uint32_t>(group) + groups;
+  words[1] = static_cast<uint32_t>(group >> 32) - Words(words[0] < groups);
+  words[2] = static_cast<uint32_t>(plane) + planes;
+  words[3] = static_cast<uint32_t>(plane >> 32) - Words(words[2] < planes);
+  philox(key, words, [](Words a, uint32_t b, Words& high, Words& low) { multiply_wide(a, b, high, low); });
+}
+
+}  // namespace structdrop
+
+#define SD_LAMBDA __attribute__((always_inline))

@@ -1,0 +1,62 @@
+// How a job is cut into tiles, and shared among threads.
+#pragma once
+
+#include <omp.h>
+
+#include <algorithm>
+
+#include "../geometry.h"
+#include "simd.h"
+
+namespace structdrop {
+
+// Some planes of one sample, from mask word `word` on.
+struct Tile {
+  int64_t sample, channel, channels, word, words;
+  int64_t first, size;  // the elements that those words cover
+
+  int64_t plane(const Job& job) const { return sample * job.channels + channel; }
+};
+
+class Tiling {
+ public:
+  // A planar tile of this many elements stays in the first-level cache from one step to the next.
+  static constexpr int64_t kPlanarElements = 4096;
+
+  Tiling(const Job& job, bool whole_planes) : job_(job) {
+    const int64_t plane_words = words_in(job.size);
+    // Waking a thread costs as much as this many elements do.
+    threads = static_cast<int>(std::clamp<int64_t>(job.samples * job.channels * job.size / 16384, 1, job.context));
+    if (job.interleaved) {
+      // Whole rows of channels are what memory streams best, so cut them only to give each thread work.
+      const int64_t strips = whole_planes && threads > 1 ? divide_up<int64_t>(threads, job.samples) : 1;
+      channels = divide_up<int64_t>(job.channels, strips * kLanes) * kLanes;
+      words = whole_planes ? plane_words : std::clamp<int64_t>(1024 / channels, 1, plane_words);
+    } else {
+      words = whole_planes ? plane_words : std::min(plane_words, kPlanarElements / kWord);
+      channels = std::clamp<int64_t>(kPlanarElements / (words * kWord), 1, job.channels);
+    }
+  }
+
+  // Calls body(tile, thread) for every tile. Each thread gets one run of them, in the order of memory.
+  template <class Body> void for_each(Body body) const {
+    const int64_t plane_words = words_in(job_.size);
+    const int64_t strips = divide_up(job_.channels, channels), spans = divide_up(plane_words, words);
+#pragma omp parallel for schedule(static) num_threads(threads) if (threads > 1)
+    for (int64_t index = 0; index < job_.samples * strips * spans; ++index) {
+      const int64_t channel = index / spans % strips * channels, word = index % spans * words;
+      const int64_t first = word * kWord;
+      body(Tile{index / spans / strips, channel, std::min(channels, job_.channels - channel), word,
+                std::min(words, plane_words - word), first, std::min(words * kWord, job_.size - first)},
+           omp_get_thread_num());
+    }
+  }
+
+  int threads;
+  int64_t channels, words;  // of the largest tile; interleaved channels are whole vectors
+
+ private:
+  const Job& job_;
+};
+
+}  // namespace structdrop

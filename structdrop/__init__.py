@@ -1,0 +1,19 @@
+"""Structured dropout for PyTorch at the cost of a copy."""
+
+from . import functional
+from ._backends import backend_for, use_backend
+from ._modules import BatchDropBlock, DropBlock, Dropout, ProbDropBlock
+from ._schedule import LinearSchedule
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BatchDropBlock",
+    "DropBlock",
+    "Dropout",
+    "LinearSchedule",
+    "ProbDropBlock",
+    "backend_for",
+    "functional",
+    "use_backend",
+]

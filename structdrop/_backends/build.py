@@ -1,0 +1,90 @@
+"""The cache of native binaries: find a whole one, or else build it once.
+
+A binary is named for what it was built from and for its own checksum, and gets that name by a rename.
+So no lock is needed to read the cache, and a file that was cut short is never loaded.
+"""
+
+import hashlib
+import importlib.util
+import os
+import platform
+import shutil
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+from types import ModuleType
+
+import filelock
+import platformdirs
+
+from . import toolchain
+from .interface import Unavailable
+from .recipes import Recipe
+
+_PATIENCE = 600  # seconds to wait for another process's build
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("STRUCTDROP_CACHE") or platformdirs.user_cache_dir("structdrop")).expanduser().absolute()
+
+
+def module_name(recipe: Recipe) -> str:
+    key = hashlib.sha256(repr((recipe, sysconfig.get_config_var("EXT_SUFFIX"), platform.libc_ver())).encode())
+    for path in sorted(toolchain.SOURCES.rglob("*")):
+        if path.suffix in (".h", ".cpp", ".cuh", ".cu"):
+            key.update(path.name.encode() + path.read_bytes())
+    return f"{recipe.backend}_{recipe.target}_{key.hexdigest()[:16]}"
+
+
+def load(recipe: Recipe) -> ModuleType:
+    path = ensure_built(recipe)
+    spec = importlib.util.spec_from_file_location(path.name.split("-")[0], path)
+    assert spec is not None and spec.loader is not None
+    try:
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except ImportError as error:
+        raise Unavailable(
+            f"its binary does not load ({error}). Delete it to build it again, or set STRUCTDROP_CACHE "
+            "to a folder that programs may run from."
+        ) from error
+    return module
+
+
+def ensure_built(recipe: Recipe) -> Path:
+    cache, name = cache_folder(), module_name(recipe)
+    try:
+        if binary := _find(cache, name):
+            return binary
+        tools = toolchain.find_tools(recipe)
+        cache.mkdir(parents=True, exist_ok=True)
+        # The kernel drops this lock when its holder dies, so a killed build blocks nobody.
+        with filelock.FileLock(cache / f"{name}.lock", timeout=_PATIENCE):
+            return _find(cache, name) or _build(recipe, tools, cache, name)
+    except filelock.Timeout as error:
+        raise Unavailable(
+            f"another process has been building it in {cache} for {_PATIENCE} s. Stop that process, or set "
+            "STRUCTDROP_CACHE to another folder."
+        ) from error
+    except OSError as error:
+        raise Unavailable(
+            f"it cannot be built in {cache} ({error}). Set STRUCTDROP_CACHE to a folder that can be written."
+        ) from error
+
+
+def _checksum(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+
+
+def _find(cache: Path, name: str) -> Path | None:
+    return next((path for path in cache.glob(f"{name}-*.so") if path.stem == f"{name}-{_checksum(path)}"), None)
+
+
+def _build(recipe: Recipe, tools: dict[str, list[str]], cache: Path, name: str) -> Path:
+    print(f"structdrop: building the {recipe.backend} backend for {recipe.target}, once, in {cache}", file=sys.stderr)
+    for left_by_a_killed_build in cache.glob(f"{name}.build*"):
+        shutil.rmtree(left_by_a_killed_build, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=f"{name}.build", dir=cache, ignore_cleanup_errors=True) as folder:
+        binary = toolchain.compile_module(recipe, tools, name, Path(folder))
+        return binary.replace(cache / f"{name}-{_checksum(binary)}.so")

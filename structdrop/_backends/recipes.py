@@ -1,0 +1,50 @@
+"""What each native backend is built from, and with which flags."""
+
+import platform
+from typing import NamedTuple
+
+import torch
+
+
+class Step(NamedTuple):
+    tool: str  # a key of `toolchain.TOOLS`
+    flags: tuple[str, ...]
+
+
+class Recipe(NamedTuple):
+    """With the sources and Python's ABI, this is all that a binary depends on."""
+
+    backend: str
+    target: str  # the processor or GPU that it runs on
+    sources: tuple[tuple[str, Step], ...]
+    link: Step
+
+
+_COMMON = ("-std=c++17", "-fPIC", "-fvisibility=hidden")
+
+# Optimising the bindings takes seconds and gains nothing that a call would show.
+_BINDINGS = ("bindings.cpp", Step("c++", (*_COMMON, "-O1")))
+
+# Named features, never -march=native, so that the key says exactly where the binary can run.
+_AVX2 = ("-mavx2", "-mfma", "-mf16c", "-mpopcnt")
+_VECTOR_FLAGS = {
+    "avx512": (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"),
+    "avx2": _AVX2,
+    "portable": (),
+}
+
+
+def cpu_targets() -> tuple[str, ...]:
+    """Every target that a processor of this family may need."""
+    return tuple(_VECTOR_FLAGS) if platform.machine() == "x86_64" else ("portable",)
+
+
+def cpu(target: str | None = None) -> Recipe:
+    """By default for the vectors that torch itself uses here, which `ATEN_CPU_CAPABILITY` can narrow."""
+    if target is None:
+        capability = torch.backends.cpu.get_cpu_capability().lower()
+        target = capability if capability in cpu_targets() else "portable"
+    # -Wno-psabi: wide vectors pass only between inlined functions, so their calling convention is moot.
+    flags = (*_COMMON, "-O3", "-fopenmp", "-Wno-psabi", *_VECTOR_FLAGS[target])
+    sources = (("cpu/backend.cpp", Step("c++", flags)), _BINDINGS)
+    return Recipe("cpu", target, sources, Step("c++", ("-shared", "-fopenmp")))

@@ -1,0 +1,61 @@
+"""Runs the compilers."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import ninja
+import pybind11
+from ninja.ninja_syntax import Writer, escape
+
+from .interface import Unavailable
+from .recipes import Recipe, Step
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds csrc/ inside the package; a checkout, beside it.
+SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
+
+
+def cxx() -> list[str]:
+    command = os.environ.get("CXX") or "c++"
+    words = [command] if shutil.which(command) else shlex.split(command)
+    if not words or not (program := shutil.which(words[0])):
+        raise Unavailable(f"there is no C++ compiler named {command!r}. Install g++, or set CXX to a compiler.")
+    return [os.path.abspath(program), *words[1:]]
+
+
+TOOLS = {"c++": cxx}
+
+
+def find_tools(recipe: Recipe) -> dict[str, list[str]]:
+    if not Path(sysconfig.get_path("include"), "Python.h").is_file():
+        raise Unavailable("Python's headers are missing. Install them (on Debian, python3-dev).")
+    return {step.tool: TOOLS[step.tool]() for step in (*dict(recipe.sources).values(), recipe.link)}
+
+
+def compile_module(recipe: Recipe, tools: dict[str, list[str]], name: str, folder: Path) -> Path:
+    """Build the Python module `name` in an empty folder."""
+    shared = (f"-DSD_MODULE={name}", "-I", pybind11.get_include(), "-I", sysconfig.get_path("include"))
+    with open(folder / "build.ninja", "w", encoding="utf-8") as file:
+        writer = Writer(file, width=10**6)
+        writer.rule("run", "$line")
+
+        def add(output: str, inputs: list[str], step: Step, *arguments: str) -> None:
+            line = shlex.join([*tools[step.tool], *arguments, *step.flags, "-o", output])
+            writer.build(output, "run", inputs, variables={"line": escape(line)})
+
+        objects = [f"{index}.o" for index in range(len(recipe.sources))]
+        for output, (source, step) in zip(objects, recipe.sources, strict=True):
+            add(output, [], step, "-c", str(SOURCES / source), *shared)
+        add("module.so", objects, recipe.link, *objects)
+
+    # By its path: a virtual environment that was not activated is not on PATH.
+    program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
+    result = subprocess.run([program, "--quiet"], cwd=folder, capture_output=True, text=True, errors="replace")
+    if result.returncode != 0:
+        log = "\n".join((result.stdout + result.stderr).splitlines()[-20:])
+        raise Unavailable(f"compiling it failed. It needs C++17 and OpenMP; set CXX to g++ 9 or later.\n{log}")
+    return folder / "module.so"

@@ -1,0 +1,127 @@
+"""The steps of the definition, each on one tile."""
+
+import triton
+import triton.language as tl
+
+from . import tiles
+
+
+@triton.jit
+def read_rate(rate):
+    """By value, the seed rate comes as its 64 bits, since Triton would round a float argument to 32."""
+    if rate.dtype.is_ptr():
+        return tl.load(rate)
+    else:
+        return rate.to(tl.int64).to(tl.float64, bitcast=True)
+
+
+@triton.jit
+def widen(x):
+    return x if x.dtype == tl.float64 else x.to(tl.float32)
+
+
+@triton.jit
+def share_of_mean(tile, size):
+    """What each group adds to its plane's mean of |x|. Dividing first keeps the sum from overflowing."""
+    weight = 1.0 / size.to(tl.float32)
+    total = tl.abs(widen(tile[0])) * weight
+    for i in tl.static_range(1, len(tile)):
+        total += tl.abs(widen(tile[i])) * weight
+    return total
+
+
+@triton.jit
+def inverse_mean(mean):
+    """Zero where the mean is zero or not finite. A subnormal one counts as the least normal float."""
+    SMALLEST: tl.constexpr = 2.0**-1022 if mean.dtype == tl.float64 else 2.0**-126
+    return tl.where(mean > 0, 1.0 / tl.maximum(mean, tl.full((), SMALLEST, mean.dtype)), 0.0)
+
+
+@triton.jit
+def philox(key, group, plane):
+    """Philox4x32-7 of the counter (group, plane), each of 64 bits.
+
+    `tl.philox` multiplies twice, for the high and the low half, where one wide multiply gives both.
+    """
+    k0, k1 = _halves(key)
+    c0, c1 = _halves(group)
+    c2, c3 = _halves(plane)
+    for _ in tl.static_range(7):
+        a_low, a_high = _halves(c0.to(tl.uint64) * 0xD2511F53)
+        b_low, b_high = _halves(c2.to(tl.uint64) * 0xCD9E8D57)
+        c0, c1, c2, c3 = b_high ^ c1 ^ k0, b_low, a_high ^ c3 ^ k1, a_low
+        k0 = tl.add(k0, 0x9E3779B9, sanitize_overflow=False)
+        k1 = tl.add(k1, 0xBB67AE85, sanitize_overflow=False)
+    return c0, c1, c2, c3
+
+
+@triton.jit
+def _halves(value):
+    value = value.to(tl.uint64)
+    return value.to(tl.uint32), (value >> 32).to(tl.uint32)
+
+
+@triton.jit
+def _zeros_laid_out_as(x):
+    """Zeros that Triton takes for a function of `x`, and only LLVM folds away.
+
+    What is computed from them stays in the threads that hold `x`, and makes no trip through shared memory.
+    """
+    return (x.to(tl.float32).to(tl.uint32, bitcast=True).to(tl.uint64) >> 32).to(tl.int32)
+
+
+@triton.jit
+def seeds(tile, inverse, rate, key, plane, start, FRACTION: tl.constexpr, TILING: tl.constexpr):
+    """For each chunk, a byte of seeds for each group. With no `inverse` of the mean, all elements are alike."""
+    threshold = rate.to(tl.float32) * 4294967296.0
+    everything = tl.where((rate == 1) & FRACTION, 255, 0)
+    chosen = ()
+    for chunk in tl.static_range(TILING.chunks):
+        group = tiles.groups(start, chunk, TILING)
+        if tile is not None:
+            group += _zeros_laid_out_as(tile[8 * chunk])
+        words = philox(key, group, plane)
+        byte = tl.zeros_like(words[0])
+        for k in tl.static_range(7, -1, -1):
+            word = words[k // 2]
+            draw = (word if k % 2 == 0 else word << 16 | word >> 16).to(tl.float32)
+            if inverse is None:
+                margin = draw - threshold
+            else:
+                margin = draw - (tl.abs(widen(tile[8 * chunk + k])) * inverse).to(tl.float32) * threshold
+            # Shifting in the sign takes one instruction, where compare, select and OR take three.
+            byte = byte << 1 | margin.to(tl.uint32, bitcast=True) >> 31
+        if inverse is not None:
+            byte = tl.where(inverse > 0, byte, 0)
+        chosen += (byte | everything,)
+    return chosen
+
+
+@triton.jit
+def scale_of(count, dropped, rate, RESCALE: tl.constexpr, DTYPE: tl.constexpr):
+    if RESCALE == "none":
+        return tl.full((1, 1), 1, DTYPE)
+    elif RESCALE == "expected":
+        return _divide(tl.full((1, 1), 1, DTYPE), tl.where(rate < 1, 1 - rate, 1.0).to(DTYPE))
+    else:
+        return _divide(count.to(DTYPE), tl.maximum(count - dropped, 1).to(DTYPE))
+
+
+@triton.jit
+def _divide(a, b):
+    """Correctly rounded, so that a plane with nothing dropped is scaled by exactly 1."""
+    if a.dtype == tl.float64:
+        return a / b
+    else:
+        return tl.div_rn(a, b)
+
+
+@triton.jit
+def apply_mask(y, live, size, start, dropped, tile, scale, TILING: tl.constexpr):
+    for chunk in tl.static_range(TILING.chunks):
+        values = ()
+        for k in tl.static_range(8):
+            # Selecting before the multiply keeps the select on whole registers, not on bf16 halves.
+            kept = tl.where((dropped[chunk] & 1 << k) != 0, 0.0, widen(tile[8 * chunk + k]))
+            values += ((kept * scale).to(tile[0].dtype),)
+        tiles.store(y, live, size, start, values, chunk, TILING)

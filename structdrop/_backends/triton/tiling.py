@@ -1,0 +1,140 @@
+"""Chooses the shape of a launch. Sizes are bucketed here, since each `Tiling` is a compilation.
+
+The choices rest on instruction counts and registers (`bench/instructions.py`), not on timings.
+"""
+
+import math
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import triton.language as tl
+from triton import cdiv, knobs, next_power_of_2
+
+from ..._plan import TAPS, WORD, Pass
+
+LARGEST_FUSED = 64 * 64
+
+# A kernel's passes are one flat tuple, since Triton takes no nested ones. Each pass is a record of its
+# axis, whether that is the outermost, and its shifts padded with zeros.
+RECORD = 2 + 2 * TAPS
+
+_SECTOR, _LINE = 32, 128  # bytes: the least that memory delivers, and what one request can
+
+
+class Planes(NamedTuple):
+    """What a launch works on."""
+
+    samples: int
+    channels: int
+    size: int
+    interleaved: bool
+    itemsize: int  # of x, or of a mask's word where x is not read
+    alignment: int  # a number of elements that divides every stride and base address
+    extent: int  # no offset within a sample, or within the mask, is larger
+
+
+class Tiling(NamedTuple):
+    """The compile-time part of a launch. The compiler wants each field in a `tl.constexpr`, the interpreter bare."""
+
+    interleaved: Any
+    vector: Any  # elements in one access
+    planes: Any  # in a strip
+    groups: Any  # of each plane, in a chunk
+    chunks: Any  # in a tile
+    words: Any  # of a plane's mask, rounded up; 0 in a tiled launch
+    resident: Any  # whether a strip is one tile
+    index: Any  # the type of offsets
+    # What is known to be whole needs no bounds check.
+    whole_strips: Any
+    whole_chunks: Any
+    whole_groups: Any
+
+
+class Launch(NamedTuple):
+    programs: int
+    warps: int
+    tiling: Tiling
+    strip: int
+    vector: int
+    channels: int  # this and `size` are as kernels take them, one of them in vectors
+    size: int
+
+
+@lru_cache(maxsize=4096)
+def fused(planes: Planes) -> Launch:
+    """A program for each strip. A thread takes up to 8 groups, so that its fixed costs are spread."""
+    groups = cdiv(planes.size, 8)
+    if not planes.interleaved:
+        vector = _vector(planes, 16)
+        # A narrow access is coalesced only if a chunk runs a long way along each plane.
+        least = _LINE // 16 if vector * planes.itemsize < 8 else 1
+        across = min(max(next_power_of_2(cdiv(groups, 8)), least), next_power_of_2(groups))
+        chunks = cdiv(groups, across)
+        threads = max(across, 32)
+        strip = threads * (8 // next_power_of_2(chunks)) // across
+        return _launch(planes, vector, strip, across, chunks, threads, fused=True)
+    if planes.size <= 1024:
+        vector = _vector(planes, 4)
+        across = next_power_of_2(cdiv(groups, 8))
+        chunks = cdiv(groups, across)
+        if vector * chunks > 14:  # would not fit in a thread's registers
+            across, chunks = 2 * across, cdiv(groups, 2 * across)
+        threads = max(32, _SECTOR // (vector * planes.itemsize) * across)
+        return _launch(planes, vector, threads * vector // across, across, chunks, threads, fused=True)
+    # Sweeps find their strip in cache only if it is small, so it is one sector wide.
+    vector, strip = _vector(planes, 8), _SECTOR // planes.itemsize
+    return _launch(planes, vector, strip, 256 * vector // strip, 1, 256, fused=True)
+
+
+@lru_cache(maxsize=4096)
+def tiled(planes: Planes, groups_a_thread: int = 4) -> Launch:
+    """A program for each tile, of 128 threads."""
+    vector = _vector(planes, 16)
+    whole_plane = max(next_power_of_2(cdiv(planes.size, 8)), WORD // 8)
+    if planes.interleaved:
+        room = 128 * max(vector, groups_a_thread)
+        strip = max(min(32 * vector, 2 * _LINE // planes.itemsize), room // whole_plane)
+    else:
+        room = 128 * min(groups_a_thread, 4 * vector)
+        strip = room // min(whole_plane, 32)
+    strip = min(strip, next_power_of_2(planes.channels))
+    return _launch(planes, vector, strip, min(room // strip, whole_plane), 1, 128, fused=False)
+
+
+@lru_cache(maxsize=4096)
+def records(passes: tuple[Pass, ...], size: int) -> tuple[int, ...]:
+    """With no pass to make, one that shifts nothing, since the last pass also trims the mask."""
+    flat = [(each.axis, int(each.period == size), *each.shifts) for each in passes] or [(0, 1)]
+    return tuple(value for record in flat for value in record + (0,) * (RECORD - len(record)))
+
+
+def _vector(planes: Planes, most_bytes: int) -> int:
+    length = planes.channels if planes.interleaved else planes.size
+    return math.gcd(max(most_bytes // planes.itemsize, 1), planes.alignment, length)
+
+
+def _launch(planes: Planes, vector: int, strip: int, groups: int, chunks: int, threads: int, fused: bool) -> Launch:
+    if strip > next_power_of_2(planes.channels):
+        threads = max(threads * next_power_of_2(planes.channels) // strip, 32)
+        strip = next_power_of_2(planes.channels)
+    tiles = cdiv(planes.size, 8 * groups * chunks)
+    resident = fused and tiles == 1
+    tiling = Tiling(
+        interleaved=planes.interleaved,
+        vector=vector,
+        planes=strip,
+        groups=groups,
+        chunks=chunks,
+        words=next_power_of_2(cdiv(planes.size, WORD)) if fused else 0,
+        resident=resident,
+        # A shift, or a tile's overhang, can reach a few times past the extent.
+        index=tl.int32 if planes.extent < 2**29 else tl.int64,
+        whole_strips=planes.channels % strip == 0,
+        whole_chunks=chunks - 1 if resident else 0,
+        whole_groups=planes.interleaved and planes.size % 8 == 0,
+    )
+    programs = planes.samples * cdiv(planes.channels, strip) * (1 if fused else tiles)
+    lengths = (planes.channels // vector, planes.size) if planes.interleaved else (planes.channels, planes.size // vector)
+    if not knobs.runtime.interpret:
+        tiling = Tiling(*map(tl.constexpr, tiling))
+    return Launch(programs, threads // 32, tiling, strip, vector, *lengths)

@@ -1,0 +1,42 @@
+"""One call of a layer, as functions and modules both make it: check, draw a key, drop."""
+
+import torch
+from torch import Tensor
+
+from . import _autograd
+from ._layouts import ELEMENTS, resolve_layout
+from ._spec import DROPOUT, Spec, check_flag, check_input
+
+
+def run_layer(
+    x: Tensor,
+    p: float,
+    spec: Spec,
+    layout: str | None,
+    training: bool,
+    inplace: bool,
+    generator: torch.Generator | None = None,
+    live_p: Tensor | None = None,
+) -> Tensor:
+    check_input(x)
+    check_flag("inplace", inplace)
+    layout = ELEMENTS if spec == DROPOUT else resolve_layout(layout, spec.block, x)
+    if not check_flag("training", training):
+        return x
+    if torch.compiler.is_compiling():
+        # As a float argument, each value of p would be a new graph. Nor may the graph branch on p == 0.
+        p, live_p = 0.0, torch.ones((), dtype=torch.float64, device=x.device if x.is_cuda else "cpu") * p
+    elif p == 0 and live_p is None:
+        return x
+    elif inplace:
+        _check_writable(x)
+    key = torch.randint(-(2**63), 2**63 - 1, (), device=x.device, generator=generator)
+    return _autograd.drop(x, key, p, live_p, layout, spec, inplace)
+
+
+def _check_writable(x: Tensor) -> None:
+    """Autograd makes the first check too, but only once the kernel has overwritten `x`."""
+    if x.requires_grad and x.is_leaf and torch.is_grad_enabled():
+        raise RuntimeError("inplace=True would overwrite a leaf tensor that requires grad; pass inplace=False")
+    if 0 in x.stride() and any(step == 0 and n > 1 for n, step in zip(x.shape, x.stride(), strict=True)):
+        raise RuntimeError("inplace=True cannot write to an expanded tensor; pass inplace=False")

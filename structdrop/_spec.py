@@ -1,0 +1,84 @@
+"""What a layer computes, apart from any tensor: its arguments, checked and frozen."""
+
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import NamedTuple
+
+import torch
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+BlockSize = int | Sequence[int]
+
+# `p` as a float, or as a 0-dim float64 tensor, which a compiled or captured graph reads afresh on each run.
+Rate = float | torch.Tensor
+
+
+class Spec(NamedTuple):
+    """One method of dropping. The fields are also the operators' trailing arguments."""
+
+    salient: bool  # whether |x| sets an element's chance of being a seed
+    block: tuple[int, ...]  # one size for every axis, or one for each
+    share: str  # "none", "channels" or "batch": what has one mask in common
+    rate: str  # "fraction" or "seed"
+    rescale: str  # "plane", "batch", "none", or "expected" for 1 / (1 - p)
+
+
+DROPOUT = Spec(salient=False, block=(1,), share="none", rate="fraction", rescale="expected")
+
+
+def block_spec(block_size: BlockSize, rate: str, rescale: str, salient: bool = False) -> Spec:
+    """The spec of a layer with one mask for each plane."""
+    check_choice("rate", rate, ("fraction", "seed"))
+    check_choice("rescale", rescale, ("plane", "batch", "none"))
+    return Spec(salient, _check_block(block_size), "none", rate, rescale)
+
+
+def shared_spec(block_size: BlockSize, rate: str, rescale: str, share: str) -> Spec:
+    """The spec of a layer whose planes have a mask in common."""
+    check_choice("share", share, ("channels", "batch"))
+    return Spec(False, block_spec(block_size, rate, rescale).block, share, rate, rescale)
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name}={value!r} is not known; use one of {', '.join(map(repr, choices))}")
+
+
+def check_flag(name: str, value: bool) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name}={value!r} is not a bool; pass True or False")
+    return value
+
+
+def check_p(p: float) -> float:
+    if not isinstance(p, float) and (isinstance(p, bool) or not isinstance(p, Real)):
+        raise TypeError(f"p={p!r} is not a number; pass a float from 0 to 1")
+    if not 0 <= p <= 1:
+        raise ValueError(f"p={p!r} is not a probability; pass a float from 0 to 1")
+    return float(p)
+
+
+def check_input(x: torch.Tensor) -> None:
+    if not isinstance(x, torch.Tensor):
+        if isinstance(x, torch.fx.Proxy):
+            raise TypeError("torch.fx would freeze the layer's mode and p; trace with torch.export instead")
+        raise TypeError(f"x is a {type(x).__name__}; pass a tensor")
+    if x.dtype not in DTYPES:
+        raise TypeError(f"x has dtype {x.dtype}; convert it to float32, bfloat16, float16 or float64")
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError("x is a sparse or nested tensor; pass a dense one")
+
+
+def _check_block(block_size: BlockSize) -> tuple[int, ...]:
+    sizes = block_size if isinstance(block_size, (tuple, list)) else (block_size,)
+    block = []
+    for size in sizes:
+        if isinstance(size, bool) or not isinstance(size, (int, Integral)):
+            raise TypeError(f"block_size={block_size!r} is not whole; pass an int, or one int an axis")
+        if size < 1:
+            raise ValueError(f"block_size={block_size!r} is too small; use 1 or more")
+        block.append(int(size))
+    if not 1 <= len(block) <= 3:
+        raise ValueError(f"block_size={block_size!r} has {len(block)} axes; give 1, 2 or 3")
+    return tuple(block)

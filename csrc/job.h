@@ -39,7 +39,9 @@ struct Job {
   bool interleaved;  // channels are adjacent in x, y and mask; otherwise a plane's elements are
   int64_t samples, channels, size;
   View x, y, mask, scale;
-  int64_t context;  // the number of threads on a CPU; the stream on a GPU
+  int threads;  // of a CPU
+  int device;   // the GPU,
+  void* stream; // and its stream
 };
 
 constexpr int kMostShifts = 8;
@@ -60,8 +62,9 @@ struct Method {
   bool shared;  // whether planes have masks in common
 };
 
-// Each backend defines these two.
-void drop(const Job& job, const Method& method, const std::vector<Pass>& passes);
+// Each backend defines these two. If `drop` needs a workspace and is given none, it does nothing but
+// return the size in bytes. Otherwise it returns 0.
+int64_t drop(const Job& job, const Method& method, const std::vector<Pass>& passes, void* workspace);
 void apply_mask(const Job& job);
 
 // The same job with one sample of N * C channels, where strides allow, so that strips of planes stay full.

@@ -37,10 +37,23 @@ def drop(
 
 
 def _run(function: type[Function], *inputs: Any) -> Any:
-    if torch._C._are_functorch_transforms_active():
-        return function.apply(*inputs)
-    # `Function.apply` inspects the signature on every call, which takes longer than a small kernel.
-    return super(Function, function).apply(*inputs)  # type: ignore[misc]
+    return (function if torch._C._are_functorch_transforms_active() else _QUICK[function]).apply(*inputs)
+
+
+def _quick(function: type[Function]) -> type[Function]:
+    """The same Function with no `setup_context`.
+
+    `torch.func` needs one, but torch then inspects the signature on each call, for longer than a small
+    kernel takes.
+    """
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = function.forward(*inputs)
+        function.setup_context(ctx, inputs, output)
+        return output
+
+    members = {"forward": staticmethod(forward), "jvp": staticmethod(function.jvp)}
+    return type(function.__name__, (_Masking,), members)
 
 
 class _Masking(Function):
@@ -101,6 +114,9 @@ class _ApplyMask(_Masking):
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], *inputs: Any) -> Any:
         return torch.stack(_each(_ApplyMask.apply, info.batch_size, in_dims, inputs)), 0
+
+
+_QUICK = {function: _quick(function) for function in (_Drop, _ApplyMask)}
 
 
 def _each(function: Callable[..., Any], count: int, dims: tuple[Any, ...], inputs: tuple[Any, ...]) -> list[Any]:

@@ -65,11 +65,12 @@ template <class Body> void with_steps(const Job& job, Body body) {
 
 }  // namespace
 
-void drop(const Job& whole, const Method& method, const std::vector<Pass>& passes) {
+int64_t drop(const Job& whole, const Method& method, const std::vector<Pass>& passes, void*) {
   const bool in_one_sweep = !method.shared && method.rescale != Rescale::kBatch;
   const Job job = merge_samples(method.shared ? shared_masks(whole) : whole);
   with_steps(job, [&](auto tag) { make_masks<typename decltype(tag)::type>(job, method, passes, in_one_sweep); });
   if (!in_one_sweep) apply_mask(whole);
+  return 0;
 }
 
 void apply_mask(const Job& whole) {

@@ -93,23 +93,22 @@ template <class T> class Planar {
     return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
   }
 
+  static SD_INLINE void prefetch(const T* first) {
+    for (size_t i = 0; i < kLanes * kGroup; i += 64 / sizeof(T)) __builtin_prefetch(first + i, 0, 2);
+  }
+
   void draw(const Tile& tile, uint64_t key, int64_t group, int64_t groups, uint32_t* to) const {
     const int64_t plane = tile.plane(job_);
-    // Philox touches no memory, so meanwhile fetch what the next steps will: this tile of y, the next of x.
-    const char* y = job_.y.at<char>(0, 0) + (job_.y.at<T>(tile.sample, tile.channel, group * kGroup) - job_.y.at<T>(0, 0)) * sizeof(T);
-    const char* x = reinterpret_cast<const char*>(job_.x.at<T>(tile.sample, tile.channel, group * kGroup) + tile.channels * std::min(job_.size, tile.size));
     for (int64_t i = 0; i < groups; i += kLanes) {
       Words words[4];
       draw_words(key, group, load(lane_groups_ + i), plane, load(lane_planes_ + i), words);
       store_groups(to + 4 * i, words);
-#ifndef NOPF
-      if (job_.y.data) for (size_t byte = 0; byte < kLanes * kGroup * sizeof(T); byte += 64) {
-        __builtin_prefetch(x + i * kGroup * sizeof(T) + byte, 0, 2);
-#ifndef NOPFY
-        __builtin_prefetch(y + i * kGroup * sizeof(T) + byte, 1, 2);
-#endif
+      // Philox leaves memory idle, so fetch meanwhile what comes next: this tile of y, and the next of x.
+      if (job_.y.data) {
+        const int64_t element = (group + i) * kGroup;
+        prefetch(job_.y.at<T>(tile.sample, tile.channel, element));
+        prefetch(job_.x.at<T>(tile.sample, tile.channel, element + tile.channels * tile.size));
       }
-#endif
     }
     // The last vector of a plane may read on past its words.
     store(to + 4 * divide_up<int64_t>(groups, kLanes) * kLanes, Words{});

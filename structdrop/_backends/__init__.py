@@ -15,7 +15,7 @@ from .interface import Backend, Unavailable
 
 NAMES = ("triton", "cuda", "cpu", "reference")
 
-_PREFERENCE = {"cuda": ("triton", "cuda", "reference"), "cpu": ("cpu", "reference")}
+PREFERENCE = {"cuda": ("triton", "cuda", "reference"), "cpu": ("cpu", "reference")}
 
 # One for the whole process, since autograd and DataParallel run layers on threads of their own.
 _requested: str | None = None
@@ -74,7 +74,7 @@ def try_load(name: str, device: torch.device) -> Backend | str:
 @cache
 def _default(device: torch.device) -> str:
     passed_over = []
-    for name in _PREFERENCE.get(device.type, ("reference",)):
+    for name in PREFERENCE.get(device.type, ("reference",)):
         backend = try_load(name, device)
         if not isinstance(backend, str):
             break

@@ -52,6 +52,14 @@ def load(recipe: Recipe) -> ModuleType:
     return module
 
 
+def is_built(recipe: Recipe) -> bool:
+    return _find(cache_folder(), module_name(recipe)) is not None
+
+
+def built_architectures() -> set[int]:
+    return {int(path.name.split("_")[1].removeprefix("sm")) for path in cache_folder().glob("cuda_sm*.so")}
+
+
 def ensure_built(recipe: Recipe) -> Path:
     cache, name = cache_folder(), module_name(recipe)
     try:

@@ -2,10 +2,11 @@
 
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
-from .._plan import Plan
-from .._spec import Rate
+from .._plan import Plan, plan_for
+from .._spec import DROPOUT, Rate
 
 
 class Unavailable(Exception):
@@ -24,3 +25,14 @@ class Backend(Protocol):
 
     def apply_mask(self, x: Tensor, y: Tensor, mask: Tensor, scale: Tensor) -> None:
         """`y` is 0 where `mask` is set, and `x * scale` elsewhere."""
+
+
+def try_a_launch(backend: Backend, device: torch.device, cure: str) -> None:
+    """A GPU backend can import and yet not run. Find that out while the next one can still take over."""
+    x = torch.zeros(1, 1, 32, dtype=torch.float32, device=device)
+    mask, scale = x.new_empty(1, 1, 1, dtype=torch.int32), x.new_empty(1, 1)
+    key = x.new_zeros((), dtype=torch.int64)
+    try:
+        backend.drop(x, x, mask, scale, key, 0.5, plan_for(DROPOUT, (32,)))
+    except Exception as error:  # compilers and drivers fail in many ways
+        raise Unavailable(f"a first launch failed ({error!r}). {cure}") from error

@@ -22,8 +22,10 @@ class Recipe(NamedTuple):
 
 _COMMON = ("-std=c++17", "-fPIC", "-fvisibility=hidden")
 
+BINDINGS = "bindings.cpp"
+
 # Optimising the bindings takes seconds and gains nothing that a call would show.
-_BINDINGS = ("bindings.cpp", Step("c++", (*_COMMON, "-O1")))
+_WITH_BINDINGS = (BINDINGS, Step("c++", (*_COMMON, "-O1")))
 
 # Named features, never -march=native, so that the key says exactly where the binary can run.
 _AVX2 = ("-mavx2", "-mfma", "-mf16c", "-mpopcnt")
@@ -46,5 +48,19 @@ def cpu(target: str | None = None) -> Recipe:
         target = capability if capability in cpu_targets() else "portable"
     # -Wno-psabi: wide vectors pass only between inlined functions, so their calling convention is moot.
     flags = (*_COMMON, "-O3", "-fopenmp", "-Wno-psabi", *_VECTOR_FLAGS[target])
-    sources = (("cpu/backend.cpp", Step("c++", flags)), _BINDINGS)
+    sources = (("cpu/backend.cpp", Step("c++", flags)), _WITH_BINDINGS)
     return Recipe("cpu", target, sources, Step("c++", ("-shared", "-fopenmp")))
+
+
+def architecture_of(gpu: torch.device | int) -> int:
+    major, minor = torch.cuda.get_device_capability(gpu)
+    return 10 * major + minor
+
+
+def cuda(architecture: int) -> Recipe:
+    """Machine code for one architecture, such as 90, and PTX that newer ones can compile."""
+    code = f"-gencode=arch=compute_{architecture},code=[sm_{architecture},compute_{architecture}]"
+    flags = ("-std=c++17", "-O2", code, "-Xcompiler=-fPIC,-fvisibility=hidden")
+    sources = (("cuda/backend.cu", Step("nvcc", flags)), _WITH_BINDINGS)
+    # nvcc links CUDA's runtime statically, so the binary needs only a driver, and not torch's CUDA version.
+    return Recipe("cuda", f"sm{architecture}", sources, Step("nvcc", ("-shared", code)))

@@ -1,6 +1,7 @@
 """Runs the compilers."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -12,7 +13,7 @@ import pybind11
 from ninja.ninja_syntax import Writer, escape
 
 from .interface import Unavailable
-from .recipes import Recipe, Step
+from .recipes import BINDINGS, Recipe, Step
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds csrc/ inside the package; a checkout, beside it.
@@ -27,7 +28,28 @@ def cxx() -> list[str]:
     return [os.path.abspath(program), *words[1:]]
 
 
-TOOLS = {"c++": cxx}
+def find_nvcc() -> str | None:
+    """A toolkit that the user names is the only one looked at."""
+    if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
+        return shutil.which("nvcc", path=Path(home, "bin").absolute())
+    found = shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
+    return found and os.path.abspath(found)
+
+
+def nvcc() -> list[str]:
+    if not (program := find_nvcc()):
+        raise Unavailable("nvcc was not found. Install the CUDA toolkit, or set CUDA_HOME to its folder.")
+    # nvcc takes one program as its host compiler, so a launcher such as ccache, or flags, stay out.
+    return [program, "-ccbin", next(word for word in reversed(cxx()) if shutil.which(word))]
+
+
+TOOLS = {"c++": cxx, "nvcc": nvcc}
+
+
+def version(tool: str) -> str:
+    command = TOOLS[tool]()
+    printed = subprocess.run([*command, "--version"], capture_output=True, text=True, errors="replace").stdout
+    return f"{command[0]}, {next(iter(re.findall(r'[0-9]+[.][0-9]+[.][0-9]+', printed)), 'of no known version')}"
 
 
 def find_tools(recipe: Recipe) -> dict[str, list[str]]:
@@ -38,7 +60,7 @@ def find_tools(recipe: Recipe) -> dict[str, list[str]]:
 
 def compile_module(recipe: Recipe, tools: dict[str, list[str]], name: str, folder: Path) -> Path:
     """Build the Python module `name` in an empty folder."""
-    shared = (f"-DSD_MODULE={name}", "-I", pybind11.get_include(), "-I", sysconfig.get_path("include"))
+    python = (f"-DSD_MODULE={name}", "-I", pybind11.get_include(), "-I", sysconfig.get_path("include"))
     with open(folder / "build.ninja", "w", encoding="utf-8") as file:
         writer = Writer(file, width=10**6)
         writer.rule("run", "$line")
@@ -49,7 +71,7 @@ def compile_module(recipe: Recipe, tools: dict[str, list[str]], name: str, folde
 
         objects = [f"{index}.o" for index in range(len(recipe.sources))]
         for output, (source, step) in zip(objects, recipe.sources, strict=True):
-            add(output, [], step, "-c", str(SOURCES / source), *shared)
+            add(output, [], step, "-c", str(SOURCES / source), *(python if source == BINDINGS else ()))
         add("module.so", objects, recipe.link, *objects)
 
     # By its path: a virtual environment that was not activated is not on PATH.
@@ -57,5 +79,6 @@ def compile_module(recipe: Recipe, tools: dict[str, list[str]], name: str, folde
     result = subprocess.run([program, "--quiet"], cwd=folder, capture_output=True, text=True, errors="replace")
     if result.returncode != 0:
         log = "\n".join((result.stdout + result.stderr).splitlines()[-20:])
-        raise Unavailable(f"compiling it failed. It needs C++17 and OpenMP; set CXX to g++ 9 or later.\n{log}")
+        cure = "Set CXX to g++ 9 or later" + (", and CUDA_HOME to a toolkit for this GPU" if "nvcc" in tools else "")
+        raise Unavailable(f"compiling it failed. {cure}.\n{log}")
     return folder / "module.so"

@@ -72,13 +72,15 @@ def fused(planes: Planes) -> Launch:
         chunks = cdiv(groups, across)
         threads = max(across, 32)
         strip = threads * (8 // next_power_of_2(chunks)) // across
+        if chunks <= 4 and (planes.itemsize == 8 or planes.channels % strip):
+            strip //= 2  # wide elements, or a bounds check for each plane, would not fit in the registers
         return _launch(planes, vector, strip, across, chunks, threads, fused=True)
     if planes.size <= 1024:
         vector = _vector(planes, 4)
-        across = next_power_of_2(cdiv(groups, 8))
+        # Two 16-bit planes a thread fill its registers at 7 chunks, or at 4 if it must check bounds too.
+        most_chunks = 8 if vector == 1 else 7 if planes.channels % 64 == 0 else 4
+        across = next_power_of_2(cdiv(groups, most_chunks))
         chunks = cdiv(groups, across)
-        if vector * chunks > 14:  # would not fit in a thread's registers
-            across, chunks = 2 * across, cdiv(groups, 2 * across)
         threads = max(32, _SECTOR // (vector * planes.itemsize) * across)
         return _launch(planes, vector, threads * vector // across, across, chunks, threads, fused=True)
     # Sweeps find their strip in cache only if it is small, so it is one sector wide.

@@ -1,0 +1,151 @@
+// The kernels: one for planes that fit in shared memory, and one for each step for those that do not.
+#pragma once
+
+#include "steps.cuh"
+
+namespace structdrop {
+
+using Count = unsigned long long;  // the type that atomicAdd takes
+
+// More than any plane that fits in shared memory needs.
+struct Passes {
+  static constexpr int kMost = 12;
+  int count;
+  Pass each[kMost];
+};
+
+template <class Tile> SD_DEVICE Bits<int64_t> mask_of(const View& mask, const Tile& tile) {
+  return {mask.at<uint32_t>(tile.sample, tile.channel, tile.first >> 5), mask.step, tile.size};
+}
+
+template <class V> SD_DEVICE V sum_over_warp(V value) {
+  for (int distance = 1; distance < kWarp; distance *= 2) value += __shfl_xor_sync(~0u, value, distance);
+  return value;
+}
+
+SD_DEVICE void add_to_total(Count* total, int dropped) {
+  dropped = sum_over_warp(dropped);
+  if (threadIdx.x % kWarp == 0 && dropped) atomicAdd(total, static_cast<Count>(dropped));
+}
+
+// With no y, it stops at the mask. Rescale::kBatch then finds its count added to `total`.
+template <class T, bool kWholeGroups>
+SD_KERNEL fused_kernel(const Job job, const Method method, const Passes passes, const Tiling tiling, Count* total) {
+  using W = Wide<T>;
+  const Tile<T, kWholeGroups> tile(job, tiling);
+  const Odds odds(method);
+  const uint64_t key = *method.key;
+  if (job.x.data) tile.load();
+  const W inverse = method.salient ? inverse_mean(share_of_mean(tile, job.size)) : 0;
+
+  // Words lie as the threads that work on them do, so that a warp meets each bank once.
+  const int words = words_in(tile.size);
+  uint32_t* buffer = reinterpret_cast<uint32_t*>(shared_memory() + tiling.bits_offset);
+  Bits<int> bits{buffer + tile.lane * (kWholeGroups ? words : 1), kWholeGroups ? 1 : tiling.planes(), tile.size};
+  uint32_t* spare = bits.first + (words << tiling.planes_log2);
+  store_seeds(tile, bits, [&](int group) { return seeds(tile, group, key, odds, method.salient, inverse); });
+  __syncthreads();
+
+  for (int i = 0; i < passes.count; ++i) {
+    const Bits<int> grown{spare, bits.step, bits.size};
+    tile.share(words, [&](int word) { grown[word] = bits.dilated(word, passes.each[i]); });
+    spare = bits.first;
+    bits = grown;
+    __syncthreads();
+  }
+
+  const Bits<int64_t> mask = mask_of(job.mask, tile);
+  int dropped = 0;
+  tile.share(words, [&](int word) { dropped += __popc(mask[word] = bits[word]); });
+  dropped = tile.sum(dropped);
+
+  const bool speaks_for_plane = tile.live && tile.member == 0;
+  if (method.rescale == Rescale::kBatch) return add_to_total(total, speaks_for_plane ? dropped : 0);
+  const W scale = scale_of<W>(method.rescale, tile.size, dropped, odds.rate);
+  if (speaks_for_plane && (method.rescale == Rescale::kPlane || tile.plane() == 0))
+    *job.scale.at<W>(tile.sample, tile.channel) = scale;
+
+  if (!job.y.data) return;
+  tile.share(tile.groups(), [&](int group) { mask_group(tile, group, bits.byte(group), scale); });
+  tile.store();
+}
+
+// Each tile's share of its planes' means, as [spans, planes].
+template <class T, bool kWholeGroups> SD_KERNEL share_kernel(const Job job, const Tiling tiling, Wide<T>* shares) {
+  const Tile<T, kWholeGroups> tile(job, tiling);
+  tile.load();
+  const Wide<T> share = share_of_mean(tile, job.size);
+  if (tile.live && tile.member == 0) shares[tile.span * job.samples * job.channels + tile.plane()] = share;
+}
+
+SD_DEVICE int64_t thread_in_grid() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+
+// A warp sums each plane's shares, and leaves the inverse of their sum in place of the first.
+template <class W> SD_KERNEL mean_kernel(W* shares, int64_t planes, int64_t spans) {
+  const int64_t plane = thread_in_grid() / kWarp;
+  const int member = threadIdx.x % kWarp;
+  double mean = 0;
+  for (int64_t span = member; plane < planes && span < spans; span += kWarp) mean += shares[span * planes + plane];
+  mean = sum_over_warp(mean);
+  if (plane < planes && member == 0) shares[plane] = inverse_mean(static_cast<W>(mean));
+}
+
+// With y, the seeds are the whole mask and the scale needs no count, so it applies them.
+template <class T, bool kWholeGroups>
+SD_KERNEL seed_kernel(const Job job, const Method method, const Tiling tiling, const Wide<T>* inverses) {
+  using W = Wide<T>;
+  const Tile<T, kWholeGroups> tile(job, tiling);
+  const Odds odds(method);
+  const uint64_t key = *method.key;
+  const W inverse = method.salient && tile.live ? inverses[tile.plane()] : 0;
+  const W scale = scale_of<W>(method.rescale, 1, 0, odds.rate);
+  if (job.x.data) tile.load();
+  store_seeds(tile, mask_of(job.mask, tile), [&](int group) {
+    const uint32_t byte = seeds(tile, group, key, odds, method.salient, inverse);
+    if (job.y.data) mask_group(tile, group, byte, scale);
+    return byte;
+  });
+  if (!is_counted(method.rescale) && thread_in_grid() == 0) *job.scale.at<W>(0, 0) = scale;
+  if (job.y.data) tile.store();
+}
+
+// One pass from `source`, which is laid out as the mask is. The last is given `counts`, and adds to them.
+template <class Index, bool kAlongPlanes>
+SD_KERNEL dilate_kernel(const Job job, const Tiling tiling, const Pass pass, uint32_t* source, Count* counts, bool by_plane) {
+  const Tile<float, kAlongPlanes> tile(job, tiling);
+  const int64_t offset = tile.sample * job.mask.sample + tile.channel * job.mask.channel;
+  const Bits<Index> bits{source + offset, static_cast<Index>(job.mask.step), static_cast<Index>(job.size)};
+  const Bits<int64_t> grown = mask_of(job.mask, tile);
+  const Index first = static_cast<Index>(tile.first >> 5);
+  int dropped = 0;
+  tile.share(words_in(tile.size), [&](int word) { dropped += __popc(grown[word] = bits.dilated(first + word, pass)); });
+  if (!counts) return;
+  if (!by_plane) return add_to_total(counts, dropped);
+  dropped = tile.sum(dropped);
+  if (tile.live && tile.member == 0) atomicAdd(counts + tile.plane(), static_cast<Count>(dropped));
+}
+
+template <class W> SD_KERNEL scale_kernel(const Count* counts, W* scales, int64_t length, int64_t count) {
+  const int64_t i = thread_in_grid();
+  if (i < length) scales[i] = scale_of<W>(Rescale::kPlane, count, static_cast<int64_t>(counts[i]), 0);
+}
+
+template <class T, bool kWholeGroups> SD_KERNEL apply_kernel(const Job job, const Tiling tiling) {
+  const Tile<T, kWholeGroups> tile(job, tiling);
+  const Bits<int64_t> mask = mask_of(job.mask, tile);
+  const Wide<T> scale = tile.live ? *job.scale.at<Wide<T>>(tile.sample, tile.channel) : 0;
+  // A thread's bytes are fetched first, so that it waits for them and for x at once.
+  uint64_t bytes = 0;
+  for (int i = 0; i < Tiler<T>::kGroupsAThread; ++i) {
+    const int group = tile.member + (i << tiling.team_log2);
+    if (tile.live && group < tile.groups()) bytes |= uint64_t{mask.byte(group)} << 8 * i;
+  }
+  tile.load();
+  tile.share(tile.groups(), [&](int group) {
+    mask_group(tile, group, static_cast<uint32_t>(bytes), scale);
+    bytes >>= 8;
+  });
+  tile.store();
+}
+
+}  // namespace structdrop

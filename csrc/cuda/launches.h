@@ -1,0 +1,129 @@
+// Which kernels run, in what order. `Gpu` launches them: for real in backend.cu, on fibers in the tests.
+#pragma once
+
+#include <utility>
+
+#include "kernels.cuh"
+
+namespace structdrop {
+
+template <class T, class Gpu> class Launches {
+ public:
+  using W = Wide<T>;
+
+  explicit Launches(const Gpu& gpu) : gpu_(gpu) {}
+
+  int64_t drop(const Job& whole, const Method& method, const std::vector<Pass>& passes, void* workspace) const {
+    const Job applying = merge_samples(whole);
+    if (!method.shared && !method.salient && passes.empty() && !is_counted(method.rescale)) {
+      draw_seeds(applying, method, nullptr);
+      return 0;
+    }
+    if (!method.shared && method.rescale != Rescale::kBatch && fuse(applying, method, passes, nullptr)) return 0;
+
+    Job masking = whole;
+    masking.y = View{};
+    if (!method.salient) masking.x = View{};
+    masking = merge_samples(method.shared ? shared_masks(masking) : masking);
+    const int64_t planes = masking.samples * masking.channels;
+    const int64_t scales = method.rescale == Rescale::kPlane ? planes : 1;
+    const bool tiled = !fits(masking, passes);
+    const int64_t shares = tiled && method.salient ? planes * Tiler<T>(masking).parts().spans : 0;
+    const int64_t spare_words = tiled ? planes * words_in(masking.size) : 0;
+    if (!workspace) return scales * sizeof(Count) + shares * sizeof(W) + spare_words * sizeof(uint32_t);
+
+    Count* counts = static_cast<Count*>(workspace);
+    W* means = reinterpret_cast<W*>(counts + scales);
+    const bool counting = tiled ? is_counted(method.rescale) : method.rescale == Rescale::kBatch;
+    if (counting) gpu_.zero(counts, scales * sizeof(Count));
+    if (tiled) {
+      make_masks_in_parts(masking, method, passes, means, reinterpret_cast<uint32_t*>(means + shares), counting ? counts : nullptr);
+    } else {
+      fuse(masking, method, passes, counts);
+    }
+    if (counting) launch_flat(scale_kernel<W>, scales, counts, masking.scale.template at<W>(0, 0), scales, planes * masking.size / scales);
+    apply_mask(whole);
+    return 0;
+  }
+
+  void apply_mask(const Job& whole) const {
+    const Job job = merge_samples(whole);
+    const Tiling tiling = Tiler<T>(job).parts();
+    launch(apply_kernel<T, true>, apply_kernel<T, false>, job, tiling, job, tiling);
+  }
+
+ private:
+  bool fits(const Job& job, const std::vector<Pass>& passes) const {
+    return passes.size() <= Passes::kMost && Tiler<T>(job).whole_planes(gpu_.shared_bytes).bytes <= gpu_.shared_bytes;
+  }
+
+  bool fuse(const Job& job, const Method& method, const std::vector<Pass>& passes, Count* total) const {
+    if (!fits(job, passes)) return false;
+    const Tiling tiling = Tiler<T>(job).whole_planes(gpu_.shared_bytes);
+    Passes all{static_cast<int>(passes.size()), {}};
+    std::copy(passes.begin(), passes.end(), all.each);
+    launch(fused_kernel<T, true>, fused_kernel<T, false>, job, tiling, job, method, all, tiling, total);
+    return true;
+  }
+
+  void draw_seeds(const Job& job, const Method& method, W* means) const {
+    const Tiling tiling = Tiler<T>(job).parts();
+    if (method.salient) {
+      const int64_t planes = job.samples * job.channels;
+      launch(share_kernel<T, true>, share_kernel<T, false>, job, tiling, job, tiling, means);
+      launch_flat(mean_kernel<W>, planes * kWarp, means, planes, tiling.spans);
+    }
+    launch(seed_kernel<T, true>, seed_kernel<T, false>, job, tiling, job, method, tiling, means);
+  }
+
+  void make_masks_in_parts(Job job, const Method& method, std::vector<Pass> passes, W* means, uint32_t* spare, Count* counts) const {
+    if (passes.empty()) passes.push_back(Pass{job.size, 0, {}});  // it shifts nothing, but counts
+    // Passes go back and forth between two masks, and the last ends in the real one.
+    if (passes.size() % 2) exchange_mask(job, spare);
+    draw_seeds(job, method, means);
+    job.x = View{};
+    Tiling tiling = Tiler<float>(job).parts(kWord);
+    tiling.whole_groups = !job.interleaved;
+    const bool by_plane = method.rescale == Rescale::kPlane;
+    // A shift can reach a few times past a plane's end.
+    const bool small = std::max(job.size, words_in(job.size) * job.mask.step) < 1 << 29;
+    for (const Pass& pass : passes) {
+      exchange_mask(job, spare);
+      launch(small ? dilate_kernel<int, true> : dilate_kernel<int64_t, true>,
+             small ? dilate_kernel<int, false> : dilate_kernel<int64_t, false>, job, tiling,
+             job, tiling, pass, spare, &pass == &passes.back() ? counts : nullptr, by_plane);
+    }
+  }
+
+  static void exchange_mask(Job& job, uint32_t*& spare) {
+    spare = static_cast<uint32_t*>(std::exchange(job.mask.data, spare));
+  }
+
+  template <class Kernel, class... Arguments>
+  void launch(Kernel by_vectors, Kernel by_elements, const Job& job, const Tiling& tiling, Arguments... arguments) const {
+    gpu_.launch(tiling.whole_groups ? by_vectors : by_elements, tiling.blocks(job), tiling.threads(), tiling.bytes, arguments...);
+  }
+
+  template <class Kernel, class... Arguments> void launch_flat(Kernel kernel, int64_t threads, Arguments... arguments) const {
+    gpu_.launch(kernel, divide_up<int64_t>(threads, 128), 128, 0, arguments...);
+  }
+
+  const Gpu& gpu_;
+};
+
+template <class Gpu, class Body> void with_launches(const Job& job, Body body) {
+  const Gpu gpu(job);
+  with_dtype(job.dtype, [&](auto element) { body(Launches<decltype(element), Gpu>(gpu)); });
+}
+
+template <class Gpu> int64_t drop_on(const Job& job, const Method& method, const std::vector<Pass>& passes, void* workspace) {
+  int64_t needed = 0;
+  with_launches<Gpu>(job, [&](const auto& launches) { needed = launches.drop(job, method, passes, workspace); });
+  return needed;
+}
+
+template <class Gpu> void apply_mask_on(const Job& job) {
+  with_launches<Gpu>(job, [&](const auto& launches) { launches.apply_mask(job); });
+}
+
+}  // namespace structdrop

@@ -1,0 +1,82 @@
+// The steps of the definition, as one thread takes them.
+#pragma once
+
+#include "../rates.h"
+#include "tile.cuh"
+
+namespace structdrop {
+
+SD_DEVICE float magnitude(float x) { return fabsf(x); }
+SD_DEVICE double magnitude(double x) { return fabs(x); }
+
+// What the tile adds to its plane's mean of |x|. Dividing first keeps the sum from overflowing.
+template <class Tile> SD_DEVICE typename Tile::W share_of_mean(const Tile& tile, int64_t plane_size) {
+  using W = typename Tile::W;
+  const W weight = 1 / static_cast<W>(plane_size);
+  W share = 0;
+  tile.share(tile.groups(), [&](int group) {
+    W x[kGroup];
+    tile.read(group, x);
+    for (int k = 0; k < kGroup; ++k) share += magnitude(x[k]) * weight;
+  });
+  return tile.sum(share);
+}
+
+// A group's byte of seeds, with none past the plane's end.
+template <class Tile>
+SD_DEVICE uint32_t seeds(const Tile& tile, int group, uint64_t key, const Odds& odds, bool salient, typename Tile::W inverse) {
+  const uint64_t counter = (tile.first >> 3) + group, plane = tile.plane();
+  uint32_t words[4] = {static_cast<uint32_t>(counter), static_cast<uint32_t>(counter >> 32),
+                       static_cast<uint32_t>(plane), static_cast<uint32_t>(plane >> 32)};
+  philox(key, words);
+  uint32_t byte = odds.everything;
+  if (salient) {
+    typename Tile::W x[kGroup];
+    tile.read(group, x);
+    for (int k = 0; k < kGroup; ++k)
+      if (static_cast<float>(draw_of(words, k)) < static_cast<float>(magnitude(x[k]) * inverse) * odds.threshold) byte |= 1u << k;
+  } else {
+    for (int k = 0; k < kGroup; ++k)
+      if (static_cast<float>(draw_of(words, k)) < odds.threshold) byte |= 1u << k;
+  }
+  return byte & lowest(tile.size - group * kGroup) & 0xFF;
+}
+
+// One plane's mask, in shared or global memory.
+template <class Index> struct Bits {
+  uint32_t* first;
+  Index step, size;
+
+  SD_DEVICE uint32_t& operator[](Index word) const { return first[word * step]; }
+  SD_DEVICE uint8_t& byte(Index group) const { return reinterpret_cast<uint8_t*>(&(*this)[group >> 2])[group & 3]; }
+  SD_DEVICE uint32_t or_zero(Index word) const { return word >= 0 && word < words_in(size) ? (*this)[word] : 0; }
+
+  // One word after one pass.
+  SD_DEVICE uint32_t dilated(Index word, const Pass& pass) const {
+    const Lines<Index> lines(word, static_cast<Index>(pass.period));
+    uint32_t grown = (*this)[word];
+    // Unrolled, since an index unknown to the compiler would move the shifts to local memory.
+#pragma unroll
+    for (int i = 0; i < kMostShifts; ++i) {
+      if (i == pass.count) break;
+      const Index shift = static_cast<Index>(pass.shifts[i]);
+      const Move<Index> move(shift);
+      grown |= move.join(or_zero(word + move.offset), or_zero(word + move.offset + 1)) & lines.reached(shift);
+    }
+    return grown & within_plane(word, size);
+  }
+};
+
+// Fills every byte of the tile's words, so that none is left unset past the plane's end.
+template <class Tile, class Index, class Draw> SD_DEVICE void store_seeds(const Tile& tile, const Bits<Index>& bits, Draw draw) {
+  tile.share(4 * words_in(tile.size), [&](int group) { bits.byte(group) = group < tile.groups() ? draw(group) : 0; });
+}
+
+template <class Tile> SD_DEVICE void mask_group(const Tile& tile, int group, uint32_t dropped, typename Tile::W scale) {
+  typename Tile::W x[kGroup];
+  tile.read(group, x);
+  for (int k = 0; k < kGroup; ++k) x[k] = (dropped >> k & 1 ? 0 : x[k]) * scale;
+  tile.write(group, x);
+}
+
+}  // namespace structdrop

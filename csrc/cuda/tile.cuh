@@ -1,0 +1,161 @@
+// A thread's place in its block's tile, and the tile's way into shared memory and out again.
+#pragma once
+
+#include "tiling.h"
+
+namespace structdrop {
+
+SD_DEVICE float widen(float x) { return x; }
+SD_DEVICE double widen(double x) { return x; }
+SD_DEVICE void narrow(float x, float& to) { to = x; }
+SD_DEVICE void narrow(double x, double& to) { to = x; }
+
+struct alignas(kAccess) Bytes16 { uint32_t words[4]; };
+
+template <class T, bool kWholeGroups> class Tile {
+ public:
+  using W = Wide<T>;
+
+  SD_DEVICE Tile(const Job& job, const Tiling& tiling) : job_(job), tiling_(tiling) {
+    const uint32_t strip = blockIdx.x / static_cast<uint32_t>(tiling.spans);
+    span = blockIdx.x - strip * static_cast<uint32_t>(tiling.spans);
+    sample = strip / static_cast<uint32_t>(tiling.strips);
+    first_channel_ = (strip - sample * tiling.strips) << tiling.planes_log2;
+    first = int64_t{span} * tiling.span;
+    size = static_cast<int>(job.size - first < tiling.span ? job.size - first : tiling.span);
+    planes_ = static_cast<int>(job.channels - first_channel_ < tiling.planes() ? job.channels - first_channel_ : tiling.planes());
+
+    // A warp spreads along a plane if groups are vectors. Otherwise that would make it wait on the same
+    // banks of shared memory, so it spreads across planes.
+    const int thread = threadIdx.x;
+    lane = kWholeGroups ? thread >> tiling.team_log2 : thread & (tiling.planes() - 1);
+    member = kWholeGroups ? thread & (tiling.team() - 1) : thread >> tiling.planes_log2;
+    live = lane < planes_;
+    channel = first_channel_ + lane;
+
+    const int misalignment = job.interleaved ? 0 : reinterpret_cast<uintptr_t>(corner(job.x)) % kAccess;
+    shared_ = reinterpret_cast<T*>(shared_memory() + misalignment);
+    plane_ = shared_ + lane * (job.interleaved ? 1 : tiling.span);
+    step_ = job.interleaved ? tiling.planes() : 1;
+  }
+
+  SD_DEVICE int64_t plane() const { return sample * job_.channels + channel; }
+
+  // Calls body(i) for this thread's share of `count` things of its plane.
+  template <class Body> SD_DEVICE void share(int count, Body body) const {
+    if (live)
+      for (int i = member; i < count; i += tiling_.team()) body(i);
+  }
+
+  SD_DEVICE int groups() const { return (size + kGroup - 1) >> 3; }
+
+  SD_DEVICE void load() const {
+    for_each_piece(
+        corner(job_.x), job_.x.step, [](T* shared, const T* global) { start_copy(shared, global); },
+        [](T* shared, const T* global) { *shared = *global; });
+    finish_copies();
+    __syncthreads();
+  }
+
+  SD_DEVICE void store() const {
+    __syncthreads();
+    for_each_piece(
+        corner(job_.y), job_.y.step,
+        [](const T* shared, T* global) { *reinterpret_cast<Bytes16*>(global) = *reinterpret_cast<const Bytes16*>(shared); },
+        [](const T* shared, T* global) { *global = *shared; });
+  }
+
+  // Zeros stand past the plane's end.
+  SD_DEVICE void read(int group, W (&x)[kGroup]) const {
+    if (kWholeGroups) {
+      const Group raw = reinterpret_cast<const Group*>(plane_)[group];
+      for (int k = 0; k < kGroup; ++k) x[k] = widen(raw.elements[k]);
+    } else {
+      for (int k = 0; k < kGroup; ++k) x[k] = 0;
+      for_each_element(group, [&](int k, const T& element) { x[k] = widen(element); });
+    }
+  }
+
+  SD_DEVICE void write(int group, const W (&y)[kGroup]) const {
+    if (kWholeGroups) {
+      Group raw;
+      for (int k = 0; k < kGroup; ++k) narrow(y[k], raw.elements[k]);
+      reinterpret_cast<Group*>(plane_)[group] = raw;
+    } else {
+      for_each_element(group, [&](int k, T& element) { narrow(y[k], element); });
+    }
+  }
+
+  // The sum over a plane's team, in a fixed order. The whole block calls it, with a barrier between calls.
+  template <class V> SD_DEVICE V sum(V value) const {
+    const int near = kWholeGroups ? 1 : tiling_.planes(), far = kWholeGroups ? tiling_.team() : kWarp;
+    int summed_log2 = 0;
+    for (int distance = near; distance < far && distance < kWarp; distance *= 2, ++summed_log2)
+      value += __shfl_xor_sync(~0u, value, distance);
+    const int parts = tiling_.team() >> summed_log2;
+    if (parts == 1) return value;
+    V* sums = reinterpret_cast<V*>(shared_memory() + tiling_.sums_offset) + lane;
+    if ((member & ((1 << summed_log2) - 1)) == 0) sums[member >> summed_log2 << tiling_.planes_log2] = value;
+    __syncthreads();
+    value = 0;
+    for (int part = 0; part < parts; ++part) value += sums[part << tiling_.planes_log2];
+    return value;
+  }
+
+  int64_t sample, channel, first;  // `first` is the element of a plane at which the tile begins
+  int span, size;                  // the tile's number within a plane, and its length
+  int lane, member;                // the thread's plane within the strip, and its place in that plane's team
+  bool live;                       // whether that plane exists
+
+ private:
+  struct alignas(kAccess) Group { T elements[kGroup]; };
+  static constexpr int kVector = kAccess / sizeof(T);
+
+  SD_DEVICE T* corner(const View& view) const { return view.at<T>(sample, first_channel_, first); }
+
+  template <class Body> SD_DEVICE void for_each_element(int group, Body body) const {
+    T* elements = plane_ + group * kGroup * step_;
+    const int count = size - group * kGroup;
+    if (count >= kGroup) {
+      for (int k = 0; k < kGroup; ++k) body(k, elements[k * step_]);
+    } else {
+      for (int k = 0; k < kGroup - 1; ++k)
+        if (k < count) body(k, elements[k * step_]);
+    }
+  }
+
+  // Pairs the tile's places in shared and global memory, as 16-byte vectors where both are aligned.
+  template <class Vector, class Scalar>
+  SD_DEVICE void for_each_piece(T* global, int64_t step, Vector vector, Scalar scalar) const {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(global);
+    if (job_.interleaved) {
+      const bool aligned = (address | (step | planes_ | tiling_.planes()) * sizeof(T)) % kAccess == 0;
+      aligned ? for_each_in_rows<kVector>(global, step, vector) : for_each_in_rows<1>(global, step, scalar);
+      return;
+    }
+    const int length = planes_ * size, threads = blockDim.x;
+    const int to_boundary = static_cast<int>(-address % kAccess / sizeof(T));
+    const bool alike = (address ^ reinterpret_cast<uintptr_t>(shared_)) % kAccess == 0;
+    const int head = alike && to_boundary < length ? to_boundary : length;
+    const int tail = head + (length - head) / kVector * kVector;
+    for (int i = head + threadIdx.x * kVector; i < tail; i += threads * kVector) vector(shared_ + i, global + i);
+    for (int i = threadIdx.x; i < head; i += threads) scalar(shared_ + i, global + i);
+    for (int i = tail + threadIdx.x; i < length; i += threads) scalar(shared_ + i, global + i);
+  }
+
+  template <int kWidth, class Move> SD_DEVICE void for_each_in_rows(T* global, int64_t step, Move move) const {
+    const int start = threadIdx.x * kWidth, column = start & (tiling_.planes() - 1);
+    const int rows_at_once = tiling_.team() * kWidth;
+    if (column >= planes_) return;
+    for (int row = start >> tiling_.planes_log2; row < size; row += rows_at_once)
+      move(shared_ + (row << tiling_.planes_log2) + column, global + row * step + column);
+  }
+
+  const Job& job_;
+  const Tiling& tiling_;
+  int64_t first_channel_;
+  int planes_, step_;
+  T *shared_, *plane_;
+};
+
+}  // namespace structdrop

@@ -1,0 +1,35 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this when a kernel is defined, so it comes before anything that imports Triton.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from . import targets
+
+# Workers share the cores. Two threads each still exercise the threaded paths.
+os.environ["OMP_NUM_THREADS"] = "2"
+torch.set_num_threads(2)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def _target_fixture(names):
+    @pytest.fixture(params=[targets.parameter(name) for name in names])
+    def fixture(request):
+        with targets.ALL[request.param].active() as target:
+            yield target
+
+    return fixture
+
+
+# Every backend, in every way that it can run; the same without the reference; and those that are not emulated.
+on = _target_fixture(targets.ALL)
+on_kernels = _target_fixture(name for name, target in targets.ALL.items() if target.backend != "reference")
+on_hardware = _target_fixture(name for name, target in targets.ALL.items() if not target.emulated)
+on_gpu = _target_fixture(name for name, target in targets.ALL.items() if target.device == "cuda")

@@ -1,0 +1,55 @@
+// The CUDA backend with fibers for a GPU. The kernels, and the choice of launches, are the real ones.
+//
+// SHIM_REVERSED=1 runs blocks and threads last to first. SHIM_SHARED_BYTES sets a block's limit.
+#include <cstdlib>
+
+#include "fibers.h"
+// It must follow its stand-in intrinsics.
+#include "cuda/launches.h"
+
+extern "C" {
+__attribute__((visibility("default"))) int shim_launches;
+}
+
+namespace structdrop {
+namespace {
+
+int setting(const char* name, int otherwise) {
+  const char* value = std::getenv(name);
+  return value ? std::atoi(value) : otherwise;
+}
+
+struct Gpu {
+  explicit Gpu(const Job&) {}
+
+  template <class Kernel, class... Arguments>
+  void launch(Kernel kernel, int64_t blocks, int threads, int bytes, Arguments... arguments) const {
+    if (blocks < 1 || threads % kWarp || threads > 512 || bytes > std::max(shared_bytes, 48 * 1024))
+      throw std::logic_error("a GPU would refuse this launch");
+    ++shim_launches;
+    shim::kernel = [&] { kernel(arguments...); };
+    blockDim.x = threads;
+    for (int64_t block = 0; block < blocks; ++block) {
+      blockIdx.x = reversed ? blocks - 1 - block : block;
+      // Of the exact size, for AddressSanitizer, and full of NaNs and set bits.
+      std::vector<char> memory(bytes, -1);
+      shim::shared = memory.data();
+      shim::run_block(reversed);
+    }
+  }
+
+  void zero(void* memory, size_t bytes) const { std::memset(memory, 0, bytes); }
+
+  const int shared_bytes = setting("SHIM_SHARED_BYTES", 227 * 1024);  // an H100's
+  const bool reversed = setting("SHIM_REVERSED", 0);
+};
+
+}  // namespace
+
+int64_t drop(const Job& job, const Method& method, const std::vector<Pass>& passes, void* workspace) {
+  return drop_on<Gpu>(job, method, passes, workspace);
+}
+
+void apply_mask(const Job& job) { apply_mask_on<Gpu>(job); }
+
+}  // namespace structdrop

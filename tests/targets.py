@@ -1,0 +1,124 @@
+"""The ways in which each backend can run, and how to compare one with the reference."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
+from unittest import mock
+
+import pytest
+import torch
+
+import structdrop as sd
+from structdrop import _backends
+
+from . import shim
+
+HAS_GPU = torch.cuda.is_available()
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="torch sees no GPU")
+
+
+@contextmanager
+def standing_in(name, backend):
+    """Within it, the backend called `name` is `backend`."""
+    real = _backends.try_load
+    with mock.patch.object(_backends, "try_load", lambda asked, device: backend if asked == name else real(asked, device)):
+        yield
+
+
+@contextmanager
+def _interpreter():
+    """Triton's interpreter patches its language anew on each call of a helper, which is most of its time."""
+    from triton.runtime import interpreter
+
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+        return None
+
+    def launch_afresh(*arguments, **options):
+        patched.clear()
+        return launch(*arguments, **options)
+
+    with (
+        mock.patch.object(interpreter, "_patch_lang", patch_once),
+        mock.patch.object(interpreter.GridExecutor, "__call__", launch_afresh),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about the infinities and NaNs under test
+        yield
+
+
+class Target(NamedTuple):
+    backend: str
+    device: str
+    emulator: Callable | None = None
+
+    @property
+    def emulated(self):
+        return self.emulator is not None
+
+    @contextmanager
+    def active(self):
+        with self.emulator() if self.emulated else nullcontext(), sd.use_backend(self.backend):
+            yield self
+
+    def planes(self, full, few):
+        """How many planes a test can afford."""
+        return few if self.emulated else full
+
+    def ones(self, *shape, dtype=torch.float32):
+        return torch.ones(shape, dtype=dtype, device=self.device)
+
+    def randn(self, *shape, dtype=torch.float32):
+        return torch.randn(shape).to(self.device, dtype)
+
+
+ALL = {
+    "reference": Target("reference", "cpu"),
+    "cpu": Target("cpu", "cpu"),
+    "triton-interpreted": Target("triton", "cpu", _interpreter),
+    "cuda-on-fibers": Target("cuda", "cpu", lambda: standing_in("cuda", shim.backend())),
+    "reference-gpu": Target("reference", "cuda"),
+    "triton-gpu": Target("triton", "cuda"),
+    "cuda-gpu": Target("cuda", "cuda"),
+}
+
+
+def parameter(name):
+    marks = [needs_gpu, pytest.mark.gpu] if ALL[name].device == "cuda" else []
+    if name == "triton-interpreted":
+        marks = [pytest.mark.skipif(HAS_GPU, reason="Triton runs on the GPU instead")]
+    return pytest.param(name, marks=marks)
+
+
+def outcome(layer, x, dy, seed=1):
+    """The output, the gradient, and the mask and scale that backward was left."""
+    torch.manual_seed(seed)
+    x = x.detach().requires_grad_()
+    y = layer(x)
+    mask, scale = y.grad_fn.saved_tensors
+    return {"y": y.detach(), "mask": mask, "scale": scale, "dx": torch.autograd.grad(y, x, dy)[0]}
+
+
+def assert_agrees(layer, x, dy=None):
+    """The backend in use gives the reference's mask exactly, and its values but for the last bit."""
+    dy = torch.randn_like(x) if dy is None else dy
+    before = x.clone()
+    actual = outcome(layer, x, dy)
+    torch.testing.assert_close(x, before, rtol=0, atol=0, equal_nan=True)
+    with sd.use_backend("reference"):
+        expected = outcome(layer, x.contiguous(), dy.contiguous())
+    for name, value in actual.items():
+        tolerance = torch.finfo(value.dtype).eps if value.is_floating_point() else 0
+        torch.testing.assert_close(
+            value, expected[name], rtol=tolerance, atol=0, equal_nan=True, msg=lambda text, name=name: f"{name}: {text}"
+        )
+    return actual
+
+
+def channels_last(x):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)

@@ -1,0 +1,84 @@
+"""Derivatives, in-place use, and the registered operators."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.autograd import gradcheck, gradgradcheck
+
+from structdrop import _ops
+from structdrop._spec import DROPOUT, block_spec, shared_spec
+from structdrop.functional import batch_drop_block, drop_block, dropout, prob_drop_block
+
+from .samples import STRIDES
+from .targets import channels_last, outcome
+
+every_layer = pytest.mark.parametrize("layer", [prob_drop_block, drop_block, batch_drop_block, dropout])
+
+
+@every_layer
+@pytest.mark.parametrize("inplace", [False, True])
+def test_gradcheck_and_double_backward(on, layer, inplace):
+    def same_mask(x):
+        generator = torch.Generator(on.device).manual_seed(3)
+        return layer(x.clone(), 0.4, inplace=inplace, generator=generator)
+
+    x = on.randn(2, 2, 4, 5, dtype=torch.float64).requires_grad_()
+    assert 0 < same_mask(x).count_nonzero() < x.numel()
+    assert gradcheck(same_mask, x, check_forward_ad=True, fast_mode=on.emulated)
+    assert gradgradcheck(same_mask, x, check_fwd_over_rev=True, fast_mode=on.emulated)
+
+
+@every_layer
+@pytest.mark.parametrize("strides", ["contiguous", "channels_last", "cropped", "map transposed"])
+def test_inplace_gives_the_same_in_the_inputs_own_memory(on, layer, strides):
+    leaf, dy = on.randn(2, 8, 8, 8).requires_grad_(), on.randn(2, 8, 8, 8)
+    expected = outcome(partial(layer, p=0.3), leaf, dy)
+    x = STRIDES[strides](leaf * 1)
+    torch.manual_seed(1)
+    y = layer(x, 0.3, inplace=True)
+    assert y is x
+    torch.testing.assert_close((y, *torch.autograd.grad(y, leaf, dy)), (expected["y"], expected["dx"]))
+
+
+def test_inplace_is_seen_by_autograd():
+    y = torch.randn(2, 2, 8, 8, requires_grad=True).exp()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        prob_drop_block(y, inplace=True).sum().backward()
+
+
+@pytest.mark.parametrize("layer", [prob_drop_block, drop_block, batch_drop_block, dropout])
+@pytest.mark.parametrize("shape", [(2, 256, 56, 56), (2, 512, 28, 28), (2, 1024, 14, 14), (2, 2048, 7, 7)])
+def test_backward_keeps_two_bits_an_element_at_most(layer, shape):
+    x, saved = torch.randn(shape, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        layer(x)
+    assert 0 < 8 * sum(tensor.untyped_storage().nbytes() for tensor in saved) <= 2 * x.numel()
+
+
+@pytest.mark.parametrize(
+    ("spec", "layout", "arrange"),
+    [
+        (block_spec(3, "fraction", "plane", salient=True), "NCHW", torch.clone),
+        (block_spec((2, 3), "seed", "batch"), "NCHW", channels_last),
+        (shared_spec(3, "fraction", "plane", "channels"), "NHWC", torch.clone),
+        (DROPOUT, "elements", channels_last),
+    ],
+)
+def test_opcheck(on_hardware, spec, layout, arrange):
+    x = arrange(on_hardware.randn(2, 8, 8, 8)).requires_grad_()
+    key, live_p = torch.tensor(7, device=x.device), torch.tensor(0.3, dtype=torch.float64, device=x.device)
+    torch.library.opcheck(_ops.drop, (x, key, 0.0, live_p, None, layout, *spec))
+    torch.library.opcheck(_ops.drop_, (x.detach().clone(), key, 0.3, None, None, layout, *spec))
+    _, mask, scale = _ops.drop(x, key, 0.3, None, None, layout, *spec)
+    torch.library.opcheck(_ops.apply_mask, (x, mask, scale, None, layout))
+
+
+def test_p_in_memory_drops_as_p_by_value_does(on):
+    x, key = on.randn(2, 8, 8, 8), torch.tensor(7, device=on.device)
+    for spec, layout in [(block_spec(4, "fraction", "plane", salient=True), "NCHW"), (DROPOUT, "elements")]:
+        for p in (0.0, 0.3, 1.0):
+            live_p = torch.tensor(p, dtype=torch.float64, device=on.device)
+            by_value = _ops.drop(x, key, p, None, None, layout, *spec)
+            torch.testing.assert_close(_ops.drop(x, key, 0.5, live_p, None, layout, *spec), by_value, rtol=0, atol=0)
+            assert torch.equal(by_value[0], x) == (p == 0)

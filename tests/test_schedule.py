@@ -1,0 +1,90 @@
+import json
+
+import pytest
+from torch import nn
+
+import structdrop as sd
+
+
+def new_model():
+    return nn.Sequential(sd.ProbDropBlock(0.2), nn.ReLU(), nn.Sequential(sd.Dropout(0.4)))
+
+
+def rates(model):
+    return model[0].p, model[2][0].p
+
+
+def advance(schedule, steps):
+    for _ in range(steps):
+        schedule.step()
+
+
+def test_each_layer_ramps_from_zero_to_its_own_target_and_holds():
+    model = new_model()
+    schedule, seen = sd.LinearSchedule(model, 6, start_step=2), []
+    for _ in range(9):
+        seen.append(rates(model))
+        schedule.step()
+    assert seen == [(0.2 * part, 0.4 * part) for part in (0, 0, 0, 0.25, 0.5, 0.75, 1, 1, 1)]
+
+
+def test_a_saved_schedule_goes_on_in_a_new_model():
+    schedule = sd.LinearSchedule(new_model(), 100)
+    advance(schedule, 76)
+    model = new_model()
+    resumed = sd.LinearSchedule(model, 100)
+    resumed.load_state_dict(json.loads(json.dumps(schedule.state_dict())))
+    assert rates(model) == (0.2 * 0.76, 0.4 * 0.76)
+    resumed.step()
+    assert rates(model) == (0.2 * 0.77, 0.4 * 0.77)
+
+
+def test_loading_restores_the_targets_of_a_model_that_was_saved_part_way_up():
+    model = new_model()
+    schedule = sd.LinearSchedule(model, 10)
+    advance(schedule, 5)
+    resumed = sd.LinearSchedule(model, 10)
+    resumed.load_state_dict(schedule.state_dict())
+    advance(resumed, 5)
+    assert rates(model) == (0.2, 0.4)
+
+
+def test_a_whole_float_counts_steps():
+    layer = sd.Dropout(0.5)
+    advance(sd.LinearSchedule(layer, 5e3), 2500)
+    assert layer.p == 0.25
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"total_steps": 0}, ValueError, "total_steps=0 leaves no ramp"),
+        ({"total_steps": 2.5}, ValueError, r"total_steps=2\.5 .* whole number"),
+        ({"total_steps": float("inf")}, ValueError, "total_steps=inf"),
+        ({"total_steps": "10"}, TypeError, "total_steps='10'"),
+        ({"total_steps": 5, "start_step": 5}, ValueError, "more than start_step=5"),
+        ({"total_steps": 5, "start_step": -1}, ValueError, "start_step=-1"),
+    ],
+)
+def test_bad_steps_leave_the_model_alone(options, error, message):
+    model = new_model()
+    with pytest.raises(error, match=message):
+        sd.LinearSchedule(model, **options)
+    assert rates(model) == (0.2, 0.4)
+
+
+def test_a_model_with_nothing_to_drive_is_an_error():
+    with pytest.raises(ValueError, match="Linear has no"):
+        sd.LinearSchedule(nn.Linear(2, 2), 10)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"targets": [0.1]}, "for 1 layers, but the model has 2"), ({"targets": [0.1, 2]}, "p=2"), ({"format": 99}, "format 99")],
+)
+def test_a_state_that_does_not_fit_changes_nothing(change, message):
+    schedule = sd.LinearSchedule(new_model(), 10)
+    before = schedule.state_dict()
+    with pytest.raises(ValueError, match=message):
+        schedule.load_state_dict(before | {"step": 3} | change)
+    assert schedule.state_dict() == before

@@ -33,7 +33,9 @@ def compile_launches(call: Callable[[], object], capability: int) -> list[Compil
     target = GPUTarget("cuda", capability, 32)
     # Triton keeps its kernels by device, so each architecture poses as another one.
     driver = SimpleNamespace(
-        get_current_device=lambda: capability, get_current_stream=lambda _: 0, get_current_target=lambda: target
+        get_current_device=lambda: capability,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: target,
     )
     run, launches = triton.JITFunction.run, []
 

@@ -29,10 +29,14 @@ def resources(binary: Path) -> list[tuple[str, Resources]]:
 
 def instructions(cubin: Path, trips: int) -> int:
     """What one thread of a cubin's only kernel issues, if each of its loops runs `trips` times."""
-    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d\s+)?([A-Z0-9_]+)([^;]*);", _cuobjdump("-sass", cubin))
+    lines = re.findall(
+        r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d\s+)?([A-Z0-9_]+)([^;]*);", _cuobjdump("-sass", cubin)
+    )
     code = [(int(address, 16), opcode, operands) for address, opcode, operands in lines]
     # After the last EXIT come padding, and the slow path of division.
     end = max(address for address, opcode, _ in code if opcode == "EXIT")
-    jumps = [(int(operands.split()[-1], 16), at) for at, opcode, operands in code if opcode == "BRA" and at < end]
+    jumps = [
+        (int(operands.split()[-1], 16), at) for at, opcode, operands in code if opcode == "BRA" and at < end
+    ]
     loops = [range(target, at + 1) for target, at in jumps if target < at]
     return sum(trips if any(at in loop for loop in loops) else 1 for at, _, _ in code if at <= end)

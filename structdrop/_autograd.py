@@ -119,7 +119,9 @@ class _ApplyMask(_Masking):
 _QUICK = {function: _quick(function) for function in (_Drop, _ApplyMask)}
 
 
-def _each(function: Callable[..., Any], count: int, dims: tuple[Any, ...], inputs: tuple[Any, ...]) -> list[Any]:
+def _each(
+    function: Callable[..., Any], count: int, dims: tuple[Any, ...], inputs: tuple[Any, ...]
+) -> list[Any]:
     """A call for each member of a vmap. Folded into N, members would share a key and a "batch" scale."""
     pairs = list(zip(inputs, dims, strict=True))
     return [function(*(v.select(d, i) if isinstance(d, int) else v for v, d in pairs)) for i in range(count)]

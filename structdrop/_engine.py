@@ -93,5 +93,6 @@ def _flat_view(
             size *= length
     if interleaved != (channels > 1 and strides[1] == 1) or not (interleaved or step == 1):
         return None
-    # An axis of length 1 may have any stride. Zero keeps it from spoiling the alignment.
-    return (samples, channels, size), (strides[0] * (samples > 1), strides[1] * (channels > 1), step)
+    # An axis of length 1 may have any stride. These neither spoil the alignment nor keep N from merging with C.
+    sample_stride = strides[0] if samples > 1 else 0
+    return (samples, channels, size), (sample_stride, strides[1] if channels > 1 else sample_stride, step)

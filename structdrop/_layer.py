@@ -38,6 +38,8 @@ def _check_writable(x: Tensor) -> None:
     """Autograd makes the first check too, but only once the kernel has overwritten `x`."""
     base = x if x._base is None else x._base
     if base.requires_grad and base.is_leaf and x.requires_grad and torch.is_grad_enabled():
-        raise RuntimeError("inplace=True would overwrite a leaf tensor that requires grad; pass inplace=False")
+        raise RuntimeError(
+            "inplace=True would overwrite a leaf tensor that requires grad; pass inplace=False"
+        )
     if 0 in x.stride() and any(step == 0 and n > 1 for n, step in zip(x.shape, x.stride(), strict=True)):
         raise RuntimeError("inplace=True cannot write to an expanded tensor; pass inplace=False")

@@ -1,5 +1,6 @@
 """How a tensor is seen as planes, `(N, C, *map)`. Always a view, never a copy."""
 
+import torch
 from torch import Tensor
 
 from ._spec import check_choice
@@ -47,7 +48,7 @@ def as_planes(x: Tensor, layout: str) -> Tensor:
     if layout == "NHWC":
         return x.permute(0, 3, 1, 2)
     if layout == ELEMENTS and x.numel() < _SMALLEST_DROPOUT_PLANE * max(_leading_planes(x), 1):
-        return x[None, None]
+        return torch.atleast_1d(x)[None, None]
     return x
 
 

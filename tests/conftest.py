@@ -1,5 +1,9 @@
 import os
 
+# Workers share the cores, and OpenMP threads that spin while they wait would slow them tenfold.
+os.environ["OMP_WAIT_POLICY"] = "passive"
+os.environ["OMP_NUM_THREADS"] = "2"
+
 import pytest
 import torch
 
@@ -8,10 +12,6 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 from . import targets
-
-# Workers share the cores. Two threads each still exercise the threaded paths.
-os.environ["OMP_NUM_THREADS"] = "2"
-torch.set_num_threads(2)
 
 
 @pytest.fixture(autouse=True)

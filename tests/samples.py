@@ -85,7 +85,9 @@ def random_case(draw, most_elements):
     sides = draw(st.lists(st.integers(1, longest), min_size=axes, max_size=axes))
     samples = draw(st.integers(1, 3))
     channels = min(draw(st.integers(1, 80)), max(most_elements // (samples * math.prod(sides)), 1))
-    function = draw(st.sampled_from([prob_drop_block, prob_drop_block, drop_block, batch_drop_block, dropout]))
+    function = draw(
+        st.sampled_from([prob_drop_block, prob_drop_block, drop_block, batch_drop_block, dropout])
+    )
     options = {"p": draw(st.sampled_from([0.1, 0.3, 0.5, 0.9, 1.0]))}
     if function is not dropout:
         sizes = st.one_of(st.integers(1, 9), st.integers(10, 120))
@@ -97,4 +99,10 @@ def random_case(draw, most_elements):
     if function is batch_drop_block:
         options["share"] = draw(st.sampled_from(["channels", "batch"]))
     strides = st.one_of(st.sampled_from(["contiguous", "channels_last"]), st.sampled_from(list(STRIDES)))
-    return partial(function, **options), (samples, channels, *sides), draw(st.sampled_from(DTYPES)), draw(strides), draw(strides)
+    return (
+        partial(function, **options),
+        (samples, channels, *sides),
+        draw(st.sampled_from(DTYPES)),
+        draw(strides),
+        draw(strides),
+    )

@@ -22,7 +22,9 @@ needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="torch sees no GPU")
 def standing_in(name, backend):
     """Within it, the backend called `name` is `backend`."""
     real = _backends.try_load
-    with mock.patch.object(_backends, "try_load", lambda asked, device: backend if asked == name else real(asked, device)):
+    with mock.patch.object(
+        _backends, "try_load", lambda asked, device: backend if asked == name else real(asked, device)
+    ):
         yield
 
 
@@ -115,7 +117,12 @@ def assert_agrees(layer, x, dy=None):
     for name, value in actual.items():
         tolerance = torch.finfo(value.dtype).eps if value.is_floating_point() else 0
         torch.testing.assert_close(
-            value, expected[name], rtol=tolerance, atol=0, equal_nan=True, msg=lambda text, name=name: f"{name}: {text}"
+            value,
+            expected[name],
+            rtol=tolerance,
+            atol=0,
+            equal_nan=True,
+            msg=lambda text, name=name: f"{name}: {text}",
         )
     return actual
 

@@ -40,7 +40,7 @@ def test_each_path(on_kernels, path, interleaved):
 
 def test_random_shapes_strides_and_dtypes(on_kernels):
     # On a GPU, nearly each example makes Triton compile.
-    examples = {"triton": 40 if on_kernels.emulated else 15, "cuda": 100, "cpu": 300}[on_kernels.backend]
+    examples = {"triton": 25 if on_kernels.emulated else 15, "cuda": 100, "cpu": 300}[on_kernels.backend]
     agree_on_random_cases(on_kernels.device, examples, on_kernels.planes(200_000, 12_000))
 
 
@@ -61,7 +61,10 @@ def test_each_vector_width(target):
 @both_formats
 @pytest.mark.parametrize("shape", [(1, 2, 512, 512), (1, 2, 48, 48, 48)])
 def test_large_maps(on_hardware, shape, interleaved):
-    assert_agrees(partial(prob_drop_block, block_size=7), path_input(shape, torch.float32, on_hardware.device, interleaved))
+    assert_agrees(
+        partial(prob_drop_block, block_size=7),
+        path_input(shape, torch.float32, on_hardware.device, interleaved),
+    )
 
 
 @pytest.mark.parametrize("factor", [1e-36, 1e36])

@@ -27,7 +27,11 @@ BAD_P = [
 @pytest.mark.parametrize(("p", "error", "message"), BAD_P)
 def test_bad_p(module, function, p, error, message):
     layer = module(0.2)
-    for attempt in (lambda: module(p), lambda: function(torch.ones(1, 1, 4, 4), p, training=False), lambda: setattr(layer, "p", p)):
+    for attempt in (
+        lambda: module(p),
+        lambda: function(torch.ones(1, 1, 4, 4), p, training=False),
+        lambda: setattr(layer, "p", p),
+    ):
         with pytest.raises(error, match=message):
             attempt()
     assert layer.p == 0.2
@@ -41,7 +45,11 @@ def test_bad_p(module, function, p, error, message):
         ({"block_size": (3, -1)}, ValueError, r"block_size=\(3, -1\) .* use 1 or more"),
         ({"block_size": 2.5}, TypeError, r"block_size=2\.5 .* pass an int"),
         ({"block_size": ()}, ValueError, r"block_size=\(\) has 0 axes; give 1, 2 or 3"),
-        ({"block_size": (2, 2, 2), "layout": "NCHW"}, ValueError, r"block_size=\(2, 2, 2\) has 3 axes.* one int an axis"),
+        (
+            {"block_size": (2, 2, 2), "layout": "NCHW"},
+            ValueError,
+            r"block_size=\(2, 2, 2\) has 3 axes.* one int an axis",
+        ),
         ({"rescale": "planes"}, ValueError, "rescale='planes' .* 'plane', 'batch', 'none'"),
         ({"rescale": "expected"}, ValueError, "rescale='expected' is not known"),
         ({"rate": "seeds"}, ValueError, "rate='seeds' .* 'fraction', 'seed'"),
@@ -69,8 +77,18 @@ def test_bad_share():
         (torch.ones(1, 1, 4, 4, dtype=torch.int64), {}, TypeError, r"x has dtype torch\.int64; convert it"),
         (torch.ones(2, 3, 4), {}, ValueError, r"\(2, 3, 4\) is ambiguous .* layout='NCL'"),
         (torch.ones(2, 3), {}, ValueError, r"x has shape \(2, 3\); pass \(N, C, \*map\)"),
-        (torch.ones(2, 3, 4), {"layout": "NHWC"}, ValueError, r"layout='NHWC' needs 4 axes, but x has shape \(2, 3, 4\)"),
-        (torch.ones(1, 1, 4, 4), {"block_size": (2, 2, 2)}, ValueError, "has 3 axes, but a map in layout 'NCHW' has 2"),
+        (
+            torch.ones(2, 3, 4),
+            {"layout": "NHWC"},
+            ValueError,
+            r"layout='NHWC' needs 4 axes, but x has shape \(2, 3, 4\)",
+        ),
+        (
+            torch.ones(1, 1, 4, 4),
+            {"block_size": (2, 2, 2)},
+            ValueError,
+            "has 3 axes, but a map in layout 'NCHW' has 2",
+        ),
         (torch.ones(1, 1, 4, 4).to_sparse(), {}, TypeError, "sparse .* pass a dense one"),
         (np.ones((1, 1, 4, 4)), {}, TypeError, "x is a ndarray; pass a tensor"),
     ],
@@ -88,7 +106,11 @@ def test_numpy_numbers_and_lists_serve():
 
 def test_inplace_refuses_before_it_writes():
     leaf = torch.ones(2, 2, 8, 8, requires_grad=True)
-    for x, message in [(leaf, "leaf"), (leaf[:1], "leaf"), (leaf.detach()[:1].expand(2, -1, -1, -1), "expanded")]:
+    for x, message in [
+        (leaf, "leaf"),
+        (leaf[:1], "leaf"),
+        (leaf.detach()[:1].expand(2, -1, -1, -1), "expanded"),
+    ]:
         with pytest.raises(RuntimeError, match=message):
             sd.DropBlock(0.5, inplace=True)(x)
     assert (leaf == 1).all()

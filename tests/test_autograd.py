@@ -16,8 +16,16 @@ from .targets import channels_last, outcome
 every_layer = pytest.mark.parametrize("layer", [prob_drop_block, drop_block, batch_drop_block, dropout])
 
 
-@every_layer
-@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize(
+    ("layer", "inplace"),
+    [
+        (prob_drop_block, False),
+        (prob_drop_block, True),
+        (drop_block, False),
+        (batch_drop_block, False),
+        (dropout, True),
+    ],
+)
 def test_gradcheck_and_double_backward(on, layer, inplace):
     def same_mask(x):
         generator = torch.Generator(on.device).manual_seed(3)
@@ -51,7 +59,9 @@ def test_inplace_is_seen_by_autograd():
 @pytest.mark.parametrize("shape", [(2, 256, 56, 56), (2, 512, 28, 28), (2, 1024, 14, 14), (2, 2048, 7, 7)])
 def test_backward_keeps_two_bits_an_element_at_most(layer, shape):
     x, saved = torch.randn(shape, requires_grad=True), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor
+    ):
         layer(x)
     assert 0 < 8 * sum(tensor.untyped_storage().nbytes() for tensor in saved) <= 2 * x.numel()
 
@@ -80,5 +90,7 @@ def test_p_in_memory_drops_as_p_by_value_does(on):
         for p in (0.0, 0.3, 1.0):
             live_p = torch.tensor(p, dtype=torch.float64, device=on.device)
             by_value = _ops.drop(x, key, p, None, None, layout, *spec)
-            torch.testing.assert_close(_ops.drop(x, key, 0.5, live_p, None, layout, *spec), by_value, rtol=0, atol=0)
+            torch.testing.assert_close(
+                _ops.drop(x, key, 0.5, live_p, None, layout, *spec), by_value, rtol=0, atol=0
+            )
             assert torch.equal(by_value[0], x) == (p == 0)

@@ -40,13 +40,17 @@ def assert_frequencies(hits, chance):
 
 @pytest.mark.parametrize("size", SPANS)
 def test_block_shape(on, size):
-    assert torch.equal(dropped_around(on, (16, 16), [(10, 10)], size), box((16, 16), SPANS[size], SPANS[size]))
+    assert torch.equal(
+        dropped_around(on, (16, 16), [(10, 10)], size), box((16, 16), SPANS[size], SPANS[size])
+    )
 
 
 def test_each_axis_has_its_own_size(on):
     assert torch.equal(dropped_around(on, (20,), [(10,)], 6), box((20,), SPANS[6]))
     sides = (12, 13, 14)
-    assert torch.equal(dropped_around(on, sides, [(10, 10, 10)], (2, 3, 4)), box(sides, SPANS[2], SPANS[3], SPANS[4]))
+    assert torch.equal(
+        dropped_around(on, sides, [(10, 10, 10)], (2, 3, 4)), box(sides, SPANS[2], SPANS[3], SPANS[4])
+    )
 
 
 def test_blocks_are_cut_at_the_edges(on):
@@ -117,12 +121,17 @@ def test_draws_are_independent_within_a_group_and_across_planes(on_hardware):
 @pytest.mark.parametrize("rescale", ["plane", "batch", "none"])
 @pytest.mark.parametrize("layer", [prob_drop_block, drop_block, batch_drop_block])
 def test_rescale_and_gradient(on, layer, rescale):
-    x, dy = on.randn(3, 4, 8, 8, dtype=torch.float64).requires_grad_(), on.randn(3, 4, 8, 8, dtype=torch.float64)
+    x, dy = (
+        on.randn(3, 4, 8, 8, dtype=torch.float64).requires_grad_(),
+        on.randn(3, 4, 8, 8, dtype=torch.float64),
+    )
     y = layer(x, 0.3, 2, rescale=rescale)
     kept = (y != 0).double()
     factor = kept / {"plane": kept.mean((2, 3), keepdim=True), "batch": kept.mean(), "none": 1}[rescale]
     assert 0 < kept.mean() < 1
-    torch.testing.assert_close((y, *torch.autograd.grad(y, x, dy)), (x * factor, dy * factor), rtol=1e-14, atol=0)
+    torch.testing.assert_close(
+        (y, *torch.autograd.grad(y, x, dy)), (x * factor, dy * factor), rtol=1e-14, atol=0
+    )
 
 
 def test_dropped_elements_are_zero_whatever_they_held(on):
@@ -137,7 +146,8 @@ def test_dropped_elements_are_zero_whatever_they_held(on):
 
 def test_what_shares_a_mask(on):
     x = on.ones(4, 3, 12, 12)
-    by_plane, by_sample, by_batch = drop_block(x, 0.3), batch_drop_block(x, 0.3), batch_drop_block(x, 0.3, share="batch")
+    by_plane, by_sample = drop_block(x, 0.3, 2), batch_drop_block(x, 0.3, 2)
+    by_batch = batch_drop_block(x, 0.3, 2, share="batch")
     assert [len(y.flatten(0, 1).unique(dim=0)) for y in (by_plane, by_sample, by_batch)] == [12, 4, 1]
     assert torch.equal(by_sample, by_sample[:, :1].expand_as(x))
     assert (by_batch == 0).any()

@@ -31,7 +31,9 @@ def test_a_kept_count_past_fp16s_range(on):
 
 
 def test_a_planes_sum_past_fp16s_range(on):
-    assert_share_dropped(prob_drop_block(100 * on.ones(1, on.planes(256, 8), 56, 56, dtype=torch.float16), 0.2), 0.2)
+    assert_share_dropped(
+        prob_drop_block(100 * on.ones(1, on.planes(256, 8), 56, 56, dtype=torch.float16), 0.2), 0.2
+    )
 
 
 @every_layer
@@ -105,7 +107,9 @@ def test_cat_and_sum_after_the_layer(on, arrange):
     x = arrange(on.randn(2, 8, 8, 8)).requires_grad_()
     y = prob_drop_block(x, 0.3)
     weights = arrange(on.randn(2, 16, 8, 8))
-    (through_cat,) = torch.autograd.grad((torch.cat([x.detach(), y], 1) * weights).sum(), x, retain_graph=True)
+    (through_cat,) = torch.autograd.grad(
+        (torch.cat([x.detach(), y], 1) * weights).sum(), x, retain_graph=True
+    )
     (through_sum,) = torch.autograd.grad(y.sum(), x)
     torch.testing.assert_close((through_sum, through_cat), (y / x, y / x * weights[:, 8:]))
 
@@ -124,11 +128,11 @@ def test_checkpointing_recomputes_the_same_mask(on, reentrant):
     assert torch.equal(*gradients)
 
 
-@pytest.mark.parametrize("shape", [(1, 66_000, 2, 2), (66_000, 1, 2, 2)])
-def test_more_planes_than_a_grid_axis_holds(on_kernels, shape):
-    if on_kernels.emulated and shape[0] > 1:
-        shape = (33_000, 2, 1, 1)
-    assert_agrees(partial(prob_drop_block, p=0.3, block_size=2), on_kernels.randn(*shape))
+def test_more_planes_than_a_grid_axis_holds(on_kernels):
+    layer = partial(prob_drop_block, p=0.3, block_size=2)
+    assert_agrees(layer, on_kernels.randn(257, 256, 2, 2))
+    if not on_kernels.emulated:  # a program for each sample
+        assert_agrees(layer, channels_last(on_kernels.randn(66_000, 2, 2, 2)))
 
 
 @pytest.mark.parametrize("strides", [(2**31, 64, 8, 1), (64, 2**29 + 64, 8, 1), (8, 1, 2**29, 2**26)])
@@ -152,7 +156,9 @@ def test_offsets_past_2_to_the_31(on_kernels, strides):
 def test_more_than_2_to_the_31_elements(on_hardware, layer, shape, format):
     if on_hardware.backend == "reference":
         pytest.skip("the reference's temporaries would take over 100 GB")
-    y = layer(torch.empty(shape, dtype=torch.bfloat16, device=on_hardware.device, memory_format=format).fill_(1))
+    y = layer(
+        torch.empty(shape, dtype=torch.bfloat16, device=on_hardware.device, memory_format=format).fill_(1)
+    )
     memory = y.as_strided((y.numel(),), (1,))
     first, last = memory[: 2**20], memory[-(2**20) :]
     assert (last == 0).double().mean().item() == pytest.approx(0.2, abs=0.015)

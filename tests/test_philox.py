@@ -13,7 +13,11 @@ from . import targets
 KNOWN = [
     ([0, 0, 0, 0], [0, 0], [0x5F6FB709, 0x0D893F64, 0x4F121F81, 0x4F730A48]),
     ([0xFFFFFFFF] * 4, [0xFFFFFFFF] * 2, [0x5207DDC2, 0x45165E59, 0x4D8EE751, 0x8C52F662]),
-    ([0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344], [0xA4093822, 0x299F31D0], [0x4DFCCABA, 0x190A87F0, 0xC47362BA, 0xB6B5242A]),
+    (
+        [0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344],
+        [0xA4093822, 0x299F31D0],
+        [0x4DFCCABA, 0x190A87F0, 0xC47362BA, 0xB6B5242A],
+    ),
 ]
 
 
@@ -52,8 +56,19 @@ def test_cpp_on_scalars_and_on_vectors(tmp_path):
           }
         }"""
     program = tmp_path / "philox"
-    compiler = [*toolchain.cxx(), "-std=c++17", "-Wno-psabi", f"-I{toolchain.SOURCES}", "-xc++", "-", "-o", program]
+    compiler = [
+        *toolchain.cxx(),
+        "-std=c++17",
+        "-Wno-psabi",
+        f"-I{toolchain.SOURCES}",
+        "-xc++",
+        "-",
+        "-o",
+        program,
+    ]
     subprocess.run(compiler, input=source, text=True, check=True)
-    lines = " ".join(str(value % 2**64) for counter, key, _ in KNOWN for value in as_int64(key + counter).tolist())
+    lines = " ".join(
+        str(value % 2**64) for counter, key, _ in KNOWN for value in as_int64(key + counter).tolist()
+    )
     printed = subprocess.check_output(program, input=lines, text=True)
     assert [int(word) for word in printed.split()] == [word for _, _, answer in KNOWN for word in answer * 2]

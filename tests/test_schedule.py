@@ -80,7 +80,11 @@ def test_a_model_with_nothing_to_drive_is_an_error():
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"targets": [0.1]}, "for 1 layers, but the model has 2"), ({"targets": [0.1, 2]}, "p=2"), ({"format": 99}, "format 99")],
+    [
+        ({"targets": [0.1]}, "for 1 layers, but the model has 2"),
+        ({"targets": [0.1, 2]}, "p=2"),
+        ({"format": 99}, "format 99"),
+    ],
 )
 def test_a_state_that_does_not_fit_changes_nothing(change, message):
     schedule = sd.LinearSchedule(new_model(), 10)

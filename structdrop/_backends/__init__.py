@@ -80,5 +80,7 @@ def _default(device: torch.device) -> str:
             break
         passed_over.append(f"The {name!r} backend cannot run: {backend}")
     if passed_over:
-        warnings.warn("\n".join([f"structdrop falls back to {name!r} on {device}.", *passed_over]), stacklevel=2)
+        warnings.warn(
+            "\n".join([f"structdrop falls back to {name!r} on {device}.", *passed_over]), stacklevel=2
+        )
     return name

@@ -26,7 +26,11 @@ _PATIENCE = 600  # seconds to wait for another process's build
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("STRUCTDROP_CACHE") or platformdirs.user_cache_dir("structdrop")).expanduser().absolute()
+    return (
+        Path(os.environ.get("STRUCTDROP_CACHE") or platformdirs.user_cache_dir("structdrop"))
+        .expanduser()
+        .absolute()
+    )
 
 
 def module_name(recipe: Recipe) -> str:
@@ -86,11 +90,16 @@ def _checksum(path: Path) -> str:
 
 
 def _find(cache: Path, name: str) -> Path | None:
-    return next((path for path in cache.glob(f"{name}-*.so") if path.stem == f"{name}-{_checksum(path)}"), None)
+    return next(
+        (path for path in cache.glob(f"{name}-*.so") if path.stem == f"{name}-{_checksum(path)}"), None
+    )
 
 
 def _build(recipe: Recipe, tools: dict[str, list[str]], cache: Path, name: str) -> Path:
-    print(f"structdrop: building the {recipe.backend} backend for {recipe.target}, once, in {cache}", file=sys.stderr)
+    print(
+        f"structdrop: building the {recipe.backend} backend for {recipe.target}, once, in {cache}",
+        file=sys.stderr,
+    )
     for left_by_a_killed_build in cache.glob(f"{name}.build*"):
         shutil.rmtree(left_by_a_killed_build, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix=f"{name}.build", dir=cache, ignore_cleanup_errors=True) as folder:

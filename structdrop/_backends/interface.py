@@ -20,7 +20,9 @@ class Backend(Protocol):
     and mean the same on every backend. `rate` is the seed rate.
     """
 
-    def drop(self, x: Tensor, y: Tensor, mask: Tensor, scale: Tensor, key: Tensor, rate: Rate, plan: Plan) -> None:
+    def drop(
+        self, x: Tensor, y: Tensor, mask: Tensor, scale: Tensor, key: Tensor, rate: Rate, plan: Plan
+    ) -> None:
         """Fill `mask` and `scale`, and then `y` as `apply_mask` would."""
 
     def apply_mask(self, x: Tensor, y: Tensor, mask: Tensor, scale: Tensor) -> None:

@@ -24,7 +24,11 @@ def load(name: str, device: torch.device) -> Backend:
     if torch.version.hip:
         raise Unavailable("it needs an NVIDIA GPU. Install Triton, which serves AMD's too.")
     backend = Native(load_cuda(recipes.architecture_of(device)))
-    try_a_launch(backend, device, "The driver must be as new as the nvcc that built it; set CUDA_HOME to an older toolkit.")
+    try_a_launch(
+        backend,
+        device,
+        "The driver must be as new as the nvcc that built it; set CUDA_HOME to an older toolkit.",
+    )
     return backend
 
 
@@ -43,7 +47,9 @@ class Native:
     def __init__(self, module: ModuleType) -> None:
         self._module = module
 
-    def drop(self, x: Tensor, y: Tensor, mask: Tensor, scale: Tensor, key: Tensor, rate: Rate, plan: Plan) -> None:
+    def drop(
+        self, x: Tensor, y: Tensor, mask: Tensor, scale: Tensor, key: Tensor, rate: Rate, plan: Plan
+    ) -> None:
         spec = plan.spec
         rates = (0.0, rate.data_ptr()) if isinstance(rate, Tensor) else (rate, 0)
         options = (spec.salient, spec.rate == "fraction", _RESCALES.index(spec.rescale), spec.share != "none")
@@ -61,7 +67,15 @@ class Native:
 def _job(x: Tensor, y: Tensor, mask: Tensor, scale: Tensor) -> tuple[Any, ...]:
     views = ((x.data_ptr(), *x.stride()), (y.data_ptr(), *y.stride()), _broadcast(mask), _broadcast(scale))
     stream = torch.cuda.current_stream(x.device).cuda_stream if x.is_cuda else 0
-    return DTYPES.index(x.dtype), is_interleaved(x), x.shape, views, torch.get_num_threads(), x.get_device(), stream
+    return (
+        DTYPES.index(x.dtype),
+        is_interleaved(x),
+        x.shape,
+        views,
+        torch.get_num_threads(),
+        x.get_device(),
+        stream,
+    )
 
 
 def _broadcast(tensor: Tensor) -> tuple[int, int, int, int]:

@@ -26,11 +26,11 @@ def drop(x: Tensor, y: Tensor, mask: Tensor, scale: Tensor, key: Tensor, rate: R
 
     kept = (~dropped).sum(2)
     if spec.rescale == "plane":
-        scale.copy_(size / kept.clamp(min=1).to(scale.dtype))
+        scale.fill_(size).div_(kept.clamp(min=1))
     elif spec.rescale == "batch":
-        scale.copy_(dropped.numel() / kept.sum().clamp(min=1).to(scale.dtype))
+        scale.fill_(dropped.numel()).div_(kept.sum().clamp(min=1))
     elif spec.rescale == "expected":
-        scale.copy_(torch.where(rate < 1, 1 / (1 - rate), 1).to(scale.dtype))
+        scale.fill_(1).div_(torch.where(rate < 1, 1 - rate, 1).to(scale.dtype))
     else:
         scale.fill_(1)
 

@@ -24,7 +24,9 @@ def cxx() -> list[str]:
     command = os.environ.get("CXX") or "c++"
     words = [command] if shutil.which(command) else shlex.split(command)
     if not words or not (program := shutil.which(words[0])):
-        raise Unavailable(f"there is no C++ compiler named {command!r}. Install g++, or set CXX to a compiler.")
+        raise Unavailable(
+            f"there is no C++ compiler named {command!r}. Install g++, or set CXX to a compiler."
+        )
     return [os.path.abspath(program), *words[1:]]
 
 
@@ -49,7 +51,9 @@ TOOLS = {"c++": cxx, "nvcc": nvcc}
 def version(tool: str) -> str:
     command = TOOLS[tool]()
     printed = subprocess.run([*command, "--version"], capture_output=True, text=True, errors="replace").stdout
-    return f"{command[0]}, {next(iter(re.findall(r'[0-9]+[.][0-9]+[.][0-9]+', printed)), 'of no known version')}"
+    return (
+        f"{command[0]}, {next(iter(re.findall(r'[0-9]+[.][0-9]+[.][0-9]+', printed)), 'of no known version')}"
+    )
 
 
 def find_tools(recipe: Recipe) -> dict[str, list[str]]:
@@ -76,9 +80,13 @@ def compile_module(recipe: Recipe, tools: dict[str, list[str]], name: str, folde
 
     # By its path: a virtual environment that was not activated is not on PATH.
     program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
-    result = subprocess.run([program, "--quiet"], cwd=folder, capture_output=True, text=True, errors="replace")
+    result = subprocess.run(
+        [program, "--quiet"], cwd=folder, capture_output=True, text=True, errors="replace"
+    )
     if result.returncode != 0:
         log = "\n".join((result.stdout + result.stderr).splitlines()[-20:])
-        cure = "Set CXX to g++ 9 or later" + (", and CUDA_HOME to a toolkit for this GPU" if "nvcc" in tools else "")
+        cure = "Set CXX to g++ 9 or later" + (
+            ", and CUDA_HOME to a toolkit for this GPU" if "nvcc" in tools else ""
+        )
         raise Unavailable(f"compiling it failed. {cure}.\n{log}")
     return folder / "module.so"

@@ -48,7 +48,10 @@ def _facts() -> Iterator[tuple[str, object]]:
     yield "Triton", next((each.version for each in metadata.distributions(name="triton")), "not installed")
     yield "processor", f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
     for index in range(torch.cuda.device_count()):
-        yield f"cuda:{index}", f"{torch.cuda.get_device_name(index)}, {torch.cuda.get_device_capability(index)}"
+        yield (
+            f"cuda:{index}",
+            f"{torch.cuda.get_device_name(index)}, {torch.cuda.get_device_capability(index)}",
+        )
     for tool in toolchain.TOOLS:
         try:
             yield tool, toolchain.version(tool)
@@ -62,7 +65,9 @@ def _check_device(device: torch.device) -> bool:
     shape = (256 if device.type == "cuda" else 8, 512, 14, 14)
     x = torch.randn(shape, device=device, requires_grad=True)
     naive = _time(partial(naive_prob_drop_block, p=0.1, block_size=4), x)
-    print(f"\nOn {device}, in order of preference. Times are ProbDropBlock's forward plus backward on {shape}.")
+    print(
+        f"\nOn {device}, in order of preference. Times are ProbDropBlock's forward plus backward on {shape}."
+    )
     all_agree = True
     for name in PREFERENCE[device.type]:
         backend = try_load(name, device)
@@ -75,7 +80,9 @@ def _check_device(device: torch.device) -> bool:
             with use_backend(name):
                 seconds = _time(functional.prob_drop_block, x)
             state = "ready" if name == "reference" else "ready, agrees with the reference"
-            print(f"  {name:<10} {state}; {seconds * 1e3:.2f} ms, {naive / seconds:.1f} times as fast as naive")
+            print(
+                f"  {name:<10} {state}; {seconds * 1e3:.2f} ms, {naive / seconds:.1f} times as fast as naive"
+            )
     print(f"  {'naive':<10} {naive * 1e3:.2f} ms, by torch.rand and max_pool2d")
     return all_agree
 
@@ -83,11 +90,15 @@ def _check_device(device: torch.device) -> bool:
 def _first_fault(backend: str, device: torch.device) -> str | None:
     """Both memory formats, each on a small plane in bfloat16 and on a large one in float32."""
     inputs = (((2, 16, 7, 7), torch.bfloat16), ((1, 4, 70, 66), torch.float32))
-    for name, (shape, dtype), format in product(_LAYERS, inputs, (torch.contiguous_format, torch.channels_last)):
+    for name, (shape, dtype), format in product(
+        _LAYERS, inputs, (torch.contiguous_format, torch.channels_last)
+    ):
         torch.manual_seed(0)
         x, dy = (torch.randn(shape, dtype=dtype, device=device).to(memory_format=format) for _ in range(2))
         try:
-            torch.testing.assert_close(*(_outcome(each, _LAYERS[name], x, dy) for each in (backend, "reference")))
+            torch.testing.assert_close(
+                *(_outcome(each, _LAYERS[name], x, dy) for each in (backend, "reference"))
+            )
         except Exception as error:  # a kernel that fails is what a report is for
             return f"{name} on {shape}, {dtype}, {format}: {' '.join(str(error).split())}"
     return None

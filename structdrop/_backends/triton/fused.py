@@ -61,12 +61,16 @@ def fused_kernel(
     if y is not None:
         y = tiles.view(y, y_samples, y_stride, sample, channel, TILING)
         if TILING.resident:
-            steps.apply_mask(y, live, size, 0, bits.load_bytes(masks, live, size, 0, TILING), tile, scale, TILING)
+            steps.apply_mask(
+                y, live, size, 0, bits.load_bytes(masks, live, size, 0, TILING), tile, scale, TILING
+            )
         else:
             start = tl.zeros_like(size)
             while start * 8 < size:
                 chosen = bits.load_bytes(masks, live, size, start, TILING)
-                steps.apply_mask(y, live, size, start, chosen, tiles.load(x, live, size, start, TILING), scale, TILING)
+                steps.apply_mask(
+                    y, live, size, start, chosen, tiles.load(x, live, size, start, TILING), scale, TILING
+                )
                 start += STEP
 
 

@@ -65,7 +65,13 @@ def _fused(
 
 
 def _draw_seeds(
-    x: Tensor | None, y: Tensor | None, mask: Tensor, scale: Tensor | None, key: Tensor, rate: Rate, plan: Plan
+    x: Tensor | None,
+    y: Tensor | None,
+    mask: Tensor,
+    scale: Tensor | None,
+    key: Tensor,
+    rate: Rate,
+    plan: Plan,
 ) -> None:
     planes = _planes(mask, math.prod(plan.map), x, y)
     launch = tiling.tiled(planes)
@@ -80,7 +86,9 @@ def _draw_seeds(
     _run(tiled.seed_kernel, launch, (x, y), (means, mask, scale, key, rate), method)
 
 
-def _tiled_mask(x: Tensor | None, mask: Tensor, counts: Tensor | None, key: Tensor, rate: Rate, plan: Plan) -> None:
+def _tiled_mask(
+    x: Tensor | None, mask: Tensor, counts: Tensor | None, key: Tensor, rate: Rate, plan: Plan
+) -> None:
     size = math.prod(plan.map)
     launch = tiling.tiled(_planes(mask, size, None, None), groups_a_thread=16)
     passes = [(each.stride, each.period, tiling.records((each,), size)) for each in plan.passes]
@@ -118,11 +126,17 @@ def _planes(mask: Tensor, size: int, x: Tensor | None, y: Tensor | None, merge: 
     if merge and not interleaved:
         # Strips that run on from one sample into the next stay full when there are few channels.
         samples, channels = 1, samples * channels
-    return tiling.Planes(samples, channels, size, interleaved, like.itemsize, alignment, max(extent, samples * channels))
+    return tiling.Planes(
+        samples, channels, size, interleaved, like.itemsize, alignment, max(extent, samples * channels)
+    )
 
 
 def _run(
-    kernel: Any, launch: tiling.Launch, views: tuple[Tensor | None, ...], tensors: tuple[Any, ...], rest: tuple[Any, ...]
+    kernel: Any,
+    launch: tiling.Launch,
+    views: tuple[Tensor | None, ...],
+    tensors: tuple[Any, ...],
+    rest: tuple[Any, ...],
 ) -> None:
     """Every kernel's arguments are: views with their strides, other tensors, the lengths, the rest, the tiling."""
     arguments: list[Any] = []

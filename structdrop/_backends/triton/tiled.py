@@ -26,7 +26,9 @@ def seed_kernel(
     rate = steps.read_rate(rate)
     tile, inverse = None, None
     if x is not None:
-        tile = tiles.load(tiles.view(x, x_samples, x_stride, sample, channel, TILING), live, size, start, TILING)
+        tile = tiles.load(
+            tiles.view(x, x_samples, x_stride, sample, channel, TILING), live, size, start, TILING
+        )
     if means is not None:
         padded = tl.cdiv(channels, TILING.planes) * TILING.planes
         inverse = steps.inverse_mean(tl.load(means + sample * padded + channel))
@@ -52,7 +54,9 @@ def dilate_kernel(
     source = tiles.mask_view(source, sample, channel, channels, size, TILING)
     grown = bits.dilate(source, live, size, word, stride.to(TILING.index), period.to(TILING.index), PASS, 0)
     grown &= bits.lowest(size - word * 32)
-    bits.store_words(tiles.mask_view(target, sample, channel, channels, size, TILING), live, size, word, grown)
+    bits.store_words(
+        tiles.mask_view(target, sample, channel, channels, size, TILING), live, size, word, grown
+    )
     if counts is not None:
         dropped = tiles.sum_by_plane(bits.popcount(grown), TILING).to(tl.int64)
         if RESCALE == "plane":
@@ -65,7 +69,9 @@ def dilate_kernel(
 def scale_kernel(counts, scales, count, length, LANES: tl.constexpr):
     index = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)
     dropped = tl.load(counts + index, index < length, 0)
-    tl.store(scales + index, steps.scale_of(count, dropped, None, "plane", scales.dtype.element_ty), index < length)
+    tl.store(
+        scales + index, steps.scale_of(count, dropped, None, "plane", scales.dtype.element_ty), index < length
+    )
 
 
 @triton.jit(do_not_specialize=["x_samples", "x_stride", "y_samples", "y_stride", "channels", "size"])

@@ -115,7 +115,9 @@ def _vector(planes: Planes, most_bytes: int) -> int:
     return math.gcd(max(most_bytes // planes.itemsize, 1), planes.alignment, length)
 
 
-def _launch(planes: Planes, vector: int, strip: int, groups: int, chunks: int, threads: int, fused: bool) -> Launch:
+def _launch(
+    planes: Planes, vector: int, strip: int, groups: int, chunks: int, threads: int, fused: bool
+) -> Launch:
     if strip > next_power_of_2(planes.channels):
         threads = max(threads * next_power_of_2(planes.channels) // strip, 32)
         strip = next_power_of_2(planes.channels)
@@ -136,7 +138,11 @@ def _launch(planes: Planes, vector: int, strip: int, groups: int, chunks: int, t
         whole_groups=planes.interleaved and planes.size % 8 == 0,
     )
     programs = planes.samples * cdiv(planes.channels, strip) * (1 if fused else tiles)
-    lengths = (planes.channels // vector, planes.size) if planes.interleaved else (planes.channels, planes.size // vector)
+    lengths = (
+        (planes.channels // vector, planes.size)
+        if planes.interleaved
+        else (planes.channels, planes.size // vector)
+    )
     if not knobs.runtime.interpret:
         tiling = Tiling(*map(tl.constexpr, tiling))
     return Launch(programs, threads // 32, tiling, strip, vector, *lengths)

@@ -1,0 +1,140 @@
+"""Everything that needs a GPU, from a bare checkout, with no network and no install, in under 8 minutes.
+
+    python bench/run_on_gpu.py RESULTS_FOLDER
+
+A step that fails or runs out of time is noted, and the next one starts. Where torch sees no GPU, this is
+a rehearsal: the same steps run on the CPU, at small sizes.
+"""
+
+import argparse
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+ROOT = Path(__file__).resolve().parents[1]
+PYTEST = (sys.executable, "-m", "pytest", "-p", "no:cacheprovider")
+
+
+class Step(NamedTuple):
+    name: str
+    command: tuple[str, ...]
+
+
+def stages(out: Path, gpu: bool) -> list[tuple[int, list[Step]]]:
+    """Seconds from the start by which each stage must end, and its steps, which run side by side."""
+    # A worker holds a CUDA context, and the largest tests hold several gigabytes.
+    workers = ("-n", str(min(os.cpu_count() or 1, 12)))
+    chosen = ("-m", "gpu") if gpu else ("tests/test_agreement.py", "-k", "test_each_path and (7x7 or volume)")
+    bench = (*PYTEST, "bench", "--benchmark-columns=median,iqr", *(() if gpu else ("--batch=2",)))
+    # Compiling takes longer than timing, so the caches are filled first, by several processes at once.
+    warm = (
+        *bench,
+        *workers,
+        "--benchmark-disable",
+        "--dist=load",
+        "-k",
+        "triton or compiled" if gpu else "7x7 and cpu",
+    )
+    return [
+        (
+            200,
+            [
+                Step("check", (sys.executable, "-m", "structdrop", "check")),
+                Step("tests", (*PYTEST, *workers, *chosen, "-v")),
+            ],
+        ),
+        (
+            290,
+            [
+                Step("warm", warm),
+                *(
+                    _sanitizer(tool, name, gpu)
+                    for tool in ("memcheck", "racecheck")
+                    for name in ("triton", "cuda")
+                ),
+            ],
+        ),
+        (460, [Step("bench", (*bench, f"--csv={out / 'speed.csv'}", *(() if gpu else ("-k", "7x7"))))]),
+    ]
+
+
+def _sanitizer(tool: str, backend: str, gpu: bool) -> Step:
+    """compute-sanitizer is slow, so it gets one small test of each path through the kernels."""
+    tests = (*PYTEST, "tests/test_agreement.py", "-v", "-k", f"test_each_path and {backend}-gpu")
+    if not gpu:  # there the tests skip, which shows at least that they are found
+        return Step(f"{tool}-{backend}", tests)
+    program = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
+    # Without torch's caching allocator each tensor is an allocation, so an overrun lands outside all of them.
+    options = (
+        f"--tool={tool}",
+        "--error-exitcode=1",
+        "--kernel-name",
+        "regex=(fused|mean|share|seed|dilate|scale|apply)_kernel",
+    )
+    return Step(f"{tool}-{backend}", ("env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", program, *options, *tests))
+
+
+def run_stage(steps: list[Step], out: Path, deadline: float) -> dict[str, str]:
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]),
+        "PYTHONUNBUFFERED": "1",
+    }
+    running = {}
+    for step in steps:
+        with open(out / f"{step.name}.log", "w") as log:
+            running[step.name] = subprocess.Popen(
+                step.command, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True
+            )
+    results = {}
+    for name, process in running.items():
+        try:
+            status = process.wait(max(deadline - time.monotonic(), 0))
+            results[name] = "passed" if status == 0 else f"FAILED with status {status}"
+        except subprocess.TimeoutExpired:
+            _stop(process)
+            results[name] = "RAN OUT OF TIME"
+    return results
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    """An interrupt first, on which pytest reports the failures so far."""
+    os.killpg(process.pid, signal.SIGINT)
+    try:
+        process.wait(3)
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("out", type=Path, help="the folder for log.txt and speed.csv")
+    out = parser.parse_args().out.resolve()
+    out.mkdir(parents=True, exist_ok=True)
+    start, gpu = time.monotonic(), torch.cuda.is_available()
+    summary = [torch.cuda.get_device_name() if gpu else "No GPU: a rehearsal on the CPU"]
+    passed = True
+    with open(out / "log.txt", "w") as log:
+        for seconds, steps in stages(out, gpu):
+            for name, result in run_stage(steps, out, start + seconds).items():
+                part = out / f"{name}.log"
+                print(f"===== {name} =====\n{part.read_text(errors='replace')}", file=log, flush=True)
+                part.unlink()
+                summary.append(f"{name:<18}{result}, by {time.monotonic() - start:.0f} s")
+                print(summary[-1], flush=True)
+                passed &= result == "passed"
+        print("===== summary =====", *summary, sep="\n", file=log)
+    print(f"{summary[0]}. The results are in {out}")
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

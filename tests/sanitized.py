@@ -1,0 +1,42 @@
+"""Runs each path through the native kernels. It must be started with AddressSanitizer preloaded."""
+
+import os
+
+import torch
+
+import structdrop as sd
+from structdrop._backends import build, recipes
+from structdrop._backends.native import Native
+
+from . import shim
+from .samples import PATHS, path_input
+from .targets import assert_agrees, standing_in
+
+# A GPU faults on a misaligned vector, where x86 would not.
+FLAGS = ("-fsanitize=address,alignment", "-fno-sanitize-recover=all")
+
+
+def run_paths(recipe):
+    with standing_in("cpu", Native(build.load(recipe))), sd.use_backend("cpu"):
+        for layer, shape, dtype in PATHS.values():
+            for interleaved in (False, True):
+                assert_agrees(layer, path_input(shape, dtype, "cpu", interleaved))
+
+
+def sanitized_cpu():
+    # The portable code, since the sanitizer cannot see into masked loads and stores.
+    cpu = recipes.cpu("portable")
+    (source, step), bindings = cpu.sources
+    sources = ((source, step._replace(flags=(*step.flags, "-O1", *FLAGS))), bindings)
+    return cpu._replace(sources=sources, link=cpu.link._replace(flags=(*cpu.link.flags, *FLAGS)))
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    preload = os.environ.pop("LD_PRELOAD")  # the compilers are not under test
+    assert "asan" in preload
+    run_paths(sanitized_cpu())
+    for reverse, shared_bytes in [("0", "232448"), ("1", "2048")]:
+        os.environ |= {"SHIM_REVERSED": reverse, "SHIM_SHARED_BYTES": shared_bytes}
+        run_paths(shim.recipe(*FLAGS))
+    print("clean")

@@ -1,0 +1,83 @@
+"""What only a GPU can show. The other test files run there too, through the `on` fixtures."""
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import structdrop as sd
+from structdrop.functional import prob_drop_block
+
+from .samples import path_input
+from .targets import assert_agrees, outcome
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("side", [7, 56])
+def test_one_launch_after_the_key_and_no_temporary(on_gpu, side, interleaved):
+    if on_gpu.backend == "reference":
+        pytest.skip("the reference is not fused")
+    x = path_input((32, 64, side, side), torch.bfloat16, "cuda", interleaved)
+    prob_drop_block(x)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        prob_drop_block(x)
+        torch.cuda.synchronize()
+    kernels = [
+        event.name for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA
+    ]
+    assert ["fused_kernel" in name for name in kernels] == [False, True]
+    assert torch.cuda.max_memory_allocated() - before < 1.15 * x.nbytes
+
+
+@pytest.mark.parametrize("layer", [sd.ProbDropBlock(), sd.DropBlock()])
+@pytest.mark.parametrize("side", [8, 300])
+def test_nothing_waits_for_the_gpu(on_gpu, layer, side):
+    x = on_gpu.randn(2, 8, side, side)
+    outcome(layer, x, x)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        result = outcome(layer, x, x)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert result["mask"].any()
+
+
+def test_a_side_stream(on_gpu):
+    fresh = on_gpu.randn(2, 8, 8, 8)
+    expected = outcome(prob_drop_block, fresh, fresh)
+    x = torch.zeros_like(fresh)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)  # a kernel on any other stream would now read the zeros
+        actual = outcome(prob_drop_block, x.copy_(fresh), x)
+    torch.cuda.synchronize()
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="torch sees fewer than two GPUs")
+def test_a_gpu_that_is_not_the_current_one(on_gpu):
+    result = assert_agrees(prob_drop_block, torch.randn(2, 8, 8, 8, device="cuda:1"))
+    assert (result["y"].device.index, torch.cuda.current_device()) == (1, 0)
+
+
+@pytest.mark.parametrize(("module", "side"), [(sd.ProbDropBlock, 16), (sd.DropBlock, 300), (sd.Dropout, 16)])
+def test_a_cuda_graph_draws_a_new_mask_at_the_schedules_rate(on_gpu, module, side):
+    layer, x = module(0.4), on_gpu.ones(1, 2**21 // side**2, side, side).requires_grad_()
+    warm_up = torch.cuda.Stream()
+    warm_up.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(warm_up):
+        torch.autograd.grad(layer(x), x, x)
+    torch.cuda.synchronize()
+    schedule, graph = sd.LinearSchedule(layer, 2), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = layer(x)
+        (dx,) = torch.autograd.grad(y, x, x)
+    outputs = []
+    for p in (0, 0.2, 0.4, 0.4):
+        graph.replay()
+        assert (y == 0).double().mean().item() == pytest.approx(p, abs=0.015)
+        assert torch.equal(dx, y)
+        outputs.append(y.clone())
+        schedule.step()
+    assert not torch.equal(*outputs[2:])

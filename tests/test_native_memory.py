@@ -1,0 +1,50 @@
+"""The C++ and CUDA kernels' source under AddressSanitizer, and the CUDA kernels in each order of threads."""
+
+import ctypes
+import subprocess
+
+import pytest
+import torch
+
+import structdrop as sd
+from structdrop._backends import build, toolchain
+
+from . import shim
+from .processes import python
+from .samples import PATHS, path_input
+from .targets import ALL, assert_agrees
+
+# An H100's shared memory, and so little that most planes take the tiled path.
+both_limits = pytest.mark.parametrize("shared_bytes", [227 * 1024, 2048])
+
+
+@both_limits
+@pytest.mark.parametrize("reverse", [0, 1])
+def test_each_path_in_each_order_of_threads(monkeypatch, reverse, shared_bytes):
+    monkeypatch.setenv("SHIM_REVERSED", str(reverse))
+    monkeypatch.setenv("SHIM_SHARED_BYTES", str(shared_bytes))
+    with ALL["cuda-on-fibers"].active():
+        for layer, shape, dtype in PATHS.values():
+            for interleaved in (False, True):
+                assert_agrees(layer, path_input(shape, dtype, "cpu", interleaved))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("side", [7, 56, 64, 100])
+def test_a_plane_that_fits_in_shared_memory_takes_one_launch(side, interleaved):
+    launches = ctypes.c_int.in_dll(ctypes.CDLL(build.ensure_built(shim.recipe())), "shim_launches")
+    before = launches.value
+    with ALL["cuda-on-fibers"].active():
+        sd.ProbDropBlock()(path_input((1, 16, side, side), torch.float32, "cpu", interleaved))
+    assert launches.value == before + 1
+
+
+def test_under_address_sanitizer():
+    def library(name):
+        return subprocess.check_output([*toolchain.cxx(), f"-print-file-name={name}"], text=True).strip()
+
+    preload = f"{library('libasan.so')} {library('libstdc++.so')}"
+    out, _ = python(
+        "-m", "tests.sanitized", LD_PRELOAD=preload, ASAN_OPTIONS="detect_leaks=0:protect_shadow_gap=0"
+    )
+    assert out == "clean\n"

@@ -74,7 +74,7 @@ class _Masking(Function):
 
 class _Drop(_Masking):
     @staticmethod
-    def forward(x: Tensor, key: Tensor, live_p: Tensor | None, call: _Call) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(x: Tensor, key: Tensor, live_p: Tensor | None, call: _Call) -> tuple[Tensor, ...]:
         arguments = (x, key, call.p, live_p, call.backend, call.layout, *call.spec)
         with torch._C._AutoDispatchBelowAutograd():
             return (x, *_ops.drop_(*arguments)) if call.inplace else _ops.drop(*arguments)
@@ -116,7 +116,7 @@ class _ApplyMask(_Masking):
         return torch.stack(_each(_ApplyMask.apply, info.batch_size, in_dims, inputs)), 0
 
 
-_QUICK = {function: _quick(function) for function in (_Drop, _ApplyMask)}
+_QUICK: dict[type[Function], type[Function]] = {each: _quick(each) for each in (_Drop, _ApplyMask)}
 
 
 def _each(

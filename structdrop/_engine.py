@@ -20,7 +20,7 @@ from ._spec import Rate, Spec
 def allocate(y: Tensor, layout: str, spec: Spec) -> tuple[Tensor, Tensor]:
     """An empty mask and scale for the output `y`."""
     planes = as_planes(y, layout)
-    samples, channels, words = shape = mask_shape(spec, planes.shape)
+    _, channels, words = shape = mask_shape(spec, planes.shape)
     strides = (channels * words, 1, channels) if is_interleaved(planes) else (channels * words, words, 1)
     mask = y.new_empty_strided(shape, strides, dtype=torch.int32)
     scale_dtype = torch.float64 if y.dtype == torch.float64 else torch.float32
@@ -93,6 +93,6 @@ def _flat_view(
             size *= length
     if interleaved != (channels > 1 and strides[1] == 1) or not (interleaved or step == 1):
         return None
-    # An axis of length 1 may have any stride. These neither spoil the alignment nor keep N from merging with C.
+    # An axis of length 1 may have any stride. These keep the alignment, and let N merge with C.
     sample_stride = strides[0] if samples > 1 else 0
     return (samples, channels, size), (sample_stride, strides[1] if channels > 1 else sample_stride, step)

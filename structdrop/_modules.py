@@ -118,7 +118,7 @@ class ProbDropBlock(BlockLayer):
 
 
 class DropBlock(BlockLayer):
-    """Drops blocks from each plane of `(N, C, *map)`, anywhere alike. Arguments are as for `ProbDropBlock`."""
+    """Drops blocks from each plane of `(N, C, *map)`, anywhere alike. For arguments, see `ProbDropBlock`."""
 
     def __init__(
         self,
@@ -134,7 +134,7 @@ class DropBlock(BlockLayer):
 
 
 class BatchDropBlock(BlockLayer):
-    """`DropBlock` with one mask for all of a sample's `"channels"`, or for the whole `"batch"`, as `share` says."""
+    """`DropBlock` with one mask for a sample (`share="channels"`) or for all of them (`share="batch"`)."""
 
     _options = (*BlockLayer._options, "share")
 

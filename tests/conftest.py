@@ -28,7 +28,7 @@ def _target_fixture(names):
     return fixture
 
 
-# Every backend, in every way that it can run; the same without the reference; and those that are not emulated.
+# Every backend in every way that it can run; all but the reference; all that are not emulated; the GPU's.
 on = _target_fixture(targets.ALL)
 on_kernels = _target_fixture(name for name, target in targets.ALL.items() if target.backend != "reference")
 on_hardware = _target_fixture(name for name, target in targets.ALL.items() if not target.emulated)

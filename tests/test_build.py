@@ -52,7 +52,7 @@ def built(tmp_path):
 
 
 def test_importing_builds_nothing_and_loads_no_compiler(tmp_path):
-    code = "import sys, structdrop; print([name for name in ('triton', 'ninja', 'pybind11') if name in sys.modules])"
+    code = "import sys, structdrop; print(sorted({'triton', 'ninja', 'pybind11'} & set(sys.modules)))"
     assert python("-c", code, STRUCTDROP_CACHE=tmp_path) == ("[]\n", "")
     assert not list(tmp_path.iterdir())
 

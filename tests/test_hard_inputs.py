@@ -1,4 +1,4 @@
-"""Inputs that break other libraries' layers. Block shapes are in test_definition, and GPUs' own in test_gpu."""
+"""Inputs that break other libraries' layers. See also test_definition, test_arguments and test_gpu."""
 
 import math
 from functools import partial

@@ -22,7 +22,7 @@ def live_p(x):
 
 
 def cases(capability):
-    """Compiling is slow, so the two architectures take turns with the memory formats. Each meets every kernel."""
+    """Compiling is slow, so the architectures take turns with the memory formats. Each meets every kernel."""
     fused = ["7x7", "14x14", "28x28", "56x56", "64x64, two passes an axis", "ragged"]
     others = ["uniform", "mask for a sample", "dropout", "tiled volume"]
     for index, name in enumerate(fused + others):

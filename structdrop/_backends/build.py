@@ -44,7 +44,8 @@ def module_name(recipe: Recipe) -> str:
 def load(recipe: Recipe) -> ModuleType:
     path = ensure_built(recipe)
     spec = importlib.util.spec_from_file_location(path.name.split("-")[0], path)
-    assert spec is not None and spec.loader is not None
+    assert spec is not None
+    assert spec.loader is not None
     try:
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)

@@ -1,4 +1,4 @@
-"""Build the native backends ahead of time: the CPU's, and CUDA's for TORCH_CUDA_ARCH_LIST if nvcc is found."""
+"""Build ahead of time: the CPU kernel, and CUDA's for TORCH_CUDA_ARCH_LIST if nvcc is found."""
 
 import os
 import re

@@ -18,7 +18,8 @@ from .._backends.interface import Unavailable
 from .._naive import naive_prob_drop_block
 
 _VARIABLES = (
-    "STRUCTDROP_BACKEND", "STRUCTDROP_CACHE", "CXX", "CUDA_HOME", "CUDA_PATH", "ATEN_CPU_CAPABILITY", "TRITON_INTERPRET",
+    "STRUCTDROP_BACKEND", "STRUCTDROP_CACHE", "CXX", "CUDA_HOME", "CUDA_PATH",
+    "ATEN_CPU_CAPABILITY", "TRITON_INTERPRET",
 )  # fmt: skip
 
 _LAYERS: dict[str, Callable[[Tensor], Tensor]] = {

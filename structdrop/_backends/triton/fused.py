@@ -10,7 +10,8 @@ _SCALARS = ["rate", "x_samples", "x_stride", "y_samples", "y_stride", "channels"
 
 @triton.jit(do_not_specialize=_SCALARS)
 def fused_kernel(
-    x, x_samples, x_stride, y, y_samples, y_stride, mask, scales, total, key, rate, channels, size, width, area,
+    x, x_samples, x_stride, y, y_samples, y_stride, mask, scales, total, key, rate,
+    channels, size, width, area,
     SALIENT: tl.constexpr, FRACTION: tl.constexpr, RESCALE: tl.constexpr, PASSES: tl.constexpr,
     TILING: tl.constexpr,
 ):  # fmt: skip

@@ -138,7 +138,7 @@ def _run(
     tensors: tuple[Any, ...],
     rest: tuple[Any, ...],
 ) -> None:
-    """Every kernel's arguments are: views with their strides, other tensors, the lengths, the rest, the tiling."""
+    """Every kernel takes: views with their strides, other tensors, the lengths, the rest, the tiling."""
     arguments: list[Any] = []
     for view in views:
         if view is None:

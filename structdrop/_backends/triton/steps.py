@@ -72,7 +72,7 @@ def _zeros_laid_out_as(x):
 
 @triton.jit
 def seeds(tile, inverse, rate, key, plane, start, FRACTION: tl.constexpr, TILING: tl.constexpr):
-    """For each chunk, a byte of seeds for each group. With no `inverse` of the mean, all elements are alike."""
+    """For each chunk, a byte of seeds a group. With no `inverse` of the mean, all elements are alike."""
     threshold = rate.to(tl.float32) * 4294967296.0
     everything = tl.where((rate == 1) & FRACTION, 255, 0)
     chosen = ()

@@ -34,7 +34,7 @@ class Planes(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """The compile-time part of a launch. The compiler wants each field in a `tl.constexpr`, the interpreter bare."""
+    """What is compiled in. The compiler wants each field in a `tl.constexpr`, the interpreter bare."""
 
     interleaved: Any
     vector: Any  # elements in one access

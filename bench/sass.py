@@ -18,7 +18,8 @@ class Resources(NamedTuple):
 
 def _cuobjdump(option: str, binary: Path) -> str:
     environment = os.environ | {"PATH": f"{_TOOLS}{os.pathsep}{os.environ['PATH']}"}
-    return subprocess.check_output([_TOOLS / "cuobjdump", option, binary], text=True, env=environment)
+    command = [_TOOLS / "cuobjdump", option, binary]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
 
 
 def resources(binary: Path) -> list[tuple[str, Resources]]:

@@ -14,23 +14,40 @@ using namespace structdrop;
 namespace {
 
 using ViewArgument = std::array<int64_t, 4>;
-using JobArgument = std::tuple<int, bool, std::array<int64_t, 3>, std::array<ViewArgument, 4>, int, int, int64_t>;
+using JobArgument =
+    std::tuple<int, bool, std::array<int64_t, 3>, std::array<ViewArgument, 4>, int, int, int64_t>;
 using MethodArgument = std::tuple<int64_t, double, int64_t, bool, bool, int, bool>;
 using PassArgument = std::tuple<int, int64_t, int64_t, std::vector<int64_t>>;
 
-View to_view(const ViewArgument& view) { return {reinterpret_cast<void*>(view[0]), view[1], view[2], view[3]}; }
+View to_view(const ViewArgument& view) {
+  return {reinterpret_cast<void*>(view[0]), view[1], view[2], view[3]};
+}
 
 Job to_job(const JobArgument& argument) {
   const auto& [dtype, interleaved, shape, views, threads, device, stream] = argument;
-  return {static_cast<Dtype>(dtype), interleaved, shape[0], shape[1], shape[2],
-          to_view(views[0]), to_view(views[1]), to_view(views[2]), to_view(views[3]),
-          threads, device, reinterpret_cast<void*>(stream)};
+  return {static_cast<Dtype>(dtype),
+          interleaved,
+          shape[0],
+          shape[1],
+          shape[2],
+          to_view(views[0]),
+          to_view(views[1]),
+          to_view(views[2]),
+          to_view(views[3]),
+          threads,
+          device,
+          reinterpret_cast<void*>(stream)};
 }
 
 Method to_method(const MethodArgument& argument) {
   const auto& [key, rate, live_rate, salient, fraction, rescale, shared] = argument;
-  return {reinterpret_cast<const uint64_t*>(key), rate, reinterpret_cast<const double*>(live_rate),
-          salient, fraction, static_cast<Rescale>(rescale), shared};
+  return {reinterpret_cast<const uint64_t*>(key),
+          rate,
+          reinterpret_cast<const double*>(live_rate),
+          salient,
+          fraction,
+          static_cast<Rescale>(rescale),
+          shared};
 }
 
 std::vector<Pass> to_passes(const std::vector<PassArgument>& arguments) {

@@ -33,7 +33,9 @@ template <class Index> struct Move {
 
   SD_INLINE explicit Move(Index shift) : offset(-shift >> 5), bits(static_cast<int>(-shift & 31)) {}
   // Two shifts of `high`, since one of 32 is undefined.
-  SD_INLINE uint32_t join(uint32_t low, uint32_t high) const { return low >> bits | high << 1 << (31 - bits); }
+  SD_INLINE uint32_t join(uint32_t low, uint32_t high) const {
+    return low >> bits | high << 1 << (31 - bits);
+  }
 };
 
 // Where the lines of one axis, each `period` bits long, begin within one word.

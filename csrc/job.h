@@ -16,12 +16,20 @@ namespace structdrop {
 enum class Dtype { kFloat32, kBFloat16, kFloat16, kFloat64 };
 enum class Rescale { kPlane, kBatch, kNone, kExpected };
 
-struct BFloat16 { uint16_t bits; };
-struct Float16 { uint16_t bits; };
+struct BFloat16 {
+  uint16_t bits;
+};
+struct Float16 {
+  uint16_t bits;
+};
 
 // The type that arithmetic on T is done in, and that scales are stored in.
-template <class T> struct WideOf { using type = float; };
-template <> struct WideOf<double> { using type = double; };
+template <class T> struct WideOf {
+  using type = float;
+};
+template <> struct WideOf<double> {
+  using type = double;
+};
 template <class T> using Wide = typename WideOf<T>::type;
 
 // An (N, C, size) tensor. Strides count elements, and are 0 where it is broadcast.
@@ -39,9 +47,9 @@ struct Job {
   bool interleaved;  // channels are adjacent in x, y and mask; otherwise a plane's elements are
   int64_t samples, channels, size;
   View x, y, mask, scale;
-  int threads;  // of a CPU
-  int device;   // the GPU,
-  void* stream; // and its stream
+  int threads;   // of a CPU
+  int device;    // the GPU,
+  void* stream;  // and its stream
 };
 
 constexpr int kMostShifts = 8;
@@ -92,10 +100,14 @@ inline Job shared_masks(Job job) {
 // Calls `body` with a value of the job's element type.
 template <class Body> void with_dtype(Dtype dtype, Body body) {
   switch (dtype) {
-    case Dtype::kFloat32: return body(float{});
-    case Dtype::kBFloat16: return body(BFloat16{});
-    case Dtype::kFloat16: return body(Float16{});
-    case Dtype::kFloat64: return body(double{});
+    case Dtype::kFloat32:
+      return body(float{});
+    case Dtype::kBFloat16:
+      return body(BFloat16{});
+    case Dtype::kFloat16:
+      return body(Float16{});
+    case Dtype::kFloat64:
+      return body(double{});
   }
 }
 

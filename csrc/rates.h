@@ -18,16 +18,21 @@ struct Odds {
         everything(method.fraction && rate == 1 ? ~0u : 0u) {}
 };
 
-// Zero, which gives no seeds, where the mean is zero or not finite. A subnormal one counts as the least normal.
+// Zero, which gives no seeds, where the mean is zero or not finite. A subnormal one counts as the least
+// normal.
 template <class W> SD_INLINE W inverse_mean(W mean) {
   const W least = static_cast<W>(sizeof(W) == sizeof(double) ? DBL_MIN : FLT_MIN);
   return mean > 0 ? 1 / (mean > least ? mean : least) : 0;
 }
 
-SD_INLINE bool is_counted(Rescale rescale) { return rescale == Rescale::kPlane || rescale == Rescale::kBatch; }
+SD_INLINE bool is_counted(Rescale rescale) {
+  return rescale == Rescale::kPlane || rescale == Rescale::kBatch;
+}
 
-template <class W, class Index> SD_INLINE W scale_of(Rescale rescale, Index count, Index dropped, double rate) {
-  if (is_counted(rescale)) return static_cast<W>(count) / static_cast<W>(count > dropped ? count - dropped : 1);
+template <class W, class Index>
+SD_INLINE W scale_of(Rescale rescale, Index count, Index dropped, double rate) {
+  if (is_counted(rescale))
+    return static_cast<W>(count) / static_cast<W>(count > dropped ? count - dropped : 1);
   return rescale == Rescale::kExpected && rate < 1 ? 1 / static_cast<W>(1 - rate) : 1;
 }
 

@@ -32,7 +32,7 @@ def box(sides, *spans):
 
 
 def assert_frequencies(hits, chance):
-    """`hits` has trials on its first axis. Five standard errors are allowed, and one trial for tiny chances."""
+    """`hits` has trials on its first axis. It may miss by five standard errors and one trial."""
     trials = hits.shape[0]
     error = (hits.double().mean(0).cpu() - chance).abs()
     assert (error <= 5 * (chance * (1 - chance) / trials) ** 0.5 + 1 / trials).all()

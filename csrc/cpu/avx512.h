@@ -7,7 +7,9 @@ namespace structdrop {
 
 SD_INLINE __mmask16 first_lanes(int count) { return (1u << count) - 1; }
 
-SD_INLINE Floats load_raw(const float* from, int count) { return _mm512_maskz_loadu_ps(first_lanes(count), from); }
+SD_INLINE Floats load_raw(const float* from, int count) {
+  return _mm512_maskz_loadu_ps(first_lanes(count), from);
+}
 SD_INLINE void store_raw(float* to, Floats v, int count) { _mm512_mask_storeu_ps(to, first_lanes(count), v); }
 SD_INLINE Vector<uint16_t> load_raw(const uint16_t* from, int count) {
   return Vector<uint16_t>(_mm256_maskz_loadu_epi16(first_lanes(count), from));
@@ -39,14 +41,21 @@ SD_INLINE void store_groups(uint32_t* to, const Words (&words)[4]) {
 }
 
 SD_INLINE Words load_draws(const uint32_t* words) {
-  const Words halves = (lane_numbers() & ~1u) * 0x10001u + ((lane_numbers() & 1) == 0 ? Words{} + 0x10000u : Words{} + 1u);
+  const Words halves =
+      (lane_numbers() & ~1u) * 0x10001u + ((lane_numbers() & 1) == 0 ? Words{} + 0x10000u : Words{} + 1u);
   const __m256i loaded = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(words));
   return Words(_mm512_permutexvar_epi16(__m512i(halves), _mm512_castsi256_si512(loaded)));
 }
 
-SD_INLINE Words widen_halves(Vector<uint16_t> halves) { return Words(_mm512_cvtepu16_epi32(__m256i(halves))); }
-SD_INLINE Vector<uint16_t> narrow_words(Words words) { return Vector<uint16_t>(_mm512_cvtepi32_epi16(__m512i(words))); }
+SD_INLINE Words widen_halves(Vector<uint16_t> halves) {
+  return Words(_mm512_cvtepu16_epi32(__m256i(halves)));
+}
+SD_INLINE Vector<uint16_t> narrow_words(Words words) {
+  return Vector<uint16_t>(_mm512_cvtepi32_epi16(__m512i(words)));
+}
 SD_INLINE Floats from_float16(Vector<uint16_t> halves) { return _mm512_cvtph_ps(__m256i(halves)); }
-SD_INLINE Vector<uint16_t> to_float16(Floats v) { return Vector<uint16_t>(_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+SD_INLINE Vector<uint16_t> to_float16(Floats v) {
+  return Vector<uint16_t>(_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
 
 }  // namespace structdrop

@@ -21,7 +21,8 @@ template <class T> class Scratch {
 };
 
 // Fills the masks and scales, and y too if `apply`.
-template <class Steps> void make_masks(const Job& job, const Method& method, const std::vector<Pass>& passes, bool apply) {
+template <class Steps>
+void make_masks(const Job& job, const Method& method, const std::vector<Pass>& passes, bool apply) {
   using W = typename Steps::W;
   const Tiling tiling(job, method.salient || !passes.empty() || method.rescale == Rescale::kPlane);
   const Steps steps(job, tiling);
@@ -36,11 +37,13 @@ template <class Steps> void make_masks(const Job& job, const Method& method, con
     uint32_t* bits = buffers[thread] + dilation.margin();
     if (method.salient) steps.inverse_means(tile, inverses[thread]);
     steps.seeds(tile, *method.key, odds.threshold, method.salient ? inverses[thread] : nullptr, bits);
-    steps.keep_mask(tile, dilation.grow(bits, bits + dilation.buffer_size()), odds.everything, counts[thread]);
+    steps.keep_mask(tile, dilation.grow(bits, bits + dilation.buffer_size()), odds.everything,
+                    counts[thread]);
     const int64_t* dropped = counts[thread];
     if (method.rescale == Rescale::kPlane) {
       W* scales = job.scale.at<W>(tile.sample, tile.channel);
-      for (int64_t c = 0; c < tile.channels; ++c) scales[c] = scale_of<W>(Rescale::kPlane, job.size, dropped[c], 0);
+      for (int64_t c = 0; c < tile.channels; ++c)
+        scales[c] = scale_of<W>(Rescale::kPlane, job.size, dropped[c], 0);
     } else {
       *totals[thread] += std::accumulate(dropped, dropped + tile.channels, int64_t{0});
     }
@@ -54,7 +57,9 @@ template <class Steps> void make_masks(const Job& job, const Method& method, con
   }
 }
 
-template <class Steps> struct Tag { using type = Steps; };
+template <class Steps> struct Tag {
+  using type = Steps;
+};
 
 template <class Body> void with_steps(const Job& job, Body body) {
   with_dtype(job.dtype, [&](auto element) {
@@ -68,7 +73,8 @@ template <class Body> void with_steps(const Job& job, Body body) {
 int64_t drop(const Job& whole, const Method& method, const std::vector<Pass>& passes, void*) {
   const bool in_one_sweep = !method.shared && method.rescale != Rescale::kBatch;
   const Job job = merge_samples(method.shared ? shared_masks(whole) : whole);
-  with_steps(job, [&](auto tag) { make_masks<typename decltype(tag)::type>(job, method, passes, in_one_sweep); });
+  with_steps(job,
+             [&](auto tag) { make_masks<typename decltype(tag)::type>(job, method, passes, in_one_sweep); });
   if (!in_one_sweep) apply_mask(whole);
   return 0;
 }

@@ -20,7 +20,8 @@ class Dilation {
         const Lines<int64_t> lines(word, pass.period);
         for (int i = 0; i < pass.count; ++i) {
           const uint32_t reached = lines.reached(pass.shifts[i]) & within_plane(word, job.size);
-          for (int64_t row = word; row < rows_; row += tiling.words) reached_[start + i * rows_ + row] = reached;
+          for (int64_t row = word; row < rows_; row += tiling.words)
+            reached_[start + i * rows_ + row] = reached;
         }
       }
     }
@@ -52,7 +53,8 @@ class Dilation {
     const int64_t end = std::min(rows_, rows_ - move.offset);
     for (int64_t row = std::max<int64_t>(0, -move.offset - 1); row < end; ++row) {
       const uint32_t* low = from + (row + move.offset) * width;
-      for (int64_t i = 0; i < width; ++i) to[row * width + i] |= move.join(low[i], low[width + i]) & reached[row];
+      for (int64_t i = 0; i < width; ++i)
+        to[row * width + i] |= move.join(low[i], low[width + i]) & reached[row];
     }
   }
 

@@ -38,7 +38,8 @@ template <class T> class Interleaved {
       if (inverses) {
         // The elements that a last group lacks repeat its last one. Their seeds are never kept.
         const T* rows[kGroup];
-        for (int k = 0; k < kGroup; ++k) rows[k] = job_.x.at<T>(tile.sample, tile.channel, std::min(first + k, tile.size - 1));
+        for (int k = 0; k < kGroup; ++k)
+          rows[k] = job_.x.at<T>(tile.sample, tile.channel, std::min(first + k, tile.size - 1));
         seed_group(tile, key, first, bits, [&](int k, int64_t c, int count) SD_LAMBDA {
           return convert<float>(magnitude(load(rows[k] + c, count)) * load(inverses + c)) * threshold;
         });
@@ -81,15 +82,16 @@ template <class T> class Interleaved {
   }
 
  private:
-  template <class Chance>
-  SD_INLINE void seed_group(const Tile& tile, uint64_t key, int64_t first, uint32_t* bits, Chance chance) const {
+  template <class Chance> SD_INLINE void seed_group(const Tile& tile, uint64_t key, int64_t first,
+                                                    uint32_t* bits, Chance chance) const {
     uint32_t* seeds = bits + first / kWord * width_;
     const int64_t group = (tile.first + first) / kGroup, plane = tile.plane(job_);
     for_vectors(tile.channels, [&](int64_t c, int count) SD_LAMBDA {
       Words words[4], byte{};
       draw_words(key, group, Words{}, plane + c, lane_numbers(), words);
 #pragma GCC unroll 8
-      for (int k = 0; k < kGroup; ++k) byte = convert<float>(draw_of(words, k)) < chance(k, c, count) ? byte | 1u << k : byte;
+      for (int k = 0; k < kGroup; ++k)
+        byte = convert<float>(draw_of(words, k)) < chance(k, c, count) ? byte | 1u << k : byte;
       store(seeds + c, load(seeds + c) | byte << first % kWord);
     });
   }

@@ -11,7 +11,9 @@ template <class T> class Planar {
   using W = Wide<T>;
 
   Planar(const Job& job, const Tiling& tiling)
-      : job_(job), span_(std::min(job.size, Tiling::kPlanarElements)), groups_(divide_up<int64_t>(span_, kGroup)) {
+      : job_(job),
+        span_(std::min(job.size, Tiling::kPlanarElements)),
+        groups_(divide_up<int64_t>(span_, kGroup)) {
     // Philox runs across a tile's planes too, so that small ones fill its lanes.
     for (int64_t first = 0; first < tiling.channels * groups_; first += kLanes) {
       for (int lane = 0; lane < kLanes; ++lane) {
@@ -38,7 +40,8 @@ template <class T> class Planar {
     alignas(64) uint32_t words[4 * (kMostGroups + 2 * kLanes)];
     for (int64_t first = 0; first < tile.size; first += span_) {
       const int64_t size = std::min(span_, tile.size - first);
-      draw(tile, key, (tile.first + first) / kGroup, (tile.channels - 1) * groups_ + divide_up<int64_t>(size, kGroup), words);
+      draw(tile, key, (tile.first + first) / kGroup,
+           (tile.channels - 1) * groups_ + divide_up<int64_t>(size, kGroup), words);
       for (int64_t c = 0; c < tile.channels; ++c) {
         uint32_t* seeds = bits + c * tile.words + first / kWord;
         if (inverses) {
@@ -48,7 +51,8 @@ template <class T> class Planar {
             return convert<float>(magnitude(load(x + i, count)) * inverse) * threshold;
           });
         } else {
-          compare(words + 4 * c * groups_, size, seeds, [=](int64_t, int) SD_LAMBDA { return Floats{} + threshold; });
+          compare(words + 4 * c * groups_, size, seeds,
+                  [=](int64_t, int) SD_LAMBDA { return Floats{} + threshold; });
         }
       }
     }
@@ -89,7 +93,8 @@ template <class T> class Planar {
     int64_t i = 0;
     for (; i + 4 * kLanes <= size; i += 4 * kLanes)
       for (int k = 0; k < 4; ++k) sums[k] += magnitude(load(x + i + k * kLanes)) * weight;
-    for_vectors(size - i, [&](int64_t j, int count) SD_LAMBDA { sums[0] += magnitude(load(x + i + j, count)) * weight; });
+    for_vectors(size - i, [&](int64_t j, int count)
+                              SD_LAMBDA { sums[0] += magnitude(load(x + i + j, count)) * weight; });
     return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
   }
 
@@ -119,7 +124,8 @@ template <class T> class Planar {
     for (int64_t first = 0; first < size; first += kWord) {
       uint32_t word = 0;
       const auto add = [&](int64_t i, int count) SD_LAMBDA {
-        word |= bits_below(convert<float>(load_draws(words + (first + i) / 2)), chance(first + i, count)) << i;
+        word |= bits_below(convert<float>(load_draws(words + (first + i) / 2)), chance(first + i, count))
+                << i;
       };
       first + kWord <= size ? for_vectors(kWord, add) : for_vectors(size - first, add);
       *seeds++ = word;

@@ -17,12 +17,16 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
-template <class T> struct VectorOf { typedef T type __attribute__((vector_size(kLanes * sizeof(T)))); };
+template <class T> struct VectorOf {
+  typedef T type __attribute__((vector_size(kLanes * sizeof(T))));
+};
 template <class T> using Vector = typename VectorOf<T>::type;
 using Words = Vector<uint32_t>;
 using Floats = Vector<float>;
 
-template <class To, class From> SD_INLINE Vector<To> convert(From v) { return __builtin_convertvector(v, Vector<To>); }
+template <class To, class From> SD_INLINE Vector<To> convert(From v) {
+  return __builtin_convertvector(v, Vector<To>);
+}
 
 SD_INLINE Words lane_numbers() {
   Words lanes;
@@ -40,7 +44,9 @@ template <class T> SD_INLINE Vector<T> load_raw(const T* from, int count) {
   return v;
 }
 
-template <class T> SD_INLINE void store_raw(T* to, Vector<T> v, int count) { std::memcpy(to, &v, count * sizeof(T)); }
+template <class T> SD_INLINE void store_raw(T* to, Vector<T> v, int count) {
+  std::memcpy(to, &v, count * sizeof(T));
+}
 
 template <class V> SD_INLINE void multiply_wide(V a, uint32_t b, V& high, V& low) {
   const Vector<uint64_t> product = convert<uint64_t>(a) * b;
@@ -66,7 +72,9 @@ SD_INLINE Vector<double> zero_where(Words dropped, Vector<double> v) {
 }
 
 // Zero in lane i where bit i is set.
-template <class V> SD_INLINE V zero_bits(uint32_t dropped, V v) { return zero_where(dropped & (1u << lane_numbers()), v); }
+template <class V> SD_INLINE V zero_bits(uint32_t dropped, V v) {
+  return zero_where(dropped & (1u << lane_numbers()), v);
+}
 
 // Stores each lane's four words side by side. Lane i goes to place `group_of_lane(i)`, as x86 unpacks.
 constexpr int group_of_lane(int lane) { return lane % 4 * (kLanes / 4) + lane / 4; }
@@ -115,7 +123,9 @@ namespace structdrop {
 template <class T> SD_INLINE Vector<T> load(const T* from, int count = kLanes) {
   return count == kLanes ? load_raw<T>(from, kLanes) : load_raw(from, count);
 }
-SD_INLINE Floats load(const Float16* from, int count = kLanes) { return from_float16(load(&from->bits, count)); }
+SD_INLINE Floats load(const Float16* from, int count = kLanes) {
+  return from_float16(load(&from->bits, count));
+}
 SD_INLINE Floats load(const BFloat16* from, int count = kLanes) {
   return Floats(widen_halves(load(&from->bits, count)) << 16);
 }
@@ -137,7 +147,8 @@ template <class Body> SD_INLINE void for_vectors(int64_t length, Body body) {
 }
 
 // The random words of the counters (group + groups[i], plane + planes[i]).
-SD_INLINE void draw_words(uint64_t key, uint64_t group, Words groups, uint64_t plane, Words planes, Words (&words)[4]) {
+SD_INLINE void draw_words(uint64_t key, uint64_t group, Words groups, uint64_t plane, Words planes,
+                          Words (&words)[4]) {
   words[0] = static_cast<uint32_t>(group) + groups;
   words[1] = static_cast<uint32_t>(group >> 32) - Words(words[0] < groups);
   words[2] = static_cast<uint32_t>(plane) + planes;

@@ -26,7 +26,8 @@ class Tiling {
   Tiling(const Job& job, bool whole_planes) : job_(job) {
     const int64_t plane_words = words_in(job.size);
     // Waking a thread costs as much as this many elements do.
-    threads = static_cast<int>(std::clamp<int64_t>(job.samples * job.channels * job.size / 16384, 1, job.threads));
+    threads =
+        static_cast<int>(std::clamp<int64_t>(job.samples * job.channels * job.size / 16384, 1, job.threads));
     if (job.interleaved) {
       // Whole rows of channels are what memory streams best, so cut them only to give each thread work.
       const int64_t strips = whole_planes && threads > 1 ? divide_up<int64_t>(threads, job.samples) : 1;

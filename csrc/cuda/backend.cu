@@ -27,9 +27,11 @@ class Gpu {
 
   template <class Kernel, class... Arguments>
   void launch(Kernel kernel, int64_t blocks, int threads, int bytes, Arguments... arguments) const {
-    if (blocks > INT_MAX) throw std::length_error("structdrop: the tensor has too many planes for one launch");
+    if (blocks > INT_MAX)
+      throw std::length_error("structdrop: the tensor has too many planes for one launch");
     // Always to the device's limit, so that no thread lowers it under another's launch.
-    if (bytes > 48 * 1024) check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+    if (bytes > 48 * 1024)
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
     kernel<<<static_cast<unsigned>(blocks), threads, bytes, stream_>>>(arguments...);
     check(cudaGetLastError());
   }

@@ -29,8 +29,9 @@ SD_DEVICE void add_to_total(Count* total, int dropped) {
 }
 
 // With no y, it stops at the mask. Rescale::kBatch then finds its count added to `total`.
-template <class T, bool kWholeGroups>
-SD_KERNEL fused_kernel(const Job job, const Method method, const Passes passes, const Tiling tiling, Count* total) {
+template <class T, bool kWholeGroups> SD_KERNEL fused_kernel(const Job job, const Method method,
+                                                             const Passes passes, const Tiling tiling,
+                                                             Count* total) {
   using W = Wide<T>;
   const Tile<T, kWholeGroups> tile(job, tiling);
   const Odds odds(method);
@@ -41,7 +42,8 @@ SD_KERNEL fused_kernel(const Job job, const Method method, const Passes passes, 
   // Words lie as the threads that work on them do, so that a warp meets each bank once.
   const int words = words_in(tile.size);
   uint32_t* buffer = reinterpret_cast<uint32_t*>(shared_memory() + tiling.bits_offset);
-  Bits<int> bits{buffer + tile.lane * (kWholeGroups ? words : 1), kWholeGroups ? 1 : tiling.planes(), tile.size};
+  Bits<int> bits{buffer + tile.lane * (kWholeGroups ? words : 1), kWholeGroups ? 1 : tiling.planes(),
+                 tile.size};
   uint32_t* spare = bits.first + (words << tiling.planes_log2);
   store_seeds(tile, bits, [&](int group) { return seeds(tile, group, key, odds, method.salient, inverse); });
   __syncthreads();
@@ -71,7 +73,8 @@ SD_KERNEL fused_kernel(const Job job, const Method method, const Passes passes, 
 }
 
 // Each tile's share of its planes' means, as [spans, planes].
-template <class T, bool kWholeGroups> SD_KERNEL share_kernel(const Job job, const Tiling tiling, Wide<T>* shares) {
+template <class T, bool kWholeGroups>
+SD_KERNEL share_kernel(const Job job, const Tiling tiling, Wide<T>* shares) {
   const Tile<T, kWholeGroups> tile(job, tiling);
   tile.load();
   const Wide<T> share = share_of_mean(tile, job.size);
@@ -85,7 +88,8 @@ template <class W> SD_KERNEL mean_kernel(W* shares, int64_t planes, int64_t span
   const int64_t plane = thread_in_grid() / kWarp;
   const int member = threadIdx.x % kWarp;
   double mean = 0;
-  for (int64_t span = member; plane < planes && span < spans; span += kWarp) mean += shares[span * planes + plane];
+  for (int64_t span = member; plane < planes && span < spans; span += kWarp)
+    mean += shares[span * planes + plane];
   mean = sum_over_warp(mean);
   if (plane < planes && member == 0) shares[plane] = inverse_mean(static_cast<W>(mean));
 }
@@ -110,15 +114,17 @@ SD_KERNEL seed_kernel(const Job job, const Method method, const Tiling tiling, c
 }
 
 // One pass from `source`, which is laid out as the mask is. The last is given `counts`, and adds to them.
-template <class Index, bool kAlongPlanes>
-SD_KERNEL dilate_kernel(const Job job, const Tiling tiling, const Pass pass, uint32_t* source, Count* counts, bool by_plane) {
+template <class Index, bool kAlongPlanes> SD_KERNEL dilate_kernel(const Job job, const Tiling tiling,
+                                                                  const Pass pass, uint32_t* source,
+                                                                  Count* counts, bool by_plane) {
   const Tile<float, kAlongPlanes> tile(job, tiling);
   const int64_t offset = tile.sample * job.mask.sample + tile.channel * job.mask.channel;
   const Bits<Index> bits{source + offset, static_cast<Index>(job.mask.step), static_cast<Index>(job.size)};
   const Bits<int64_t> grown = mask_of(job.mask, tile);
   const Index first = static_cast<Index>(tile.first >> 5);
   int dropped = 0;
-  tile.share(words_in(tile.size), [&](int word) { dropped += __popc(grown[word] = bits.dilated(first + word, pass)); });
+  tile.share(words_in(tile.size),
+             [&](int word) { dropped += __popc(grown[word] = bits.dilated(first + word, pass)); });
   if (!counts) return;
   if (!by_plane) return add_to_total(counts, dropped);
   dropped = tile.sum(dropped);

@@ -13,13 +13,15 @@ template <class T, class Gpu> class Launches {
 
   explicit Launches(const Gpu& gpu) : gpu_(gpu) {}
 
-  int64_t drop(const Job& whole, const Method& method, const std::vector<Pass>& passes, void* workspace) const {
+  int64_t drop(const Job& whole, const Method& method, const std::vector<Pass>& passes,
+               void* workspace) const {
     const Job applying = merge_samples(whole);
     if (!method.shared && !method.salient && passes.empty() && !is_counted(method.rescale)) {
       draw_seeds(applying, method, nullptr);
       return 0;
     }
-    if (!method.shared && method.rescale != Rescale::kBatch && fuse(applying, method, passes, nullptr)) return 0;
+    if (!method.shared && method.rescale != Rescale::kBatch && fuse(applying, method, passes, nullptr))
+      return 0;
 
     Job masking = whole;
     masking.y = View{};
@@ -37,11 +39,14 @@ template <class T, class Gpu> class Launches {
     const bool counting = tiled ? is_counted(method.rescale) : method.rescale == Rescale::kBatch;
     if (counting) gpu_.zero(counts, scales * sizeof(Count));
     if (tiled) {
-      make_masks_in_parts(masking, method, passes, means, reinterpret_cast<uint32_t*>(means + shares), counting ? counts : nullptr);
+      make_masks_in_parts(masking, method, passes, means, reinterpret_cast<uint32_t*>(means + shares),
+                          counting ? counts : nullptr);
     } else {
       fuse(masking, method, passes, counts);
     }
-    if (counting) launch_flat(scale_kernel<W>, scales, counts, masking.scale.template at<W>(0, 0), scales, planes * masking.size / scales);
+    if (counting)
+      launch_flat(scale_kernel<W>, scales, counts, masking.scale.template at<W>(0, 0), scales,
+                  planes * masking.size / scales);
     apply_mask(whole);
     return 0;
   }
@@ -54,7 +59,8 @@ template <class T, class Gpu> class Launches {
 
  private:
   bool fits(const Job& job, const std::vector<Pass>& passes) const {
-    return passes.size() <= Passes::kMost && Tiler<T>(job).whole_planes(gpu_.shared_bytes).bytes <= gpu_.shared_bytes;
+    return passes.size() <= Passes::kMost &&
+           Tiler<T>(job).whole_planes(gpu_.shared_bytes).bytes <= gpu_.shared_bytes;
   }
 
   bool fuse(const Job& job, const Method& method, const std::vector<Pass>& passes, Count* total) const {
@@ -76,7 +82,8 @@ template <class T, class Gpu> class Launches {
     launch(seed_kernel<T, true>, seed_kernel<T, false>, job, tiling, job, method, tiling, means);
   }
 
-  void make_masks_in_parts(Job job, const Method& method, std::vector<Pass> passes, W* means, uint32_t* spare, Count* counts) const {
+  void make_masks_in_parts(Job job, const Method& method, std::vector<Pass> passes, W* means, uint32_t* spare,
+                           Count* counts) const {
     if (passes.empty()) passes.push_back(Pass{job.size, 0, {}});  // it shifts nothing, but counts
     // Passes go back and forth between two masks, and the last ends in the real one.
     if (passes.size() % 2) exchange_mask(job, spare);
@@ -90,8 +97,8 @@ template <class T, class Gpu> class Launches {
     for (const Pass& pass : passes) {
       exchange_mask(job, spare);
       launch(small ? dilate_kernel<int, true> : dilate_kernel<int64_t, true>,
-             small ? dilate_kernel<int, false> : dilate_kernel<int64_t, false>, job, tiling,
-             job, tiling, pass, spare, &pass == &passes.back() ? counts : nullptr, by_plane);
+             small ? dilate_kernel<int, false> : dilate_kernel<int64_t, false>, job, tiling, job, tiling,
+             pass, spare, &pass == &passes.back() ? counts : nullptr, by_plane);
     }
   }
 
@@ -99,12 +106,15 @@ template <class T, class Gpu> class Launches {
     spare = static_cast<uint32_t*>(std::exchange(job.mask.data, spare));
   }
 
-  template <class Kernel, class... Arguments>
-  void launch(Kernel by_vectors, Kernel by_elements, const Job& job, const Tiling& tiling, Arguments... arguments) const {
-    gpu_.launch(tiling.whole_groups ? by_vectors : by_elements, tiling.blocks(job), tiling.threads(), tiling.bytes, arguments...);
+  template <class Kernel, class... Arguments> void launch(Kernel by_vectors, Kernel by_elements,
+                                                          const Job& job, const Tiling& tiling,
+                                                          Arguments... arguments) const {
+    gpu_.launch(tiling.whole_groups ? by_vectors : by_elements, tiling.blocks(job), tiling.threads(),
+                tiling.bytes, arguments...);
   }
 
-  template <class Kernel, class... Arguments> void launch_flat(Kernel kernel, int64_t threads, Arguments... arguments) const {
+  template <class Kernel, class... Arguments>
+  void launch_flat(Kernel kernel, int64_t threads, Arguments... arguments) const {
     gpu_.launch(kernel, divide_up<int64_t>(threads, 128), 128, 0, arguments...);
   }
 
@@ -116,9 +126,11 @@ template <class Gpu, class Body> void with_launches(const Job& job, Body body) {
   with_dtype(job.dtype, [&](auto element) { body(Launches<decltype(element), Gpu>(gpu)); });
 }
 
-template <class Gpu> int64_t drop_on(const Job& job, const Method& method, const std::vector<Pass>& passes, void* workspace) {
+template <class Gpu>
+int64_t drop_on(const Job& job, const Method& method, const std::vector<Pass>& passes, void* workspace) {
   int64_t needed = 0;
-  with_launches<Gpu>(job, [&](const auto& launches) { needed = launches.drop(job, method, passes, workspace); });
+  with_launches<Gpu>(job,
+                     [&](const auto& launches) { needed = launches.drop(job, method, passes, workspace); });
   return needed;
 }
 

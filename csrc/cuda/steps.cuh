@@ -23,8 +23,8 @@ template <class Tile> SD_DEVICE typename Tile::W share_of_mean(const Tile& tile,
 }
 
 // A group's byte of seeds, with none past the plane's end.
-template <class Tile>
-SD_DEVICE uint32_t seeds(const Tile& tile, int group, uint64_t key, const Odds& odds, bool salient, typename Tile::W inverse) {
+template <class Tile> SD_DEVICE uint32_t seeds(const Tile& tile, int group, uint64_t key, const Odds& odds,
+                                               bool salient, typename Tile::W inverse) {
   const uint64_t counter = (tile.first >> 3) + group, plane = tile.plane();
   uint32_t words[4] = {static_cast<uint32_t>(counter), static_cast<uint32_t>(counter >> 32),
                        static_cast<uint32_t>(plane), static_cast<uint32_t>(plane >> 32)};
@@ -34,7 +34,9 @@ SD_DEVICE uint32_t seeds(const Tile& tile, int group, uint64_t key, const Odds& 
     typename Tile::W x[kGroup];
     tile.read(group, x);
     for (int k = 0; k < kGroup; ++k)
-      if (static_cast<float>(draw_of(words, k)) < static_cast<float>(magnitude(x[k]) * inverse) * odds.threshold) byte |= 1u << k;
+      if (static_cast<float>(draw_of(words, k)) <
+          static_cast<float>(magnitude(x[k]) * inverse) * odds.threshold)
+        byte |= 1u << k;
   } else {
     for (int k = 0; k < kGroup; ++k)
       if (static_cast<float>(draw_of(words, k)) < odds.threshold) byte |= 1u << k;
@@ -48,8 +50,12 @@ template <class Index> struct Bits {
   Index step, size;
 
   SD_DEVICE uint32_t& operator[](Index word) const { return first[word * step]; }
-  SD_DEVICE uint8_t& byte(Index group) const { return reinterpret_cast<uint8_t*>(&(*this)[group >> 2])[group & 3]; }
-  SD_DEVICE uint32_t or_zero(Index word) const { return word >= 0 && word < words_in(size) ? (*this)[word] : 0; }
+  SD_DEVICE uint8_t& byte(Index group) const {
+    return reinterpret_cast<uint8_t*>(&(*this)[group >> 2])[group & 3];
+  }
+  SD_DEVICE uint32_t or_zero(Index word) const {
+    return word >= 0 && word < words_in(size) ? (*this)[word] : 0;
+  }
 
   // One word after one pass.
   SD_DEVICE uint32_t dilated(Index word, const Pass& pass) const {
@@ -68,11 +74,14 @@ template <class Index> struct Bits {
 };
 
 // Fills every byte of the tile's words, so that none is left unset past the plane's end.
-template <class Tile, class Index, class Draw> SD_DEVICE void store_seeds(const Tile& tile, const Bits<Index>& bits, Draw draw) {
-  tile.share(4 * words_in(tile.size), [&](int group) { bits.byte(group) = group < tile.groups() ? draw(group) : 0; });
+template <class Tile, class Index, class Draw>
+SD_DEVICE void store_seeds(const Tile& tile, const Bits<Index>& bits, Draw draw) {
+  tile.share(4 * words_in(tile.size),
+             [&](int group) { bits.byte(group) = group < tile.groups() ? draw(group) : 0; });
 }
 
-template <class Tile> SD_DEVICE void mask_group(const Tile& tile, int group, uint32_t dropped, typename Tile::W scale) {
+template <class Tile>
+SD_DEVICE void mask_group(const Tile& tile, int group, uint32_t dropped, typename Tile::W scale) {
   typename Tile::W x[kGroup];
   tile.read(group, x);
   for (int k = 0; k < kGroup; ++k) x[k] = (dropped >> k & 1 ? 0 : x[k]) * scale;

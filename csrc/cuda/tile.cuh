@@ -10,7 +10,9 @@ SD_DEVICE double widen(double x) { return x; }
 SD_DEVICE void narrow(float x, float& to) { to = x; }
 SD_DEVICE void narrow(double x, double& to) { to = x; }
 
-struct alignas(kAccess) Bytes16 { uint32_t words[4]; };
+struct alignas(kAccess) Bytes16 {
+  uint32_t words[4];
+};
 
 template <class T, bool kWholeGroups> class Tile {
  public:
@@ -23,7 +25,8 @@ template <class T, bool kWholeGroups> class Tile {
     first_channel_ = (strip - sample * tiling.strips) << tiling.planes_log2;
     first = int64_t{span} * tiling.span;
     size = static_cast<int>(job.size - first < tiling.span ? job.size - first : tiling.span);
-    planes_ = static_cast<int>(job.channels - first_channel_ < tiling.planes() ? job.channels - first_channel_ : tiling.planes());
+    planes_ = static_cast<int>(job.channels - first_channel_ < tiling.planes() ? job.channels - first_channel_
+                                                                               : tiling.planes());
 
     // A warp spreads along a plane if groups are vectors. Otherwise that would make it wait on the same
     // banks of shared memory, so it spreads across planes.
@@ -61,7 +64,9 @@ template <class T, bool kWholeGroups> class Tile {
     __syncthreads();
     for_each_piece(
         corner(job_.y), job_.y.step,
-        [](const T* shared, T* global) { *reinterpret_cast<Bytes16*>(global) = *reinterpret_cast<const Bytes16*>(shared); },
+        [](const T* shared, T* global) {
+          *reinterpret_cast<Bytes16*>(global) = *reinterpret_cast<const Bytes16*>(shared);
+        },
         [](const T* shared, T* global) { *global = *shared; });
   }
 
@@ -108,7 +113,9 @@ template <class T, bool kWholeGroups> class Tile {
   bool live;                       // whether that plane exists
 
  private:
-  struct alignas(kAccess) Group { T elements[kGroup]; };
+  struct alignas(kAccess) Group {
+    T elements[kGroup];
+  };
   static constexpr int kVector = kAccess / sizeof(T);
 
   SD_DEVICE T* corner(const View& view) const { return view.at<T>(sample, first_channel_, first); }
@@ -138,12 +145,14 @@ template <class T, bool kWholeGroups> class Tile {
     const bool alike = (address ^ reinterpret_cast<uintptr_t>(shared_)) % kAccess == 0;
     const int head = alike && to_boundary < length ? to_boundary : length;
     const int tail = head + (length - head) / kVector * kVector;
-    for (int i = head + threadIdx.x * kVector; i < tail; i += threads * kVector) vector(shared_ + i, global + i);
+    for (int i = head + threadIdx.x * kVector; i < tail; i += threads * kVector)
+      vector(shared_ + i, global + i);
     for (int i = threadIdx.x; i < head; i += threads) scalar(shared_ + i, global + i);
     for (int i = tail + threadIdx.x; i < length; i += threads) scalar(shared_ + i, global + i);
   }
 
-  template <int kWidth, class Move> SD_DEVICE void for_each_in_rows(T* global, int64_t step, Move move) const {
+  template <int kWidth, class Move>
+  SD_DEVICE void for_each_in_rows(T* global, int64_t step, Move move) const {
     const int start = threadIdx.x * kWidth, column = start & (tiling_.planes() - 1);
     const int rows_at_once = tiling_.team() * kWidth;
     if (column >= planes_) return;

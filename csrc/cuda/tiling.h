@@ -13,8 +13,8 @@ namespace structdrop {
 
 struct Tiling {
   int planes_log2, team_log2;
-  int span;       // elements of each plane
-  bool whole_groups;  // whether every group is contiguous and aligned, so that it moves as one vector
+  int span;               // elements of each plane
+  bool whole_groups;      // whether every group is contiguous and aligned, so that it moves as one vector
   int64_t strips, spans;  // in a sample, and in a plane
   // Shared memory holds x, then a partial sum for each warp and plane, then two buffers of mask words.
   int sums_offset, bits_offset, bytes;
@@ -51,7 +51,8 @@ template <class T> class Tiler {
 
   // Tiles of at most kGroupsAThread groups a thread, or as many words for a kernel that sees only masks.
   Tiling parts(int elements = kGroup) const {
-    const int planes_log2 = job_.interleaved ? std::min(ceil_log2(job_.channels), ceil_log2(256 / sizeof(T))) : 0;
+    const int planes_log2 =
+        job_.interleaved ? std::min(ceil_log2(job_.channels), ceil_log2(256 / sizeof(T))) : 0;
     const int span = kThreads * kGroupsAThread * elements >> planes_log2;
     return with_span(static_cast<int>(std::min<int64_t>(job_.size, span)), planes_log2, false, elements);
   }
@@ -62,8 +63,10 @@ template <class T> class Tiler {
     const int team_log2 = ceil_log2(divide_up(span, elements * kGroupsAThread));
     // A planar tile is copied as one run, so it has one plane unless they lie end to end.
     const bool one_run = !job_.x.data || (job_.x.channel == span && (!job_.y.data || job_.y.channel == span));
-    const int most_planes_log2 = job_.interleaved || (one_run && span == job_.size) ? ceil_log2(job_.channels) : 0;
-    tiling.planes_log2 = std::min(std::max(ceil_log2(kThreads) - team_log2, least_planes_log2), most_planes_log2);
+    const int most_planes_log2 =
+        job_.interleaved || (one_run && span == job_.size) ? ceil_log2(job_.channels) : 0;
+    tiling.planes_log2 =
+        std::min(std::max(ceil_log2(kThreads) - team_log2, least_planes_log2), most_planes_log2);
     // Two blocks of 512 threads on a multiprocessor hide each other's waits, as one of 1,024 cannot.
     tiling.team_log2 = std::clamp(team_log2, std::max(5 - tiling.planes_log2, 0), 9 - tiling.planes_log2);
     tiling.span = span;

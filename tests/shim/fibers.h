@@ -31,7 +31,9 @@ struct Fiber {
   std::vector<std::pair<void*, const void*>> copies;
 };
 
-struct Index { unsigned x; };
+struct Index {
+  unsigned x;
+};
 
 inline Index threadIdx, blockIdx, blockDim;
 inline Fiber fibers[512];

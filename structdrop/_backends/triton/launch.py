@@ -16,6 +16,9 @@ from .fused import fused_kernel
 
 _SCALE_LANES = 256
 
+# Given no limit, NVIDIA's assembler aims at a round number of registers and will spill to reach it.
+_OPTIONS = {"enable_fp_fusion": True} | ({} if torch.version.hip else {"maxnreg": 255})
+
 
 def drop(x: Tensor, y: Tensor, mask: Tensor, scale: Tensor, key: Tensor, rate: Rate, plan: Plan) -> None:
     spec, size = plan.spec, x.shape[2]
@@ -42,7 +45,7 @@ def drop(x: Tensor, y: Tensor, mask: Tensor, scale: Tensor, key: Tensor, rate: R
         if counts is not None:
             count = mask.shape[0] * mask.shape[1] * size // scale.numel()
             grid = (cdiv(scale.numel(), _SCALE_LANES),)
-            tiled.scale_kernel[grid](counts, scale, count, scale.numel(), _SCALE_LANES, enable_fp_fusion=True)
+            tiled.scale_kernel[grid](counts, scale, count, scale.numel(), _SCALE_LANES, **_OPTIONS)
     apply_mask(x, y, mask, scale)
 
 
@@ -148,5 +151,5 @@ def _run(
             arguments += [view, view.stride(0) // launch.vector, stride // launch.vector]
     kernel[(launch.programs,)](
         *arguments, *tensors, launch.channels, launch.size, *rest, launch.tiling,
-        num_warps=launch.warps, enable_fp_fusion=True,
+        num_warps=launch.warps, **_OPTIONS,
     )  # fmt: skip

@@ -29,7 +29,7 @@ class Step(NamedTuple):
 
 def stages(out: Path, gpu: bool) -> list[tuple[int, list[Step]]]:
     """Seconds from the start by which each stage must end, and its steps, which run side by side."""
-    # A worker holds a CUDA context, and the largest tests hold several gigabytes.
+    # A worker holds a CUDA context. The tests that hold gigabytes are a group, and take turns.
     workers = ("-n", str(min(os.cpu_count() or 1, 12)))
     chosen = ("-m", "gpu") if gpu else ("tests/test_agreement.py", "-k", "test_each_path and (7x7 or volume)")
     bench = (*PYTEST, "bench", "--benchmark-columns=median,iqr", *(() if gpu else ("--batch=2",)))
@@ -47,7 +47,7 @@ def stages(out: Path, gpu: bool) -> list[tuple[int, list[Step]]]:
             200,
             [
                 Step("check", (sys.executable, "-m", "structdrop", "check")),
-                Step("tests", (*PYTEST, *workers, *chosen, "-v")),
+                Step("tests", (*PYTEST, *workers, "--dist=loadgroup", *chosen, "-v")),
             ],
         ),
         (

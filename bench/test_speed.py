@@ -8,6 +8,8 @@ from typing import Any
 import pytest
 import torch
 from torch import Tensor
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
 
 from .contenders import FLOOR, Layer, Workload, contenders
 from .memory import peak_bytes, saved_bytes
@@ -24,6 +26,13 @@ def _seconds(call: Callable[[], None]) -> float:
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
+
+
+def _kernel_ms(call: Callable[[], None]) -> float:
+    """What the GPU itself spends, which on small maps can be less than Python takes to launch it."""
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        call()
+    return sum(event.device_time for event in profiler.events() if event.device_type == DeviceType.CUDA) / 1e3
 
 
 def test_forward_and_backward(
@@ -56,6 +65,8 @@ def test_forward_and_backward(
         "peak_bytes": peak_bytes(lambda: _step(layer, x, dy, 1), device),
         "saved_bits_an_element": round(8 * saved_bytes(layer, x) / x.numel(), 2),
     }
+    if device == "cuda":
+        benchmark.extra_info["kernel_ms"] = round(_kernel_ms(lambda: _step(layer, x, dy, calls)) / calls, 4)
     quantiles = {
         f"{name}_ms": round(1e3 * getattr(times, name) / calls, 4) for name in ("q1", "median", "q3")
     }

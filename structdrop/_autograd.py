@@ -13,7 +13,7 @@ from torch.autograd import Function
 
 from . import _ops
 from ._backends import backend_for
-from ._spec import Spec
+from ._spec import PLAIN, Spec
 
 
 class _Call(NamedTuple):
@@ -32,7 +32,8 @@ def drop(
     else:
         # Autograd lets a Function with several outputs change no view in place.
         direct = inplace and x._base is None and not torch._C._are_functorch_transforms_active()
-        y = _run(_Drop, x, key, live_p, _Call(p, backend_for(x), layout, spec, direct))[0]
+        backend = backend_for(x) if type(x) in PLAIN else None
+        y = _run(_Drop, x, key, live_p, _Call(p, backend, layout, spec, direct))[0]
     return x.copy_(y) if inplace and y is not x else y
 
 

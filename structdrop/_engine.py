@@ -14,7 +14,7 @@ from torch import Tensor
 from ._backends import load_backend
 from ._layouts import as_planes, is_interleaved
 from ._plan import mask_shape, plan_for, scale_shape, seed_rate
-from ._spec import Rate, Spec
+from ._spec import Rate, Spec, wide_dtype
 
 
 def allocate(y: Tensor, layout: str, spec: Spec) -> tuple[Tensor, Tensor]:
@@ -23,8 +23,7 @@ def allocate(y: Tensor, layout: str, spec: Spec) -> tuple[Tensor, Tensor]:
     _, channels, words = shape = mask_shape(spec, planes.shape)
     strides = (channels * words, 1, channels) if is_interleaved(planes) else (channels * words, words, 1)
     mask = y.new_empty_strided(shape, strides, dtype=torch.int32)
-    scale_dtype = torch.float64 if y.dtype == torch.float64 else torch.float32
-    return mask, y.new_empty(scale_shape(spec, planes.shape), dtype=scale_dtype)
+    return mask, y.new_empty(scale_shape(spec, planes.shape), dtype=wide_dtype(y))
 
 
 def drop(
@@ -47,7 +46,8 @@ def apply_mask(x: Tensor, mask: Tensor, scale: Tensor, backend: str | None, layo
     if x.numel() > 0:
         kernels = load_backend(x, backend)
         planes = as_planes(y, layout)
-        mask, scale = _in_order_of(planes, mask), scale.contiguous()
+        # A forward-mode tangent need not have the dtype that the scale was made for.
+        mask, scale = _in_order_of(planes, mask), scale.to(wide_dtype(x)).contiguous()
         _run(lambda x, y: kernels.apply_mask(x, y, mask, scale), as_planes(x, layout), planes)
     return y
 

@@ -2,6 +2,8 @@
 
 import torch
 from torch import Tensor
+from torch._functorch import config as compiler_config
+from torch.utils.checkpoint import checkpoint
 
 from . import _autograd
 from ._layouts import ELEMENTS, resolve_layout
@@ -30,8 +32,24 @@ def run_layer(
         return x
     elif inplace:
         _check_writable(x)
-    key = torch.randint(-(2**63), 2**63 - 1, (), device=x.device, generator=generator)
+    if torch.compiler.is_compiling() and _may_recompute():
+        # To save memory the compiler may draw the key again in backward. A checkpoint makes it the same key.
+        key = checkpoint(_draw_key, x, generator, use_reentrant=False)
+    else:
+        key = _draw_key(x, generator)
     return _autograd.drop(x, key, p, live_p, layout, spec, inplace)
+
+
+def _may_recompute() -> bool:
+    return compiler_config.activation_memory_budget < 1
+
+
+# What `torch.compiler.assume_constant_result` sets, without its import of the whole compiler.
+_may_recompute._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _draw_key(x: Tensor, generator: torch.Generator | None) -> Tensor:
+    return torch.randint(-(2**63), 2**63 - 1, (), device=x.device, generator=generator)
 
 
 def _check_writable(x: Tensor) -> None:
@@ -41,5 +59,10 @@ def _check_writable(x: Tensor) -> None:
         raise RuntimeError(
             "inplace=True would overwrite a leaf tensor that requires grad; pass inplace=False"
         )
-    if 0 in x.stride() and any(step == 0 and n > 1 for n, step in zip(x.shape, x.stride(), strict=True)):
-        raise RuntimeError("inplace=True cannot write to an expanded tensor; pass inplace=False")
+    reach = 0
+    for stride, length in sorted(zip(x.stride(), x.shape, strict=True)):
+        if length > 1 and stride <= reach and x.numel():
+            raise RuntimeError(
+                "inplace=True cannot write to an expanded or overlapping view; pass inplace=False"
+            )
+        reach += stride * (length - 1)

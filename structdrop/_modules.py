@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ._layer import run_layer
 from ._layouts import check_layout
-from ._spec import DROPOUT, BlockSize, Spec, block_spec, check_flag, check_p, shared_spec
+from ._spec import DROPOUT, PLAIN, BlockSize, Spec, block_spec, check_flag, check_p, shared_spec
 
 
 class Layer(nn.Module):
@@ -44,7 +44,7 @@ class Layer(nn.Module):
 
     def _p_to_capture(self, x: Tensor) -> Tensor | None:
         """`p` in device memory, while a CUDA graph is being captured."""
-        if torch.compiler.is_compiling() or not (self.training and type(x) is Tensor and x.is_cuda):
+        if torch.compiler.is_compiling() or not (self.training and type(x) in PLAIN and x.is_cuda):
             return None
         capturing = torch.cuda.is_current_stream_capturing()
         if x.device not in self._live_p:

@@ -8,6 +8,9 @@ import torch
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
+# Tensors that have memory of their own, unlike a tracer's.
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+
 BlockSize = int | Sequence[int]
 
 # `p` as a float, or as a 0-dim float64 tensor, which a compiled or captured graph reads afresh on each run.
@@ -38,6 +41,11 @@ def shared_spec(block_size: BlockSize, rate: str, rescale: str, share: str) -> S
     """The spec of a layer whose planes have a mask in common."""
     check_choice("share", share, ("channels", "batch"))
     return Spec(False, block_spec(block_size, rate, rescale).block, share, rate, rescale)
+
+
+def wide_dtype(x: torch.Tensor) -> torch.dtype:
+    """The dtype of arithmetic on `x`, and of its scales."""
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 
 from structdrop._backends import build, recipes
 from structdrop._backends.native import Native
@@ -16,8 +16,9 @@ from .targets import assert_agrees, channels_last, outcome, standing_in
 both_formats = pytest.mark.parametrize("interleaved", [False, True], ids=["NCHW", "channels_last"])
 
 
-def agree_on_random_cases(device, examples, most_elements):
-    @settings(max_examples=examples, derandomize=True, deadline=None, database=None)
+def agree_on_random_cases(device, examples, most_elements, part=0):
+    @seed(part)
+    @settings(max_examples=examples, deadline=None, database=None)
     @given(random_case(most_elements))
     def check(case):
         layer, shape, dtype, x_strides, dy_strides = case
@@ -38,10 +39,11 @@ def test_each_path(on_kernels, path, interleaved):
     assert result["y"].stride() == result["dx"].stride() == x.stride()
 
 
-def test_random_shapes_strides_and_dtypes(on_kernels):
-    # On a GPU, nearly each example makes Triton compile.
-    examples = {"triton": 25 if on_kernels.emulated else 15, "cuda": 100, "cpu": 300}[on_kernels.backend]
-    agree_on_random_cases(on_kernels.device, examples, on_kernels.planes(200_000, 12_000))
+@pytest.mark.parametrize("part", range(3))
+def test_random_shapes_strides_and_dtypes(on_kernels, part):
+    # On a GPU, nearly each example makes Triton compile, so the parts can go to different workers.
+    examples = {"triton": 10 if on_kernels.emulated else 5, "cuda": 40, "cpu": 100}[on_kernels.backend]
+    agree_on_random_cases(on_kernels.device, examples, on_kernels.planes(200_000, 12_000), part)
 
 
 @pytest.mark.parametrize("target", recipes.cpu_targets())

@@ -104,6 +104,11 @@ def test_numpy_numbers_and_lists_serve():
     assert (layer(torch.ones(1, 4, 8, 8)) == 0).any()
 
 
+def test_inplace_refuses_overlapping_windows():
+    with pytest.raises(RuntimeError, match="overlapping"):
+        sd.Dropout(inplace=True)(torch.ones(20).unfold(0, 8, 2))
+
+
 def test_inplace_refuses_before_it_writes():
     leaf = torch.ones(2, 2, 8, 8, requires_grad=True)
     for x, message in [

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from torch.autograd import gradcheck, gradgradcheck
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
 from structdrop import _ops
 from structdrop._spec import DROPOUT, block_spec, shared_spec
@@ -94,3 +94,11 @@ def test_p_in_memory_drops_as_p_by_value_does(on):
                 _ops.drop(x, key, 0.5, live_p, None, layout, *spec), by_value, rtol=0, atol=0
             )
             assert torch.equal(by_value[0], x) == (p == 0)
+
+
+@pytest.mark.parametrize("dtypes", [(torch.float32, torch.float64), (torch.float64, torch.float32)])
+def test_a_tangent_of_another_dtype(on, dtypes):
+    x, tangent = (on.ones(2, 8, 8, 8, dtype=dtype) for dtype in dtypes)
+    with forward_ad.dual_level():
+        y, dy = forward_ad.unpack_dual(prob_drop_block(forward_ad.make_dual(x, tangent), 0.3))
+    torch.testing.assert_close(dy.float(), y.float())

@@ -25,7 +25,6 @@ def binaries():
 
 
 @needs_nvcc
-@pytest.mark.xdist_group("nvcc")
 @pytest.mark.parametrize("target", ["sm80", "sm90"])
 def test_cuda_compiles_and_links_with_no_spills(binaries, target):
     kernels = sass.resources(binaries[f"cuda for {target}"])
@@ -35,7 +34,6 @@ def test_cuda_compiles_and_links_with_no_spills(binaries, target):
 
 
 @needs_nvcc
-@pytest.mark.xdist_group("nvcc")
 def test_binaries_built_ahead_serve_their_gpu_and_newer_ones_with_no_nvcc(binaries, tmp_path, monkeypatch):
     for target in ("sm80", "sm90"):
         shutil.copy(binaries[f"cuda for {target}"], tmp_path)
@@ -52,7 +50,6 @@ def test_binaries_built_ahead_serve_their_gpu_and_newer_ones_with_no_nvcc(binari
 
 
 @needs_nvcc
-@pytest.mark.xdist_group("nvcc")
 @pytest.mark.skipif(HAS_GPU, reason="it takes a machine on which launches fail")
 def test_a_launch_that_fails_is_reported(binaries):
     backend = native.Native(native.load_cuda(90))

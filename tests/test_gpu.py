@@ -8,7 +8,7 @@ import structdrop as sd
 from structdrop.functional import prob_drop_block
 
 from .samples import path_input
-from .targets import assert_agrees, outcome
+from .targets import assert_agrees, channels_last, outcome
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
@@ -81,3 +81,26 @@ def test_a_cuda_graph_draws_a_new_mask_at_the_schedules_rate(on_gpu, module, sid
         outputs.append(y.clone())
         schedule.step()
     assert not torch.equal(*outputs[2:])
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(
+    "shape", [(64, 256, 56, 56), (64, 512, 28, 28), (128, 1024, 14, 14), (256, 2048, 7, 7)]
+)
+def test_no_race_shows_when_the_gpu_is_full(on_gpu, shape, interleaved):
+    """racecheck sees only shared memory, and Triton's threads trade bits through global memory."""
+    x = torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+    x = channels_last(x) if interleaved else x
+
+    def run(inplace):
+        torch.manual_seed(1)
+        return prob_drop_block(x.clone(), inplace=inplace)
+
+    first = run(False)
+    for repeat in range(20):
+        assert torch.equal(run(repeat % 2 == 0), first)
+    # Among this many draws, a few lie within rounding of their thresholds, and each changes a plane.
+    torch.manual_seed(1)
+    with sd.use_backend("reference"):
+        expected = prob_drop_block(x[:16])
+    assert (first[:16] != expected).flatten(2).any(2).sum() <= 2

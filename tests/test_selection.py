@@ -5,11 +5,14 @@ from unittest import mock
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import structdrop as sd
 from structdrop import _backends
 from structdrop._backends import recipes
+from structdrop._backends.interface import try_a_launch
 
+from .processes import python
 from .targets import standing_in
 
 
@@ -78,3 +81,26 @@ def test_a_gpu_with_no_triton_and_no_nvcc(forgetful, monkeypatch, tmp_path):
     ) as caught:
         assert [sd.backend_for(x), sd.backend_for(x)] == ["reference"] * 2
     assert len(caught) == 1
+
+
+def test_a_missing_dependency_is_a_cause_like_any_other():
+    code = "import sys, torch, structdrop; sys.modules['ninja'] = None\n"
+    code += "print(structdrop.backend_for(torch.ones(1)))"
+    out, err = python("-c", code)
+    assert out == "reference\n"
+    assert "ninja" in err
+
+
+def test_a_first_launch_from_within_a_transform_or_a_tracer_gets_real_memory():
+    pointers = []
+    backend = mock.Mock(drop=lambda x, *_: pointers.append(x.data_ptr()))
+
+    def first_call(x):
+        try_a_launch(backend, torch.device("cpu"), "")
+        return x
+
+    torch.func.grad(first_call)(torch.ones(()))
+    with FakeTensorMode():
+        first_call(None)
+    assert len(pointers) == 2
+    assert all(pointers)

@@ -69,6 +69,8 @@ def try_load(name: str, device: torch.device) -> Backend | str:
         return native.load(name, device)
     except Unavailable as error:
         return str(error)
+    except ImportError as error:
+        return f"a package that it needs does not import ({error}). Install structdrop with its dependencies."
 
 
 @cache

@@ -16,7 +16,6 @@ from pathlib import Path
 from types import ModuleType
 
 import filelock
-import platformdirs
 
 from . import toolchain
 from .interface import Unavailable
@@ -26,11 +25,8 @@ _PATIENCE = 600  # seconds to wait for another process's build
 
 
 def cache_folder() -> Path:
-    return (
-        Path(os.environ.get("STRUCTDROP_CACHE") or platformdirs.user_cache_dir("structdrop"))
-        .expanduser()
-        .absolute()
-    )
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "structdrop")
+    return Path(os.environ.get("STRUCTDROP_CACHE") or default).expanduser().absolute()
 
 
 def module_name(recipe: Recipe) -> str:

@@ -4,6 +4,7 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .._plan import Plan, plan_for
 from .._spec import DROPOUT, Rate
@@ -31,10 +32,11 @@ class Backend(Protocol):
 
 def try_a_launch(backend: Backend, device: torch.device, cure: str) -> None:
     """A GPU backend can import and yet not run. Find that out while the next one can still take over."""
-    x = torch.zeros(1, 1, 32, dtype=torch.float32, device=device)
-    mask, scale = x.new_empty(1, 1, 1, dtype=torch.int32), x.new_empty(1, 1)
-    key = x.new_zeros((), dtype=torch.int64)
     try:
-        backend.drop(x, x, mask, scale, key, 0.5, plan_for(DROPOUT, (32,)))
+        # The first call may come from within a transform or a tracer, whose tensors have no memory.
+        with torch._C._DisableFuncTorch(), _disable_current_modes():
+            x = torch.zeros(1, 1, 32, dtype=torch.float32, device=device)
+            mask, scale = x.new_empty(1, 1, 1, dtype=torch.int32), x.new_empty(1, 1)
+            backend.drop(x, x, mask, scale, x.new_zeros((), dtype=torch.int64), 0.5, plan_for(DROPOUT, (32,)))
     except Exception as error:  # compilers and drivers fail in many ways
         raise Unavailable(f"a first launch failed ({error!r}). {cure}") from error

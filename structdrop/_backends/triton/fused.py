@@ -10,8 +10,8 @@ _SCALARS = ["rate", "x_samples", "x_stride", "y_samples", "y_stride", "channels"
 
 @triton.jit(do_not_specialize=_SCALARS)
 def fused_kernel(
-    x, x_samples, x_stride, y, y_samples, y_stride, mask, scales, total, key, rate,
-    channels, size, width, area,
+    x, x_samples, x_stride, y, y_samples, y_stride, mask, scales, total, key,
+    rate: tl.int64, live_rate, channels, size, width, area,
     SALIENT: tl.constexpr, FRACTION: tl.constexpr, RESCALE: tl.constexpr, PASSES: tl.constexpr,
     TILING: tl.constexpr,
 ):  # fmt: skip
@@ -22,7 +22,7 @@ def fused_kernel(
     sample, channel, live, channels, size = tiles.locate(tl.program_id(0), channels, size, TILING)
     plane = sample * channels + channel
     masks = tiles.mask_view(mask, sample, channel, channels, size, TILING)
-    rate, key = steps.read_rate(rate), tl.load(key)
+    rate, key = steps.read_rate(rate, live_rate), tl.load(key)
     STEP: tl.constexpr = TILING.groups * TILING.chunks
 
     tile, inverse = None, None

@@ -10,7 +10,7 @@ from triton import cdiv
 
 from ..._layouts import is_interleaved
 from ..._plan import Plan
-from ..._spec import Rate
+from ..._spec import Rate, wide_dtype
 from . import tiled, tiling
 from .fused import fused_kernel
 
@@ -22,7 +22,6 @@ _OPTIONS = {"enable_fp_fusion": True} | ({} if torch.version.hip else {"maxnreg"
 
 def drop(x: Tensor, y: Tensor, mask: Tensor, scale: Tensor, key: Tensor, rate: Rate, plan: Plan) -> None:
     spec, size = plan.spec, x.shape[2]
-    rate = rate if isinstance(rate, Tensor) else struct.unpack("q", struct.pack("d", rate))[0]
     own_masks = spec.share == "none"
     counted = spec.rescale in ("plane", "batch")
     counts = None
@@ -64,7 +63,7 @@ def _fused(
     launch = tiling.fused(_planes(mask, size, x, y))
     geometry = (plan.map[-1], math.prod(plan.map[-2:]))
     method = (spec.salient, spec.rate == "fraction", spec.rescale, tiling.records(plan.passes, size))
-    _run(fused_kernel, launch, (x, y), (mask, scale, total, key, rate), geometry + method)
+    _run(fused_kernel, launch, (x, y), (mask, scale, total, *_randomness(key, rate)), geometry + method)
 
 
 def _draw_seeds(
@@ -82,11 +81,11 @@ def _draw_seeds(
     if x is not None and plan.spec.salient:
         strip = launch.strip
         shape = (planes.samples, cdiv(planes.channels, strip), -1, strip)
-        shares = x.new_empty(launch.programs * strip, dtype=torch.promote_types(x.dtype, torch.float32))
+        shares = x.new_empty(launch.programs * strip, dtype=wide_dtype(x))
         _run(tiled.mean_kernel, launch, (x,), (shares,), ())
         means = shares.view(shape).sum(2)
     method = (plan.spec.rate == "fraction", plan.spec.rescale)
-    _run(tiled.seed_kernel, launch, (x, y), (means, mask, scale, key, rate), method)
+    _run(tiled.seed_kernel, launch, (x, y), (means, mask, scale, *_randomness(key, rate)), method)
 
 
 def _tiled_mask(
@@ -104,6 +103,13 @@ def _tiled_mask(
         tensors = (source, target, None if left else counts)
         _run(tiled.dilate_kernel, launch, (), tensors, (stride, period, plan.spec.rescale, record))
         source, target = target, source
+
+
+def _randomness(key: Tensor, rate: Rate) -> tuple[Tensor, int, Tensor]:
+    """The key, and the arguments of `steps.read_rate`. By value, the key fills the pointer's place."""
+    if isinstance(rate, Tensor):
+        return key, -1, rate.view(torch.int64)
+    return key, struct.unpack("q", struct.pack("d", abs(rate)))[0], key
 
 
 def _one_for(shared: Tensor, x: Tensor) -> str:

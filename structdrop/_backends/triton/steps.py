@@ -7,12 +7,13 @@ from . import tiles
 
 
 @triton.jit
-def read_rate(rate):
-    """By value, the seed rate comes as its 64 bits, since Triton would round a float argument to 32."""
-    if rate.dtype.is_ptr():
-        return tl.load(rate)
-    else:
-        return rate.to(tl.int64).to(tl.float64, bitcast=True)
+def read_rate(bits, live_bits):
+    """The seed rate's 64 bits come by value, or from memory if that value is negative.
+
+    Triton would round a float argument to 32 bits. One kernel serves both cases, so that the warm-up before
+    a CUDA graph's capture has loaded it.
+    """
+    return tl.where(bits < 0, tl.load(live_bits), bits.to(tl.int64)).to(tl.float64, bitcast=True)
 
 
 @triton.jit

@@ -17,13 +17,14 @@ def mean_kernel(x, x_samples, x_stride, shares, channels, size, TILING: tl.const
 
 @triton.jit(do_not_specialize=["x_samples", "x_stride", "y_samples", "y_stride", "rate", "channels", "size"])
 def seed_kernel(
-    x, x_samples, x_stride, y, y_samples, y_stride, means, mask, scales, key, rate, channels, size,
+    x, x_samples, x_stride, y, y_samples, y_stride, means, mask, scales, key,
+    rate: tl.int64, live_rate, channels, size,
     FRACTION: tl.constexpr, RESCALE: tl.constexpr, TILING: tl.constexpr,
 ):  # fmt: skip
     """Draws the seeds. With `y`, they are the whole mask and the scale needs no count, so it applies them."""
     sample, channel, live, channels, size, start = tiles.locate_tile(channels, size, TILING)
     plane = sample * channels + channel
-    rate = steps.read_rate(rate)
+    rate = steps.read_rate(rate, live_rate)
     tile, inverse = None, None
     if x is not None:
         tile = tiles.load(

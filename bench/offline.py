@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import structdrop as sd
-from structdrop._backends.triton import launch
+from structdrop._backends.triton import entries
 
 from . import sass
 
@@ -46,7 +46,7 @@ def compile_launches(call: Callable[[], object], capability: int) -> list[Compil
     with (
         mock.patch.object(type(triton.runtime.driver), "active", driver),
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch("structdrop._backends.try_load", return_value=launch),
+        mock.patch("structdrop._backends.try_load", return_value=entries),
         sd.use_backend("triton"),
     ):
         call()

@@ -53,6 +53,11 @@ template <class Index> class Lines {
     return shift > 0 ? ~heads(shift) : heads(period_ + shift);
   }
 
+  // The same, from no nearer to its ends than a margin. That is at least the shift, and under half a line.
+  SD_INLINE uint32_t reached(Index shift, Index margin) const {
+    return margin ? heads(period_ - margin + shift) & ~heads(margin + shift) : reached(shift);
+  }
+
  private:
   // The bits that are among the first `count` of their line.
   SD_INLINE uint32_t heads(Index count) const {

@@ -12,9 +12,10 @@
 
 namespace structdrop {
 
-// These two are numbered as in structdrop/_backends/native.py.
+// These three are numbered as in structdrop/_backends/native.py.
 enum class Dtype { kFloat32, kBFloat16, kFloat16, kFloat64 };
 enum class Rescale { kPlane, kBatch, kNone, kExpected };
+enum class Share { kNone, kChannels, kBatch };
 
 struct BFloat16 {
   uint16_t bits;
@@ -32,7 +33,7 @@ template <> struct WideOf<double> {
 };
 template <class T> using Wide = typename WideOf<T>::type;
 
-// An (N, C, size) tensor. Strides count elements, and are 0 where it is broadcast.
+// An (N, C, size) tensor, or an (N, T, C) one. Strides count elements, and are 0 where it is broadcast.
 struct View {
   void* data;
   int64_t sample, channel, step;
@@ -42,43 +43,104 @@ struct View {
   }
 };
 
-struct Job {
+// What every job says: its element type, and where it runs.
+struct Call {
   Dtype dtype;
-  bool interleaved;  // channels are adjacent in x, y and mask; otherwise a plane's elements are
-  int64_t samples, channels, size;
-  View x, y, mask, scale;
   int threads;   // of a CPU
   int device;    // the GPU,
   void* stream;  // and its stream
 };
 
+// A p or a seed rate, given by value unless `live` points to it.
+struct Rate {
+  double fixed;
+  const double* live;
+
+  SD_INLINE double value(int64_t index = 0) const { return live ? live[index] : fixed; }
+};
+
+// The orders are those of structdrop/_frames.py.
+struct Job : Call {
+  bool interleaved;  // channels are adjacent in x, y and mask
+  int64_t samples, channels, size;
+  int64_t row;  // if not 0, a plane is rows of this length, and the step of x and y is from row to row
+  View x, y, mask, scale;
+  const uint32_t* padding;  // if any: a plane's bits for each sample. Such a job is not interleaved.
+  const int64_t* counts;    // with padding, when dropping: the real elements in a sample's planes
+
+  SD_INLINE int64_t count(int64_t sample) const { return counts ? counts[sample] : size; }
+};
+
 constexpr int kMostShifts = 8;
 
-// One step of dilation, as in structdrop/_plan.py. Shifts are in bits.
+// One step of dilation, as in structdrop/_plan.py. The margin and the shifts are in bits.
 struct Pass {
-  int64_t period;
+  int64_t period, margin;
   int count;
   int64_t shifts[kMostShifts];
 };
 
 struct Method {
   const uint64_t* key;
-  double rate;              // the seed rate,
-  const double* live_rate;  // unless this points to it
+  Rate rate;  // the seed rate; with padding, one for each sample
   bool salient, fraction;
   Rescale rescale;
-  bool shared;  // whether planes have masks in common
+  Share share;
+
+  SD_INLINE bool shared() const { return share != Share::kNone; }
+  // Padded samples that share a mask each have their own, made from the same draws.
+  SD_INLINE int64_t draws_for(int64_t plane) const { return share == Share::kBatch ? 0 : plane; }
 };
 
-// Each backend defines these two. If `drop` needs a workspace and is given none, it does nothing but
-// return the size in bytes. Otherwise it returns 0.
+struct PaddingJob : Call {
+  int64_t samples, tokens, row;
+  bool square;            // whether columns are tokens, as rows are
+  int64_t reaches[2][2];  // for each axis, before and after a seed
+  double row_cover;       // the cover along a row, unless square
+  bool fraction;
+  Rate p;
+  const bool* real;  // (N, T)
+  uint32_t* bits;
+  int64_t* counts;
+  double* rates;
+};
+
+// Attention Dropout's input and output. Their channels are adjacent.
+struct TokenJob : Call {
+  int64_t samples, tokens, channels;
+  View x, y;
+};
+
+// `dots`, if any, gets each token's product with that of `other`, whose type is the wide one if `wide`.
+struct Products {
+  View other;
+  bool wide;
+  void* dots;
+};
+
+// The arrays are (N, T), and `real` may be null.
+struct Lottery {
+  const void* scores;
+  const bool* real;
+  int64_t prefix;
+  const uint64_t* key;
+  Rate p;
+  bool* dropped;
+  void* logits;
+};
+
+// Each backend defines these, as structdrop/_backends/interface.py describes them. If `drop` needs a
+// workspace and is given none, it does nothing but return the size in bytes. Otherwise it returns 0.
 int64_t drop(const Job& job, const Method& method, const std::vector<Pass>& passes, void* workspace);
 void apply_mask(const Job& job);
+void find_padding(const PaddingJob& job);
+void copy_tokens(const TokenJob& job, const Products& products, const bool* dropped);
+void choose_tokens(const TokenJob& job, const Lottery& lottery);
 
 // The same job with one sample of N * C channels, where strides allow, so that strips of planes stay full.
 inline Job merge_samples(Job job) {
   View* views[] = {&job.x, &job.y, &job.mask, &job.scale};
-  if (job.interleaved) return job;
+  if (job.interleaved || job.row || job.padding) return job;
   for (View* view : views) {
     if (job.channels == 1) view->channel = view->sample;
     if (view->sample != job.channels * view->channel) return job;
@@ -93,6 +155,7 @@ inline Job shared_masks(Job job) {
   job.interleaved = false;
   job.samples = job.mask.sample ? job.samples : 1;
   job.channels = 1;
+  job.row = 0;
   job.x = job.y = View{};
   return job;
 }

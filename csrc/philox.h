@@ -38,6 +38,12 @@ SD_INLINE void philox(uint64_t key, Word (&c)[4], Multiply multiply = {}) {
   }
 }
 
+SD_INLINE void philox_at(uint64_t key, uint64_t group, uint64_t plane, uint32_t (&words)[4]) {
+  words[0] = static_cast<uint32_t>(group), words[1] = static_cast<uint32_t>(group >> 32);
+  words[2] = static_cast<uint32_t>(plane), words[3] = static_cast<uint32_t>(plane >> 32);
+  philox(key, words);
+}
+
 template <class Word> SD_INLINE Word draw_of(const Word (&words)[4], int k) {
   const Word word = words[k / 2];
   return k % 2 ? word << 16 | word >> 16 : word;

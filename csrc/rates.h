@@ -12,8 +12,8 @@ struct Odds {
   float threshold;      // the seed rate, on the scale of a draw
   uint32_t everything;  // all ones if p == 1, which drops even what could not be a seed
 
-  SD_INLINE explicit Odds(const Method& method)
-      : rate(method.live_rate ? *method.live_rate : method.rate),
+  SD_INLINE Odds(const Job& job, const Method& method, int64_t sample)
+      : rate(method.rate.value(job.padding ? sample : 0)),
         threshold(static_cast<float>(rate) * 4294967296.0f),
         everything(method.fraction && rate == 1 ? ~0u : 0u) {}
 };
@@ -27,6 +27,14 @@ template <class W> SD_INLINE W inverse_mean(W mean) {
 
 SD_INLINE bool is_counted(Rescale rescale) {
   return rescale == Rescale::kPlane || rescale == Rescale::kBatch;
+}
+
+// The real elements of all planes.
+SD_INLINE int64_t total_count(const Job& job) {
+  if (!job.counts) return job.samples * job.channels * job.size;
+  int64_t count = 0;
+  for (int64_t sample = 0; sample < job.samples; ++sample) count += job.counts[sample];
+  return count * job.channels;
 }
 
 template <class W, class Index>

@@ -2,17 +2,22 @@
 
 from . import functional
 from ._backends import backend_for, use_backend
-from ._modules import BatchDropBlock, DropBlock, Dropout, ProbDropBlock
+from ._layouts import AttentionMap, TokenGrid, Tokens
+from ._modules import AttentionDropout, BatchDropBlock, DropBlock, Dropout, ProbDropBlock
 from ._schedule import LinearSchedule
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AttentionDropout",
+    "AttentionMap",
     "BatchDropBlock",
     "DropBlock",
     "Dropout",
     "LinearSchedule",
     "ProbDropBlock",
+    "TokenGrid",
+    "Tokens",
     "backend_for",
     "functional",
     "use_backend",

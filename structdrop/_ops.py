@@ -1,63 +1,104 @@
-"""The registered operators, which make the engine visible to tracers and compilers.
+"""The registered operators, which make the engines visible to tracers and compilers.
 
-Both are pure: the key is an input. An operator that drew its own would be merged with its twin by
+All are pure: the key is an input. An operator that drew its own would be merged with its twin by
 `torch.compile`, and would draw again under checkpointing.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _engine
+from . import _engine, _token_engine
+from ._backends.interface import Kept
+from ._layouts import Layout
 from ._spec import Spec
 
 _library = torch.library.Library("structdrop", "DEF")
 
-# `live_p`, a 0-dim float64 tensor, stands in for `p` where a graph must follow a schedule.
-_DROP_ARGUMENTS = (
-    "Tensor key, float p, Tensor? live_p, str? backend, str layout, "
-    "bool salient, int[] block, str share, str rate, str rescale"
-)
-_library.define(f"drop(Tensor x, {_DROP_ARGUMENTS}) -> (Tensor y, Tensor mask, Tensor scale)")
-_library.define(f"drop_(Tensor(a!) x, {_DROP_ARGUMENTS}) -> (Tensor mask, Tensor scale)")
-_library.define("apply_mask(Tensor x, Tensor mask, Tensor scale, str? backend, str layout) -> Tensor")
 
-drop = torch.ops.structdrop.drop.default
-drop_ = torch.ops.structdrop.drop_.default
-apply_mask = torch.ops.structdrop.apply_mask.default
+def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = _library.define(schema)
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"structdrop::{name}", fake)
+    return getattr(torch.ops.structdrop, name).default
 
 
-def _spec(salient: bool, block: list[int], *options: str) -> Spec:
-    return Spec(salient, tuple(block), *options)
+def _method(
+    layout: str, numbers: list[int], salient: bool, block: list[int], *rest: Any
+) -> tuple[Layout, Spec]:
+    return Layout(layout, tuple(numbers)), Spec(salient, tuple(block), *rest)
+
+
+def _tensors(kept: Kept) -> tuple[Tensor, Tensor, Tensor]:
+    """An operator cannot return None, so no padding is an empty tensor."""
+    mask, scale, padding = kept
+    return mask, scale, mask.new_empty(0) if padding is None else padding
 
 
 def _drop_into(
-    x: Tensor, y: Tensor, key: Tensor, p: float, live_p: Tensor | None, backend: str, layout: str, *spec: Any
-) -> tuple[Tensor, Tensor]:
-    return _engine.drop(x, y, key, p if live_p is None else live_p, backend, layout, _spec(*spec))
+    y: Tensor, x: Tensor, attention_mask: Tensor | None, key: Tensor, p: float, live_p: Tensor | None,
+    backend: str | None, *method: Any,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    rate = p if live_p is None else live_p
+    return y, *_tensors(_engine.drop(x, y, attention_mask, key, rate, backend, *_method(*method)))
 
 
-def _drop(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    y = torch.empty_like(x)
-    return y, *_drop_into(x, y, *arguments)
+def _fake_drop_into(y: Tensor, x: Tensor, attention_mask: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
+    return y, *_tensors(_engine.allocate(y, *_method(*rest[4:]), attention_mask is not None))
 
 
-def _fake_drop_(
-    x: Tensor, key: Tensor, p: float, live_p: Tensor | None, backend: str, layout: str, *spec: Any
-) -> tuple[Tensor, Tensor]:
-    return _engine.allocate(x, layout, _spec(*spec))
+def _apply_mask(
+    x: Tensor,
+    mask: Tensor,
+    scale: Tensor,
+    padding: Tensor,
+    backend: str | None,
+    layout: str,
+    numbers: list[int],
+) -> Tensor:
+    bits = padding if padding.numel() else None
+    return _engine.apply_mask(x, mask, scale, bits, backend, Layout(layout, tuple(numbers)))
 
 
-def _fake_drop(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    y = torch.empty_like(x)
-    return y, *_fake_drop_(y, *arguments)
+def _drop_tokens(
+    x: Tensor, weight: Tensor, attention_mask: Tensor | None, key: Tensor, p: float, live_p: Tensor | None,
+    backend: str | None, prefix: int,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    return _token_engine.drop(
+        x, weight, attention_mask, key, p if live_p is None else live_p, backend, prefix
+    )
 
 
-_library.impl("drop", _drop, "CompositeExplicitAutograd")
-_library.impl("drop_", lambda x, *arguments: _drop_into(x, x, *arguments), "CompositeExplicitAutograd")
-_library.impl("apply_mask", _engine.apply_mask, "CompositeExplicitAutograd")
+# `live_p`, a 0-dim float64 tensor, stands in for `p` where a graph must follow a schedule.
+_DRAW = "Tensor? attention_mask, Tensor key, float p, Tensor? live_p, str? backend"
+_LAYOUT = "str layout, SymInt[] numbers"
+_DROP = f"{_DRAW}, {_LAYOUT}, bool salient, int[] block, str share, str rate, str rescale, float gain"
+_KEPT = "Tensor mask, Tensor scale, Tensor padding"
 
-torch.library.register_fake(drop, _fake_drop)
-torch.library.register_fake(drop_, _fake_drop_)
-torch.library.register_fake(apply_mask, lambda x, *_: torch.empty_like(x))
+drop = _define(
+    f"drop(Tensor x, {_DROP}) -> (Tensor y, {_KEPT})",
+    lambda x, *rest: _drop_into(torch.empty_like(x), x, *rest),
+    lambda x, *rest: _fake_drop_into(torch.empty_like(x), x, *rest),
+)
+drop_ = _define(
+    f"drop_(Tensor(a!) x, {_DROP}) -> ({_KEPT})",
+    lambda x, *rest: _drop_into(x, x, *rest)[1:],
+    lambda x, *rest: _fake_drop_into(x, x, *rest)[1:],
+)
+apply_mask = _define(
+    f"apply_mask(Tensor x, {_KEPT}, str? backend, {_LAYOUT}) -> Tensor",
+    _apply_mask,
+    lambda x, *_: torch.empty_like(x),
+)
+drop_tokens = _define(
+    f"drop_tokens(Tensor x, Tensor weight, {_DRAW}, int prefix) -> (Tensor y, Tensor dropped, Tensor logits)",
+    _drop_tokens,
+    lambda x, *_: _token_engine.allocate(x),
+)
+mask_tokens = _define(
+    "mask_tokens(Tensor x, Tensor dropped, Tensor? other, str? backend) -> (Tensor y, Tensor dots)",
+    _token_engine.apply_mask,
+    lambda x, *_: _token_engine.allocate(x)[::2],
+)

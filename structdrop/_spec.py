@@ -16,6 +16,9 @@ BlockSize = int | Sequence[int]
 # `p` as a float, or as a 0-dim float64 tensor, which a compiled or captured graph reads afresh on each run.
 Rate = float | torch.Tensor
 
+# 0.29 * 100 is 28.999999999999996. Times this, it rounds down to 29.
+ROUNDING_SLACK = 1 + 2.0**-40
+
 
 class Spec(NamedTuple):
     """One method of dropping. The fields are also the operators' trailing arguments."""
@@ -23,8 +26,9 @@ class Spec(NamedTuple):
     salient: bool  # whether |x| sets an element's chance of being a seed
     block: tuple[int, ...]  # one size for every axis, or one for each
     share: str  # "none", "channels" or "batch": what has one mask in common
-    rate: str  # "fraction" or "seed"
+    rate: str  # "fraction" or "seed"; or "torchvision", "timm" or "dropblock" for that peer's geometry
     rescale: str  # "plane", "batch", "none", or "expected" for 1 / (1 - p)
+    gain: float = 1.0  # multiplies the seed rate, unless p is a fraction
 
 
 DROPOUT = Spec(salient=False, block=(1,), share="none", rate="fraction", rescale="expected")
@@ -34,7 +38,7 @@ def block_spec(block_size: BlockSize, rate: str, rescale: str, salient: bool = F
     """The spec of a layer with one mask for each plane."""
     check_choice("rate", rate, ("fraction", "seed"))
     check_choice("rescale", rescale, ("plane", "batch", "none"))
-    return Spec(salient, _check_block(block_size), "none", rate, rescale)
+    return Spec(salient, check_sizes("block_size", block_size), "none", rate, rescale)
 
 
 def shared_spec(block_size: BlockSize, rate: str, rescale: str, share: str) -> Spec:
@@ -48,9 +52,9 @@ def wide_dtype(x: torch.Tensor) -> torch.dtype:
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
-def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+def check_choice(name: str, value: object, choices: tuple[str, ...], others: str = "") -> None:
     if value not in choices:
-        raise ValueError(f"{name}={value!r} is not known; use one of {', '.join(map(repr, choices))}")
+        raise ValueError(f"{name}={value!r} is not known; use one of {', '.join(map(repr, choices))}{others}")
 
 
 def check_flag(name: str, value: bool) -> bool:
@@ -78,15 +82,22 @@ def check_input(x: torch.Tensor) -> None:
         raise TypeError("x is a sparse or nested tensor; pass a dense one")
 
 
-def _check_block(block_size: BlockSize) -> tuple[int, ...]:
-    sizes = block_size if isinstance(block_size, (tuple, list)) else (block_size,)
-    block = []
-    for size in sizes:
+def check_count(name: str, value: int, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)):
+        raise TypeError(f"{name}={value!r} is not whole; pass an int")
+    if value < least:
+        raise ValueError(f"{name}={value!r} is too small; use {least} or more")
+    return int(value)
+
+
+def check_sizes(name: str, value: BlockSize) -> tuple[int, ...]:
+    sizes = []
+    for size in value if isinstance(value, (tuple, list)) else (value,):
         if isinstance(size, bool) or not isinstance(size, (int, Integral)):
-            raise TypeError(f"block_size={block_size!r} is not whole; pass an int, or one int an axis")
+            raise TypeError(f"{name}={value!r} is not whole; pass an int, or one int an axis")
         if size < 1:
-            raise ValueError(f"block_size={block_size!r} is too small; use 1 or more")
-        block.append(int(size))
-    if not 1 <= len(block) <= 3:
-        raise ValueError(f"block_size={block_size!r} has {len(block)} axes; give 1, 2 or 3")
-    return tuple(block)
+            raise ValueError(f"{name}={value!r} is too small; use 1 or more")
+        sizes.append(size if isinstance(size, int) else int(size))
+    if not 1 <= len(sizes) <= 3:
+        raise ValueError(f"{name}={value!r} has {len(sizes)} axes; give 1, 2 or 3")
+    return tuple(sizes)

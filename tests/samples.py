@@ -6,7 +6,10 @@ from functools import partial
 import torch
 from hypothesis import strategies as st
 
-from structdrop.functional import batch_drop_block, drop_block, dropout, prob_drop_block
+from structdrop import AttentionMap, TokenGrid, Tokens
+from structdrop._layer import run_layer
+from structdrop._spec import Spec
+from structdrop.functional import attention_dropout, batch_drop_block, drop_block, dropout, prob_drop_block
 
 from .targets import channels_last
 
@@ -16,6 +19,44 @@ f32, bf16, f16, f64 = DTYPES
 
 def _block(layer, block_size=4, **options):
     return partial(layer, p=0.3, block_size=block_size, **options)
+
+
+def padded(layer, axis=1):
+    """`layer` with an attention mask: samples take turns at padding right, left, nowhere, all over and wholly."""
+
+    def run(x, **options):
+        token = torch.arange(x.shape[axis], device=x.device)
+        kinds = [
+            token < 0.7 * len(token),
+            token >= 0.4 * len(token),
+            token >= 0,
+            token % 5 % 3 == 0,
+            token < 0,
+        ]
+        return layer(x, attention_mask=torch.stack([kinds[n % 5] for n in range(len(x))]), **options)
+
+    return run
+
+
+def _interior(block_size):
+    spec = Spec(False, (block_size,), "none", "torchvision", "batch")
+    return partial(run_layer, p=0.3, spec=spec, layout=None, training=True, inplace=False)
+
+
+def _whole_tokens(learn, **options):
+    def run(x, **mask):
+        weight = torch.linspace(-0.2, 0.2, x.shape[2], device=x.device, requires_grad=learn)
+        return attention_dropout(x, weight, 0.3, **options, **mask)
+
+    return run
+
+
+def _heads(layer, heads, block_size=4, **options):
+    return padded(_block(layer, block_size, layout=Tokens(heads), **options))
+
+
+def _attention(layer, block_size=4, **options):
+    return padded(_block(layer, block_size, layout=AttentionMap(), **options), axis=2)
 
 
 # name: layer, shape, dtype. Each runs in both memory formats.
@@ -44,6 +85,20 @@ PATHS = {
     "tiled uniform": (_block(drop_block, 7, rescale="none"), (1, 3, 67, 65), f32),
     "tiled, shared": (_block(batch_drop_block), (2, 2, 70, 66), f32),
     "long line": (_block(prob_drop_block, 200, layout="NCL"), (1, 2, 9001), f32),
+    "margins": (_interior(5), (2, 8, 9, 13), f32),
+    "tiled margins": (_interior(13), (1, 2, 70, 66), bf16),
+    "heads": (_block(prob_drop_block, layout=Tokens(3)), (2, 21, 192), bf16),
+    "padded heads": (_heads(prob_drop_block, 2), (5, 40, 128), f16),
+    "padded heads, ragged": (_heads(prob_drop_block, 3, (3, 12), rescale="batch"), (4, 17, 39), f32),
+    "padded heads, uniform": (_heads(drop_block, 2, 1, rescale="none"), (2, 9, 48), f64),
+    "padded heads, mask for the batch": (_heads(batch_drop_block, 2, share="batch"), (5, 12, 32), f32),
+    "padded heads, tiled": (_heads(prob_drop_block, 2), (2, 130, 528), bf16),
+    "attention": (_block(prob_drop_block, layout=AttentionMap()), (1, 4, 24, 24), bf16),
+    "padded attention": (_attention(prob_drop_block), (5, 2, 37, 37), f32),
+    "padded attention, shared": (_attention(batch_drop_block, rescale="plane"), (2, 3, 20, 20), f16),
+    "grid": (_block(prob_drop_block, layout=TokenGrid((5, 7), 2)), (2, 37, 24), f32),
+    "attention dropout": (padded(_whole_tokens(True, prefix=2)), (5, 45, 40), bf16),
+    "attention dropout, long and ragged": (_whole_tokens(False), (1, 300, 7), f64),
 }
 
 

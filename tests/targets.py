@@ -98,12 +98,13 @@ def parameter(name):
 
 
 def outcome(layer, x, dy, seed=1):
-    """The output, the gradient, and the mask and scale that backward was left."""
+    """The output, the gradient, and the mask that backward was left, with its scale if it has one."""
     torch.manual_seed(seed)
     x = x.detach().requires_grad_()
     y = layer(x)
-    mask, scale = y.grad_fn.saved_tensors
-    return {"y": y.detach(), "mask": mask, "scale": scale, "dx": torch.autograd.grad(y, x, dy)[0]}
+    mask, scale, _ = y.grad_fn.saved_tensors
+    kept = {"mask": mask} if mask.dtype == torch.bool else {"mask": mask, "scale": scale}
+    return {"y": y.detach(), "dx": torch.autograd.grad(y, x, dy)[0], **kept}
 
 
 def assert_agrees(layer, x, dy=None):

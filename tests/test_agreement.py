@@ -36,7 +36,9 @@ def test_each_path(on_kernels, path, interleaved):
     x = path_input(shape, dtype, on_kernels.device, interleaved)
     result = assert_agrees(layer, x)
     assert result["mask"].any()
-    assert result["y"].stride() == result["dx"].stride() == x.stride()
+    # Attention Dropout always gives a token's channels side by side.
+    like = x.contiguous() if path.startswith("attention dropout") else x
+    assert result["y"].stride() == result["dx"].stride() == like.stride()
 
 
 @pytest.mark.parametrize("part", range(3))

@@ -69,29 +69,37 @@ def test_backward_keeps_two_bits_an_element_at_most(layer, shape):
 @pytest.mark.parametrize(
     ("spec", "layout", "arrange"),
     [
-        (block_spec(3, "fraction", "plane", salient=True), "NCHW", torch.clone),
-        (block_spec((2, 3), "seed", "batch"), "NCHW", channels_last),
-        (shared_spec(3, "fraction", "plane", "channels"), "NHWC", torch.clone),
-        (DROPOUT, "elements", channels_last),
+        (block_spec(3, "fraction", "plane", salient=True), ("NCHW", ()), torch.clone),
+        (block_spec((2, 3), "seed", "batch"), ("NCHW", ()), channels_last),
+        (shared_spec(3, "fraction", "plane", "channels"), ("NHWC", ()), torch.clone),
+        (DROPOUT, ("elements", ()), channels_last),
+        (block_spec(3, "fraction", "plane", salient=True), ("tokens", (2,)), lambda x: x[0].clone()),
+        (block_spec(3, "fraction", "batch"), ("grid", (2, 2, 3)), lambda x: x[0].clone()),
     ],
 )
 def test_opcheck(on_hardware, spec, layout, arrange):
     x = arrange(on_hardware.randn(2, 8, 8, 8)).requires_grad_()
     key, live_p = torch.tensor(7, device=x.device), torch.tensor(0.3, dtype=torch.float64, device=x.device)
-    torch.library.opcheck(_ops.drop, (x, key, 0.0, live_p, None, layout, *spec))
-    torch.library.opcheck(_ops.drop_, (x.detach().clone(), key, 0.3, None, None, layout, *spec))
-    _, mask, scale = _ops.drop(x, key, 0.3, None, None, layout, *spec)
-    torch.library.opcheck(_ops.apply_mask, (x, mask, scale, None, layout))
+    real = x.detach()[..., 0] > 0 if layout[0] == "tokens" else None
+    torch.library.opcheck(_ops.drop, (x, real, key, 0.0, live_p, None, *layout, *spec))
+    torch.library.opcheck(_ops.drop_, (x.detach().clone(), real, key, 0.3, None, None, *layout, *spec))
+    _, *kept = _ops.drop(x, real, key, 0.3, None, None, *layout, *spec)
+    torch.library.opcheck(_ops.apply_mask, (x, *kept, None, *layout))
 
 
 def test_p_in_memory_drops_as_p_by_value_does(on):
     x, key = on.randn(2, 8, 8, 8), torch.tensor(7, device=on.device)
-    for spec, layout in [(block_spec(4, "fraction", "plane", salient=True), "NCHW"), (DROPOUT, "elements")]:
+    salient, real = block_spec(4, "fraction", "plane", salient=True), x[:, 0, 0] > -1
+    for spec, layout, mask in [
+        (salient, "NCHW", None),
+        (DROPOUT, "elements", None),
+        (salient, "attention", real),
+    ]:
         for p in (0.0, 0.3, 1.0):
             live_p = torch.tensor(p, dtype=torch.float64, device=on.device)
-            by_value = _ops.drop(x, key, p, None, None, layout, *spec)
+            by_value = _ops.drop(x, mask, key, p, None, None, layout, (), *spec)
             torch.testing.assert_close(
-                _ops.drop(x, key, 0.5, live_p, None, layout, *spec), by_value, rtol=0, atol=0
+                _ops.drop(x, mask, key, 0.5, live_p, None, layout, (), *spec), by_value, rtol=0, atol=0
             )
             assert torch.equal(by_value[0], x) == (p == 0)
 

@@ -91,7 +91,9 @@ def test_check_reports_versions_states_and_times():
 
 
 def test_check_fails_on_a_mismatch(capsys):
-    wrong_backward = mock.Mock(drop=_backends.reference.drop, apply_mask=lambda x, y, mask, scale: y.copy_(x))
+    wrong_backward = mock.Mock(
+        drop=_backends.reference.drop, apply_mask=lambda frame, x, y, *kept: y.copy_(x)
+    )
     with standing_in("cpu", wrong_backward):
         assert check.run() == 1
     assert "cpu        MISMATCH" in capsys.readouterr().out

@@ -7,7 +7,7 @@ from torch.profiler import ProfilerActivity, profile
 import structdrop as sd
 from structdrop.functional import prob_drop_block
 
-from .samples import path_input
+from .samples import PATHS, path_input
 from .targets import assert_agrees, channels_last, outcome
 
 
@@ -30,10 +30,12 @@ def test_one_launch_after_the_key_and_no_temporary(on_gpu, side, interleaved):
     assert torch.cuda.max_memory_allocated() - before < 1.15 * x.nbytes
 
 
-@pytest.mark.parametrize("layer", [sd.ProbDropBlock(), sd.DropBlock()])
-@pytest.mark.parametrize("side", [8, 300])
-def test_nothing_waits_for_the_gpu(on_gpu, layer, side):
-    x = on_gpu.randn(2, 8, side, side)
+@pytest.mark.parametrize(
+    "path", ["14x14", "uniform", "tiled", "padded heads", "padded attention", "grid", "attention dropout"]
+)
+def test_nothing_waits_for_the_gpu(on_gpu, path):
+    layer, shape, dtype = PATHS[path]
+    x = on_gpu.randn(*shape, dtype=dtype)
     outcome(layer, x, x)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -59,28 +61,6 @@ def test_a_side_stream(on_gpu):
 def test_a_gpu_that_is_not_the_current_one(on_gpu):
     result = assert_agrees(prob_drop_block, torch.randn(2, 8, 8, 8, device="cuda:1"))
     assert (result["y"].device.index, torch.cuda.current_device()) == (1, 0)
-
-
-@pytest.mark.parametrize(("module", "side"), [(sd.ProbDropBlock, 16), (sd.DropBlock, 300), (sd.Dropout, 16)])
-def test_a_cuda_graph_draws_a_new_mask_at_the_schedules_rate(on_gpu, module, side):
-    layer, x = module(0.4), on_gpu.ones(1, 2**21 // side**2, side, side).requires_grad_()
-    warm_up = torch.cuda.Stream()
-    warm_up.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(warm_up):
-        torch.autograd.grad(layer(x), x, x)
-    torch.cuda.synchronize()
-    schedule, graph = sd.LinearSchedule(layer, 2), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        y = layer(x)
-        (dx,) = torch.autograd.grad(y, x, x)
-    outputs = []
-    for p in (0, 0.2, 0.4, 0.4):
-        graph.replay()
-        assert (y == 0).double().mean().item() == pytest.approx(p, abs=0.015)
-        assert torch.equal(dx, y)
-        outputs.append(y.clone())
-        schedule.step()
-    assert not torch.equal(*outputs[2:])
 
 
 @pytest.mark.parametrize("interleaved", [False, True])

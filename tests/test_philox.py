@@ -5,7 +5,8 @@ import subprocess
 import pytest
 import torch
 
-from structdrop._backends import reference, toolchain
+from structdrop._backends import toolchain
+from structdrop._backends.reference import draws
 
 from . import targets
 
@@ -27,7 +28,7 @@ def as_int64(words):
 
 @pytest.mark.parametrize(("counter", "key", "answer"), KNOWN)
 def test_reference(counter, key, answer):
-    assert [int(word) for word in reference.philox(as_int64(key), list(torch.tensor(counter)))] == answer
+    assert [int(word) for word in draws.philox(as_int64(key), list(torch.tensor(counter)))] == answer
 
 
 @pytest.mark.parametrize("name", [targets.parameter("triton-interpreted"), targets.parameter("triton-gpu")])

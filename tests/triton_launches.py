@@ -16,9 +16,9 @@ from .samples import PATHS, path_input
 
 def live_p(x):
     p = torch.tensor(0.1, dtype=torch.float64)
-    return _ops.drop(x, torch.tensor(1), 0.0, p, None, "NCHW", *block_spec(3, "seed", "plane", salient=True))[
-        0
-    ]
+    return _ops.drop(
+        x, None, torch.tensor(1), 0.0, p, None, "NCHW", (), *block_spec(3, "seed", "plane", salient=True)
+    )[0]
 
 
 def cases(capability):

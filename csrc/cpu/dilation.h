@@ -15,11 +15,13 @@ class Dilation {
         width_(job.interleaved ? tiling.channels : 1) {
     for (const Pass& pass : passes) {
       const size_t start = reached_.size();
-      reached_.resize(start + pass.count * rows_);
+      // A margin must trim the bits that do not move too, which makes them a last shift, of 0.
+      const int count = pass.count + (pass.margin > 0);
+      reached_.resize(start + count * rows_);
       for (int64_t word = 0; word < tiling.words; ++word) {
         const Lines<int64_t> lines(word, pass.period);
-        for (int i = 0; i < pass.count; ++i) {
-          const uint32_t reached = lines.reached(pass.shifts[i]) & within_plane(word, job.size);
+        for (int i = 0; i < count; ++i) {
+          const uint32_t reached = lines.reached(shift(pass, i), pass.margin) & within_plane(word, job.size);
           for (int64_t row = word; row < rows_; row += tiling.words)
             reached_[start + i * rows_ + row] = reached;
         }
@@ -35,11 +37,11 @@ class Dilation {
   uint32_t* grow(uint32_t* bits, uint32_t* spare) const {
     const uint32_t* reached = reached_.data();
     for (const Pass& pass : passes_) {
-      std::copy_n(bits, rows_ * width_, spare);
-      for (int i = 0; i < pass.count; ++i, reached += rows_) {
+      pass.margin ? std::fill_n(spare, rows_ * width_, 0) : std::copy_n(bits, rows_ * width_, spare);
+      for (int i = 0; i < pass.count + (pass.margin > 0); ++i, reached += rows_) {
         // With a constant width of 1, the compiler vectorises across rows instead.
-        width_ == 1 ? add_moved(bits, spare, pass.shifts[i], reached, 1)
-                    : add_moved(bits, spare, pass.shifts[i], reached, width_);
+        width_ == 1 ? add_moved(bits, spare, shift(pass, i), reached, 1)
+                    : add_moved(bits, spare, shift(pass, i), reached, width_);
       }
       std::swap(bits, spare);
     }
@@ -47,6 +49,8 @@ class Dilation {
   }
 
  private:
+  static int64_t shift(const Pass& pass, int i) { return i < pass.count ? pass.shifts[i] : 0; }
+
   SD_INLINE void add_moved(const uint32_t* __restrict from, uint32_t* __restrict to, int64_t shift,
                            const uint32_t* __restrict reached, int64_t width) const {
     const Move<int64_t> move(shift);

@@ -31,8 +31,9 @@ template <class T> class Interleaved {
     for (int64_t c = 0; c < width_; ++c) inverses[c] = inverse_mean(inverses[c]);
   }
 
-  // With no `inverses`, all elements are alike.
-  void seeds(const Tile& tile, uint64_t key, float threshold, const W* inverses, uint32_t* bits) const {
+  // `plane` is the first one's number among the draws. With no `inverses`, all elements are alike.
+  void seeds(const Tile& tile, uint64_t key, int64_t plane, float threshold, const W* inverses,
+             uint32_t* bits) const {
     std::fill_n(bits, tile.words * width_, 0);
     for (int64_t first = 0; first < tile.size; first += kGroup) {
       if (inverses) {
@@ -40,11 +41,12 @@ template <class T> class Interleaved {
         const T* rows[kGroup];
         for (int k = 0; k < kGroup; ++k)
           rows[k] = job_.x.at<T>(tile.sample, tile.channel, std::min(first + k, tile.size - 1));
-        seed_group(tile, key, first, bits, [&](int k, int64_t c, int count) SD_LAMBDA {
+        seed_group(tile, key, plane, first, bits, [&](int k, int64_t c, int count) SD_LAMBDA {
           return convert<float>(magnitude(load(rows[k] + c, count)) * load(inverses + c)) * threshold;
         });
       } else {
-        seed_group(tile, key, first, bits, [=](int, int64_t, int) SD_LAMBDA { return Floats{} + threshold; });
+        seed_group(tile, key, plane, first, bits,
+                   [=](int, int64_t, int) SD_LAMBDA { return Floats{} + threshold; });
       }
     }
   }
@@ -82,10 +84,10 @@ template <class T> class Interleaved {
   }
 
  private:
-  template <class Chance> SD_INLINE void seed_group(const Tile& tile, uint64_t key, int64_t first,
-                                                    uint32_t* bits, Chance chance) const {
+  template <class Chance> SD_INLINE void seed_group(const Tile& tile, uint64_t key, int64_t plane,
+                                                    int64_t first, uint32_t* bits, Chance chance) const {
     uint32_t* seeds = bits + first / kWord * width_;
-    const int64_t group = (tile.first + first) / kGroup, plane = tile.plane(job_);
+    const int64_t group = (tile.first + first) / kGroup;
     for_vectors(tile.channels, [&](int64_t c, int count) SD_LAMBDA {
       Words words[4], byte{};
       draw_words(key, group, Words{}, plane + c, lane_numbers(), words);

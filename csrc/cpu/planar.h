@@ -1,19 +1,21 @@
-// The steps on planar tiles, with a vector's lanes along a plane.
+// The steps on tiles that are planar or by rows, with a vector's lanes along a plane.
+//
+// Each step takes a span of every plane before the next span, which for rows is the order of memory.
 #pragma once
 
 #include "../rates.h"
+#include "plane.h"
 #include "tiles.h"
 
 namespace structdrop {
 
-template <class T> class Planar {
+template <class Plane> class Planar {
  public:
+  using T = typename Plane::T;
   using W = Wide<T>;
 
   Planar(const Job& job, const Tiling& tiling)
-      : job_(job),
-        span_(std::min(job.size, Tiling::kPlanarElements)),
-        groups_(divide_up<int64_t>(span_, kGroup)) {
+      : job_(job), span_(span_for(job, tiling.channels)), groups_(divide_up<int64_t>(span_, kGroup)) {
     // Philox runs across a tile's planes too, so that small ones fill its lanes.
     for (int64_t first = 0; first < tiling.channels * groups_; first += kLanes) {
       for (int lane = 0; lane < kLanes; ++lane) {
@@ -25,35 +27,37 @@ template <class T> class Planar {
   }
 
   void inverse_means(const Tile& tile, W* inverses) const {
-    const W weight = W{1} / job_.size;
-    for (int64_t c = 0; c < tile.channels; ++c) {
-      const T* x = job_.x.at<T>(tile.sample, tile.channel + c);
-      double mean = 0;
-      for (int64_t first = 0; first < job_.size; first += span_)
-        mean += share_of_mean(x + first, std::min(span_, job_.size - first), weight);
-      inverses[c] = inverse_mean(static_cast<W>(mean));
-    }
+    const W weight = W{1} / job_.count(tile.sample);
+    double means[Tiling::kMostPlanes];
+    std::fill_n(means, tile.channels, 0);
+    for (int64_t first = 0; first < job_.size; first += span_)
+      for (int64_t c = 0; c < tile.channels; ++c)
+        means[c] += share_of_mean(input(tile, c), first, std::min(span_, job_.size - first), weight);
+    for (int64_t c = 0; c < tile.channels; ++c) inverses[c] = inverse_mean(static_cast<W>(means[c]));
   }
 
-  // With no `inverses`, all elements are alike.
-  void seeds(const Tile& tile, uint64_t key, float threshold, const W* inverses, uint32_t* bits) const {
+  // `plane` is the first one's number among the draws. With no `inverses`, all elements are alike.
+  void seeds(const Tile& tile, uint64_t key, int64_t plane, float threshold, const W* inverses,
+             uint32_t* bits) const {
     alignas(64) uint32_t words[4 * (kMostGroups + 2 * kLanes)];
-    for (int64_t first = 0; first < tile.size; first += span_) {
-      const int64_t size = std::min(span_, tile.size - first);
-      draw(tile, key, (tile.first + first) / kGroup,
-           (tile.channels - 1) * groups_ + divide_up<int64_t>(size, kGroup), words);
+    for (int64_t done = 0; done < tile.size; done += span_) {
+      const int64_t first = tile.first + done, size = std::min(span_, tile.size - done);
+      draw(tile, key, plane, first / kGroup, (tile.channels - 1) * groups_ + divide_up<int64_t>(size, kGroup),
+           words);
       for (int64_t c = 0; c < tile.channels; ++c) {
-        uint32_t* seeds = bits + c * tile.words + first / kWord;
+        const Plane x = input(tile, c);
+        uint32_t* seeds = bits + c * tile.words + done / kWord;
         if (inverses) {
-          const T* x = job_.x.at<T>(tile.sample, tile.channel + c, first);
           const W inverse = inverses[c];
           compare(words + 4 * c * groups_, size, seeds, [=](int64_t i, int count) SD_LAMBDA {
-            return convert<float>(magnitude(load(x + i, count)) * inverse) * threshold;
+            return convert<float>(magnitude(x.read(first + i, count)) * inverse) * threshold;
           });
         } else {
           compare(words + 4 * c * groups_, size, seeds,
                   [=](int64_t, int) SD_LAMBDA { return Floats{} + threshold; });
         }
+        if (Plane::kPadded)
+          for (int64_t i = 0; i < size; i += kWord) seeds[i / kWord] &= ~x.padding(first + i);
       }
     }
   }
@@ -61,11 +65,13 @@ template <class T> class Planar {
   // Stores the mask, and counts what it drops from each plane.
   void keep_mask(const Tile& tile, const uint32_t* bits, uint32_t everything, int64_t* dropped) const {
     const uint32_t last = within_plane(tile.word + tile.words - 1, job_.size);
+    const Plane x = input(tile, 0);
     for (int64_t c = 0; c < tile.channels; ++c, bits += tile.words) {
       uint32_t* mask = job_.mask.at<uint32_t>(tile.sample, tile.channel + c, tile.word);
       int64_t count = 0;
       for (int64_t w = 0; w < tile.words; ++w) {
-        mask[w] = (bits[w] | everything) & (w + 1 < tile.words ? ~0u : last);
+        mask[w] =
+            (bits[w] | everything) & (w + 1 < tile.words ? ~0u : last) & ~x.padding(tile.first + w * kWord);
         count += __builtin_popcount(mask[w]);
       }
       dropped[c] = count;
@@ -73,28 +79,46 @@ template <class T> class Planar {
   }
 
   static void apply_mask(const Job& job, const Tile& tile) {
-    const int64_t size = tile.size;
-    for (int64_t c = tile.channel; c < tile.channel + tile.channels; ++c) {
-      const T* x = job.x.at<T>(tile.sample, c, tile.first);
-      T* y = job.y.at<T>(tile.sample, c, tile.first);
-      const uint32_t* mask = job.mask.at<uint32_t>(tile.sample, c, tile.word);
-      const W scale = *job.scale.at<W>(tile.sample, c);
-      for_vectors(size, [=](uint64_t i, int count) SD_LAMBDA {
-        store(y + i, zero_bits(mask[i / kWord] >> i % kWord, load(x + i, count) * scale), count);
-      });
+    const int64_t span = span_for(job, tile.channels), end = tile.first + tile.size;
+    for (int64_t first = tile.first; first < end; first += span) {
+      for (int64_t c = tile.channel; c < tile.channel + tile.channels; ++c) {
+        const Plane x(job, job.x, tile.sample, c), y(job, job.y, tile.sample, c);
+        const uint32_t* mask = job.mask.at<uint32_t>(tile.sample, c, first / kWord);
+        const W scale = *job.scale.at<W>(tile.sample, c);
+        for_vectors(std::min(span, end - first), [=](uint64_t i, int count) SD_LAMBDA {
+          Vector<W> factor = Vector<W>{} + scale;
+          if (Plane::kPadded) {
+            const uint32_t padding = x.padding(first + i);
+            factor = zero_bits(padding, factor) + zero_bits(~padding, Vector<W>{} + 1);
+          }
+          y.write(first + i, zero_bits(mask[i / kWord] >> i % kWord, x.read(first + i, count) * factor),
+                  count);
+        });
+      }
     }
   }
 
  private:
   static constexpr int64_t kMostGroups = Tiling::kPlanarElements / kGroup;
 
-  static SD_INLINE W share_of_mean(const T* x, int64_t size, W weight) {
+  static int64_t span_for(const Job& job, int64_t planes) {
+    return std::min(job.size, Tiling::kMostPlanes / planes * kWord);
+  }
+
+  SD_INLINE Plane input(const Tile& tile, int64_t c) const {
+    return {job_, job_.x, tile.sample, tile.channel + c};
+  }
+
+  static SD_INLINE W share_of_mean(const Plane& x, int64_t first, int64_t size, W weight) {
+    const auto share = [=](int64_t i, int count) SD_LAMBDA {
+      const Vector<W> all = magnitude(x.read(first + i, count));
+      return (Plane::kPadded ? zero_bits(x.padding(first + i), all) : all) * weight;
+    };
     Vector<W> sums[4] = {};
     int64_t i = 0;
     for (; i + 4 * kLanes <= size; i += 4 * kLanes)
-      for (int k = 0; k < 4; ++k) sums[k] += magnitude(load(x + i + k * kLanes)) * weight;
-    for_vectors(size - i, [&](int64_t j, int count)
-                              SD_LAMBDA { sums[0] += magnitude(load(x + i + j, count)) * weight; });
+      for (int k = 0; k < 4; ++k) sums[k] += share(i + k * kLanes, kLanes);
+    for_vectors(size - i, [&](int64_t j, int count) SD_LAMBDA { sums[0] += share(i + j, count); });
     return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
   }
 
@@ -102,14 +126,14 @@ template <class T> class Planar {
     for (size_t i = 0; i < kLanes * kGroup; i += 64 / sizeof(T)) __builtin_prefetch(first + i, 0, 2);
   }
 
-  void draw(const Tile& tile, uint64_t key, int64_t group, int64_t groups, uint32_t* to) const {
-    const int64_t plane = tile.plane(job_);
+  void draw(const Tile& tile, uint64_t key, int64_t plane, int64_t group, int64_t groups,
+            uint32_t* to) const {
     for (int64_t i = 0; i < groups; i += kLanes) {
       Words words[4];
       draw_words(key, group, load(lane_groups_ + i), plane, load(lane_planes_ + i), words);
       store_groups(to + 4 * i, words);
       // Philox leaves memory idle, so fetch meanwhile what comes next: this tile of y, and the next of x.
-      if (job_.y.data) {
+      if (job_.y.data && !job_.row) {
         const int64_t element = (group + i) * kGroup;
         prefetch(job_.y.at<T>(tile.sample, tile.channel, element));
         prefetch(job_.x.at<T>(tile.sample, tile.channel, element + tile.channels * tile.size));

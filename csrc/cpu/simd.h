@@ -3,7 +3,9 @@
 // The templates here are the portable code. avx2.h and avx512.h overload them where intrinsics do better.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
+#include <type_traits>
 
 #include "../philox.h"
 
@@ -120,17 +122,23 @@ template <class V> SD_INLINE Vector<uint16_t> to_float16(V v) {
 
 namespace structdrop {
 
-template <class T> SD_INLINE Vector<T> load(const T* from, int count = kLanes) {
-  return count == kLanes ? load_raw<T>(from, kLanes) : load_raw(from, count);
+// Elements as they are stored, and a vector of those as numbers.
+template <class T> SD_INLINE auto* bits_of(T* elements) {
+  if constexpr (std::is_class_v<T>)
+    return &elements->bits;
+  else
+    return elements;
 }
-SD_INLINE Floats load(const Float16* from, int count = kLanes) {
-  return from_float16(load(&from->bits, count));
-}
-SD_INLINE Floats load(const BFloat16* from, int count = kLanes) {
-  return Floats(widen_halves(load(&from->bits, count)) << 16);
+template <class V, class T> SD_INLINE V widen(V raw, T) { return raw; }
+SD_INLINE Floats widen(Vector<uint16_t> raw, Float16) { return from_float16(raw); }
+SD_INLINE Floats widen(Vector<uint16_t> raw, BFloat16) { return Floats(widen_halves(raw) << 16); }
+
+template <class T> SD_INLINE auto load(const T* from, int count = kLanes) {
+  using Bits = std::decay_t<decltype(*bits_of(from))>;
+  return widen(count == kLanes ? load_raw<Bits>(bits_of(from), kLanes) : load_raw(bits_of(from), count), T{});
 }
 
-template <class T> SD_INLINE void store(T* to, Vector<T> v, int count = kLanes) {
+template <class T, class V, class = std::enable_if_t<std::is_arithmetic_v<T>>> SD_INLINE void store(T* to, V v, int count = kLanes) {
   count == kLanes ? store_raw<T>(to, v, kLanes) : store_raw(to, v, count);
 }
 SD_INLINE void store(Float16* to, Floats v, int count = kLanes) { store(&to->bits, to_float16(v), count); }

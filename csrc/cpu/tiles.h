@@ -1,12 +1,9 @@
 // How a job is cut into tiles, and shared among threads.
 #pragma once
 
-#include <omp.h>
-
-#include <algorithm>
-
 #include "../geometry.h"
 #include "simd.h"
+#include "threads.h"
 
 namespace structdrop {
 
@@ -23,14 +20,17 @@ class Tiling {
   // A planar tile of this many elements stays in the first-level cache from one step to the next.
   static constexpr int64_t kPlanarElements = 4096;
 
+  static constexpr int64_t kMostPlanes = kPlanarElements / kWord;
+
   Tiling(const Job& job, bool whole_planes) : job_(job) {
     const int64_t plane_words = words_in(job.size);
-    // Waking a thread costs as much as this many elements do.
-    threads =
-        static_cast<int>(std::clamp<int64_t>(job.samples * job.channels * job.size / 16384, 1, job.threads));
-    if (job.interleaved) {
-      // Whole rows of channels are what memory streams best, so cut them only to give each thread work.
-      const int64_t strips = whole_planes && threads > 1 ? divide_up<int64_t>(threads, job.samples) : 1;
+    threads = threads_for(job.samples * job.channels * job.size, job.threads);
+    // Where channels alternate, memory streams best through all of them. Cut them only to give threads work.
+    const int64_t strips = whole_planes ? divide_up<int64_t>(threads, job.samples) : 1;
+    if (job.row) {
+      channels = std::min(divide_up(job.channels, strips), kMostPlanes);
+      words = whole_planes ? plane_words : std::min(kMostPlanes / channels, plane_words);
+    } else if (job.interleaved) {
       channels = divide_up<int64_t>(job.channels, strips * kLanes) * kLanes;
       words = whole_planes ? plane_words : std::clamp<int64_t>(1024 / channels, 1, plane_words);
     } else {
@@ -43,14 +43,13 @@ class Tiling {
   template <class Body> void for_each(Body body) const {
     const int64_t plane_words = words_in(job_.size);
     const int64_t strips = divide_up(job_.channels, channels), spans = divide_up(plane_words, words);
-#pragma omp parallel for schedule(static) num_threads(threads) if (threads > 1)
-    for (int64_t index = 0; index < job_.samples * strips * spans; ++index) {
+    in_parallel(threads, job_.samples * strips * spans, [&](int64_t index, int thread) {
       const int64_t channel = index / spans % strips * channels, word = index % spans * words;
       const int64_t first = word * kWord;
       body(Tile{index / spans / strips, channel, std::min(channels, job_.channels - channel), word,
                 std::min(words, plane_words - word), first, std::min(words * kWord, job_.size - first)},
-           omp_get_thread_num());
-    }
+           thread);
+    });
   }
 
   int threads;

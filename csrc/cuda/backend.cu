@@ -6,7 +6,6 @@
 #include <string>
 
 #include "intrinsics.cuh"
-#include "launches.h"
 
 namespace structdrop {
 namespace {
@@ -19,10 +18,10 @@ void check(cudaError_t error) {
 
 class Gpu {
  public:
-  explicit Gpu(const Job& job) : stream_(static_cast<cudaStream_t>(job.stream)) {
+  explicit Gpu(const Call& call) : stream_(static_cast<cudaStream_t>(call.stream)) {
     // torch has made this device current already, but a new thread may have no context yet.
-    check(cudaSetDevice(job.device));
-    check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, job.device));
+    check(cudaSetDevice(call.device));
+    check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, call.device));
   }
 
   template <class Kernel, class... Arguments>
@@ -45,11 +44,6 @@ class Gpu {
 };
 
 }  // namespace
-
-int64_t drop(const Job& job, const Method& method, const std::vector<Pass>& passes, void* workspace) {
-  return drop_on<Gpu>(job, method, passes, workspace);
-}
-
-void apply_mask(const Job& job) { apply_mask_on<Gpu>(job); }
-
 }  // namespace structdrop
+
+#include "entries.h"

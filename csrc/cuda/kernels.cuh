@@ -18,11 +18,6 @@ template <class Tile> SD_DEVICE Bits<int64_t> mask_of(const View& mask, const Ti
   return {mask.at<uint32_t>(tile.sample, tile.channel, tile.first >> 5), mask.step, tile.size};
 }
 
-template <class V> SD_DEVICE V sum_over_warp(V value) {
-  for (int distance = 1; distance < kWarp; distance *= 2) value += __shfl_xor_sync(~0u, value, distance);
-  return value;
-}
-
 SD_DEVICE void add_to_total(Count* total, int dropped) {
   dropped = sum_over_warp(dropped);
   if (threadIdx.x % kWarp == 0 && dropped) atomicAdd(total, static_cast<Count>(dropped));
@@ -34,10 +29,10 @@ template <class T, bool kWholeGroups> SD_KERNEL fused_kernel(const Job job, cons
                                                              Count* total) {
   using W = Wide<T>;
   const Tile<T, kWholeGroups> tile(job, tiling);
-  const Odds odds(method);
+  const Odds odds(job, method, tile.sample);
   const uint64_t key = *method.key;
   if (job.x.data) tile.load();
-  const W inverse = method.salient ? inverse_mean(share_of_mean(tile, job.size)) : 0;
+  const W inverse = method.salient ? inverse_mean(share_of_mean(tile, job.count(tile.sample))) : 0;
 
   // Words lie as the threads that work on them do, so that a warp meets each bank once.
   const int words = words_in(tile.size);
@@ -45,7 +40,7 @@ template <class T, bool kWholeGroups> SD_KERNEL fused_kernel(const Job job, cons
   Bits<int> bits{buffer + tile.lane * (kWholeGroups ? words : 1), kWholeGroups ? 1 : tiling.planes(),
                  tile.size};
   uint32_t* spare = bits.first + (words << tiling.planes_log2);
-  store_seeds(tile, bits, [&](int group) { return seeds(tile, group, key, odds, method.salient, inverse); });
+  store_seeds(tile, bits, [&](int group) { return seeds(tile, group, method, key, odds, inverse); });
   __syncthreads();
 
   for (int i = 0; i < passes.count; ++i) {
@@ -58,12 +53,12 @@ template <class T, bool kWholeGroups> SD_KERNEL fused_kernel(const Job job, cons
 
   const Bits<int64_t> mask = mask_of(job.mask, tile);
   int dropped = 0;
-  tile.share(words, [&](int word) { dropped += __popc(mask[word] = bits[word]); });
+  tile.share(words, [&](int word) { dropped += __popc(mask[word] = bits[word] & ~tile.padding(word)); });
   dropped = tile.sum(dropped);
 
   const bool speaks_for_plane = tile.live && tile.member == 0;
   if (method.rescale == Rescale::kBatch) return add_to_total(total, speaks_for_plane ? dropped : 0);
-  const W scale = scale_of<W>(method.rescale, tile.size, dropped, odds.rate);
+  const W scale = scale_of<W>(method.rescale, static_cast<int>(job.count(tile.sample)), dropped, odds.rate);
   if (speaks_for_plane && (method.rescale == Rescale::kPlane || tile.plane() == 0))
     *job.scale.at<W>(tile.sample, tile.channel) = scale;
 
@@ -77,11 +72,9 @@ template <class T, bool kWholeGroups>
 SD_KERNEL share_kernel(const Job job, const Tiling tiling, Wide<T>* shares) {
   const Tile<T, kWholeGroups> tile(job, tiling);
   tile.load();
-  const Wide<T> share = share_of_mean(tile, job.size);
+  const Wide<T> share = share_of_mean(tile, job.count(tile.sample));
   if (tile.live && tile.member == 0) shares[tile.span * job.samples * job.channels + tile.plane()] = share;
 }
-
-SD_DEVICE int64_t thread_in_grid() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 
 // A warp sums each plane's shares, and leaves the inverse of their sum in place of the first.
 template <class W> SD_KERNEL mean_kernel(W* shares, int64_t planes, int64_t spans) {
@@ -99,13 +92,13 @@ template <class T, bool kWholeGroups>
 SD_KERNEL seed_kernel(const Job job, const Method method, const Tiling tiling, const Wide<T>* inverses) {
   using W = Wide<T>;
   const Tile<T, kWholeGroups> tile(job, tiling);
-  const Odds odds(method);
+  const Odds odds(job, method, tile.sample);
   const uint64_t key = *method.key;
   const W inverse = method.salient && tile.live ? inverses[tile.plane()] : 0;
   const W scale = scale_of<W>(method.rescale, 1, 0, odds.rate);
   if (job.x.data) tile.load();
   store_seeds(tile, mask_of(job.mask, tile), [&](int group) {
-    const uint32_t byte = seeds(tile, group, key, odds, method.salient, inverse);
+    const uint32_t byte = seeds(tile, group, method, key, odds, inverse);
     if (job.y.data) mask_group(tile, group, byte, scale);
     return byte;
   });
@@ -123,17 +116,20 @@ template <class Index, bool kAlongPlanes> SD_KERNEL dilate_kernel(const Job job,
   const Bits<int64_t> grown = mask_of(job.mask, tile);
   const Index first = static_cast<Index>(tile.first >> 5);
   int dropped = 0;
-  tile.share(words_in(tile.size),
-             [&](int word) { dropped += __popc(grown[word] = bits.dilated(first + word, pass)); });
+  tile.share(words_in(tile.size), [&](int word) {
+    dropped += __popc(grown[word] = bits.dilated(first + word, pass) & ~tile.padding(word));
+  });
   if (!counts) return;
   if (!by_plane) return add_to_total(counts, dropped);
   dropped = tile.sum(dropped);
   if (tile.live && tile.member == 0) atomicAdd(counts + tile.plane(), static_cast<Count>(dropped));
 }
 
-template <class W> SD_KERNEL scale_kernel(const Count* counts, W* scales, int64_t length, int64_t count) {
+template <class W> SD_KERNEL scale_kernel(const Job job, const Count* dropped, bool by_plane) {
   const int64_t i = thread_in_grid();
-  if (i < length) scales[i] = scale_of<W>(Rescale::kPlane, count, static_cast<int64_t>(counts[i]), 0);
+  if (i >= (by_plane ? job.samples * job.channels : 1)) return;
+  const int64_t count = by_plane ? job.count(i / job.channels) : total_count(job);
+  job.scale.at<W>(0, 0)[i] = scale_of<W>(Rescale::kPlane, count, static_cast<int64_t>(dropped[i]), 0);
 }
 
 template <class T, bool kWholeGroups> SD_KERNEL apply_kernel(const Job job, const Tiling tiling) {

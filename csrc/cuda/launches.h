@@ -11,22 +11,22 @@ template <class T, class Gpu> class Launches {
  public:
   using W = Wide<T>;
 
-  explicit Launches(const Gpu& gpu) : gpu_(gpu) {}
+  explicit Launches(const Call& call) : gpu_(call) {}
 
   int64_t drop(const Job& whole, const Method& method, const std::vector<Pass>& passes,
                void* workspace) const {
     const Job applying = merge_samples(whole);
-    if (!method.shared && !method.salient && passes.empty() && !is_counted(method.rescale)) {
+    if (!method.shared() && !method.salient && passes.empty() && !is_counted(method.rescale)) {
       draw_seeds(applying, method, nullptr);
       return 0;
     }
-    if (!method.shared && method.rescale != Rescale::kBatch && fuse(applying, method, passes, nullptr))
+    if (!method.shared() && method.rescale != Rescale::kBatch && fuse(applying, method, passes, nullptr))
       return 0;
 
     Job masking = whole;
     masking.y = View{};
     if (!method.salient) masking.x = View{};
-    masking = merge_samples(method.shared ? shared_masks(masking) : masking);
+    masking = merge_samples(method.shared() ? shared_masks(masking) : masking);
     const int64_t planes = masking.samples * masking.channels;
     const int64_t scales = method.rescale == Rescale::kPlane ? planes : 1;
     const bool tiled = !fits(masking, passes);
@@ -44,9 +44,7 @@ template <class T, class Gpu> class Launches {
     } else {
       fuse(masking, method, passes, counts);
     }
-    if (counting)
-      launch_flat(scale_kernel<W>, scales, counts, masking.scale.template at<W>(0, 0), scales,
-                  planes * masking.size / scales);
+    if (counting) launch_flat(scale_kernel<W>, scales, masking, counts, method.rescale == Rescale::kPlane);
     apply_mask(whole);
     return 0;
   }
@@ -84,11 +82,12 @@ template <class T, class Gpu> class Launches {
 
   void make_masks_in_parts(Job job, const Method& method, std::vector<Pass> passes, W* means, uint32_t* spare,
                            Count* counts) const {
-    if (passes.empty()) passes.push_back(Pass{job.size, 0, {}});  // it shifts nothing, but counts
+    if (passes.empty()) passes.push_back(Pass{job.size, 0, 0, {}});  // it shifts nothing, but counts
     // Passes go back and forth between two masks, and the last ends in the real one.
     if (passes.size() % 2) exchange_mask(job, spare);
     draw_seeds(job, method, means);
     job.x = View{};
+    job.row = 0;
     Tiling tiling = Tiler<float>(job).parts(kWord);
     tiling.whole_groups = !job.interleaved;
     const bool by_plane = method.rescale == Rescale::kPlane;
@@ -118,24 +117,7 @@ template <class T, class Gpu> class Launches {
     gpu_.launch(kernel, divide_up<int64_t>(threads, 128), 128, 0, arguments...);
   }
 
-  const Gpu& gpu_;
+  const Gpu gpu_;
 };
-
-template <class Gpu, class Body> void with_launches(const Job& job, Body body) {
-  const Gpu gpu(job);
-  with_dtype(job.dtype, [&](auto element) { body(Launches<decltype(element), Gpu>(gpu)); });
-}
-
-template <class Gpu>
-int64_t drop_on(const Job& job, const Method& method, const std::vector<Pass>& passes, void* workspace) {
-  int64_t needed = 0;
-  with_launches<Gpu>(job,
-                     [&](const auto& launches) { needed = launches.drop(job, method, passes, workspace); });
-  return needed;
-}
-
-template <class Gpu> void apply_mask_on(const Job& job) {
-  with_launches<Gpu>(job, [&](const auto& launches) { launches.apply_mask(job); });
-}
 
 }  // namespace structdrop

@@ -10,27 +10,27 @@ SD_DEVICE float magnitude(float x) { return fabsf(x); }
 SD_DEVICE double magnitude(double x) { return fabs(x); }
 
 // What the tile adds to its plane's mean of |x|. Dividing first keeps the sum from overflowing.
-template <class Tile> SD_DEVICE typename Tile::W share_of_mean(const Tile& tile, int64_t plane_size) {
+template <class Tile> SD_DEVICE typename Tile::W share_of_mean(const Tile& tile, int64_t count) {
   using W = typename Tile::W;
-  const W weight = 1 / static_cast<W>(plane_size);
+  const W weight = 1 / static_cast<W>(count);
   W share = 0;
   tile.share(tile.groups(), [&](int group) {
     W x[kGroup];
     tile.read(group, x);
+    if (const uint32_t padding = tile.padding_of_group(group))
+      for (int k = 0; k < kGroup; ++k) x[k] = padding >> k & 1 ? 0 : x[k];
     for (int k = 0; k < kGroup; ++k) share += magnitude(x[k]) * weight;
   });
   return tile.sum(share);
 }
 
-// A group's byte of seeds, with none past the plane's end.
-template <class Tile> SD_DEVICE uint32_t seeds(const Tile& tile, int group, uint64_t key, const Odds& odds,
-                                               bool salient, typename Tile::W inverse) {
-  const uint64_t counter = (tile.first >> 3) + group, plane = tile.plane();
-  uint32_t words[4] = {static_cast<uint32_t>(counter), static_cast<uint32_t>(counter >> 32),
-                       static_cast<uint32_t>(plane), static_cast<uint32_t>(plane >> 32)};
-  philox(key, words);
+// A group's byte of seeds, with none in padding or past the plane's end.
+template <class Tile> SD_DEVICE uint32_t seeds(const Tile& tile, int group, const Method& method,
+                                               uint64_t key, const Odds& odds, typename Tile::W inverse) {
+  uint32_t words[4];
+  philox_at(key, (tile.first >> 3) + group, method.draws_for(tile.plane()), words);
   uint32_t byte = odds.everything;
-  if (salient) {
+  if (method.salient) {
     typename Tile::W x[kGroup];
     tile.read(group, x);
     for (int k = 0; k < kGroup; ++k)
@@ -41,7 +41,7 @@ template <class Tile> SD_DEVICE uint32_t seeds(const Tile& tile, int group, uint
     for (int k = 0; k < kGroup; ++k)
       if (static_cast<float>(draw_of(words, k)) < odds.threshold) byte |= 1u << k;
   }
-  return byte & lowest(tile.size - group * kGroup) & 0xFF;
+  return byte & lowest(tile.size - group * kGroup) & ~tile.padding_of_group(group) & 0xFF;
 }
 
 // One plane's mask, in shared or global memory.
@@ -60,14 +60,16 @@ template <class Index> struct Bits {
   // One word after one pass.
   SD_DEVICE uint32_t dilated(Index word, const Pass& pass) const {
     const Lines<Index> lines(word, static_cast<Index>(pass.period));
-    uint32_t grown = (*this)[word];
+    const Index margin = static_cast<Index>(pass.margin);
+    uint32_t grown = (*this)[word] & (margin ? lines.reached(0, margin) : ~0u);
     // Unrolled, since an index unknown to the compiler would move the shifts to local memory.
 #pragma unroll
     for (int i = 0; i < kMostShifts; ++i) {
       if (i == pass.count) break;
       const Index shift = static_cast<Index>(pass.shifts[i]);
       const Move<Index> move(shift);
-      grown |= move.join(or_zero(word + move.offset), or_zero(word + move.offset + 1)) & lines.reached(shift);
+      grown |= move.join(or_zero(word + move.offset), or_zero(word + move.offset + 1)) &
+               lines.reached(shift, margin);
     }
     return grown & within_plane(word, size);
   }
@@ -84,7 +86,11 @@ template <class Tile>
 SD_DEVICE void mask_group(const Tile& tile, int group, uint32_t dropped, typename Tile::W scale) {
   typename Tile::W x[kGroup];
   tile.read(group, x);
-  for (int k = 0; k < kGroup; ++k) x[k] = (dropped >> k & 1 ? 0 : x[k]) * scale;
+  if (const uint32_t padding = tile.padding_of_group(group)) {
+    for (int k = 0; k < kGroup; ++k) x[k] = padding >> k & 1 ? x[k] : (dropped >> k & 1 ? 0 : x[k]) * scale;
+  } else {
+    for (int k = 0; k < kGroup; ++k) x[k] = (dropped >> k & 1 ? 0 : x[k]) * scale;
+  }
   tile.write(group, x);
 }
 

@@ -10,6 +10,13 @@ SD_DEVICE double widen(double x) { return x; }
 SD_DEVICE void narrow(float x, float& to) { to = x; }
 SD_DEVICE void narrow(double x, double& to) { to = x; }
 
+SD_DEVICE int64_t thread_in_grid() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+
+template <class V> SD_DEVICE V sum_over_warp(V value) {
+  for (int distance = 1; distance < kWarp; distance *= 2) value += __shfl_xor_sync(~0u, value, distance);
+  return value;
+}
+
 struct alignas(kAccess) Bytes16 {
   uint32_t words[4];
 };
@@ -36,13 +43,21 @@ template <class T, bool kWholeGroups> class Tile {
     live = lane < planes_;
     channel = first_channel_ + lane;
 
-    const int misalignment = job.interleaved ? 0 : reinterpret_cast<uintptr_t>(corner(job.x)) % kAccess;
+    const int misalignment =
+        job.interleaved || job.row ? 0 : reinterpret_cast<uintptr_t>(corner(job.x)) % kAccess;
     shared_ = reinterpret_cast<T*>(shared_memory() + misalignment);
     plane_ = shared_ + lane * (job.interleaved ? 1 : tiling.span);
     step_ = job.interleaved ? tiling.planes() : 1;
+    padding_ = job.padding ? job.padding + sample * words_in(job.size) + (first >> 5) : nullptr;
   }
 
   SD_DEVICE int64_t plane() const { return sample * job_.channels + channel; }
+
+  // The padding of one word of the tile, and of one group.
+  SD_DEVICE uint32_t padding(int word) const { return padding_ ? padding_[word] : 0; }
+  SD_DEVICE uint32_t padding_of_group(int group) const {
+    return padding_ ? reinterpret_cast<const uint8_t*>(padding_)[group] : 0;
+  }
 
   // Calls body(i) for this thread's share of `count` things of its plane.
   template <class Body> SD_DEVICE void share(int count, Body body) const {
@@ -118,7 +133,10 @@ template <class T, bool kWholeGroups> class Tile {
   };
   static constexpr int kVector = kAccess / sizeof(T);
 
-  SD_DEVICE T* corner(const View& view) const { return view.at<T>(sample, first_channel_, first); }
+  // By rows, the start of the plane.
+  SD_DEVICE T* corner(const View& view) const {
+    return view.at<T>(sample, first_channel_, job_.row ? 0 : first);
+  }
 
   template <class Body> SD_DEVICE void for_each_element(int group, Body body) const {
     T* elements = plane_ + group * kGroup * step_;
@@ -137,7 +155,13 @@ template <class T, bool kWholeGroups> class Tile {
     const uintptr_t address = reinterpret_cast<uintptr_t>(global);
     if (job_.interleaved) {
       const bool aligned = (address | (step | planes_ | tiling_.planes()) * sizeof(T)) % kAccess == 0;
-      aligned ? for_each_in_rows<kVector>(global, step, vector) : for_each_in_rows<1>(global, step, scalar);
+      aligned ? for_each_interleaved<kVector>(global, step, vector)
+              : for_each_interleaved<1>(global, step, scalar);
+      return;
+    }
+    if (job_.row) {
+      const bool aligned = (address | (step | job_.row) * sizeof(T)) % kAccess == 0;
+      aligned ? for_each_by_rows<kVector>(global, step, vector) : for_each_by_rows<1>(global, step, scalar);
       return;
     }
     const int length = planes_ * size, threads = blockDim.x;
@@ -152,7 +176,7 @@ template <class T, bool kWholeGroups> class Tile {
   }
 
   template <int kWidth, class Move>
-  SD_DEVICE void for_each_in_rows(T* global, int64_t step, Move move) const {
+  SD_DEVICE void for_each_interleaved(T* global, int64_t step, Move move) const {
     const int start = threadIdx.x * kWidth, column = start & (tiling_.planes() - 1);
     const int rows_at_once = tiling_.team() * kWidth;
     if (column >= planes_) return;
@@ -160,11 +184,23 @@ template <class T, bool kWholeGroups> class Tile {
       move(shared_ + (row << tiling_.planes_log2) + column, global + row * step + column);
   }
 
+  // Such a tile has one plane, since a plane's rows do not lie end to end.
+  template <int kWidth, class Move>
+  SD_DEVICE void for_each_by_rows(T* global, int64_t step, Move move) const {
+    const int64_t row = first ? first / job_.row : 0;
+    const uint32_t column = static_cast<uint32_t>(first - row * job_.row),
+                   length = static_cast<uint32_t>(job_.row);
+    global += row * step + column;
+    for (int i = threadIdx.x * kWidth; i < size; i += blockDim.x * kWidth)
+      move(shared_ + i, global + i + (column + i) / length * (step - length));
+  }
+
   const Job& job_;
   const Tiling& tiling_;
   int64_t first_channel_;
   int planes_, step_;
   T *shared_, *plane_;
+  const uint32_t* padding_;
 };
 
 }  // namespace structdrop

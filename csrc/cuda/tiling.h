@@ -34,6 +34,10 @@ inline int ceil_log2(int64_t value) {
   return log2;
 }
 
+template <class T> bool is_aligned(const View& view) {
+  return (reinterpret_cast<uintptr_t>(view.data) | (view.sample | view.channel) * sizeof(T)) % kAccess == 0;
+}
+
 template <class T> class Tiler {
  public:
   static constexpr int kThreads = 128, kGroupsAThread = sizeof(T) == 8 ? 4 : 8;
@@ -62,7 +66,8 @@ template <class T> class Tiler {
     Tiling tiling{};
     const int team_log2 = ceil_log2(divide_up(span, elements * kGroupsAThread));
     // A planar tile is copied as one run, so it has one plane unless they lie end to end.
-    const bool one_run = !job_.x.data || (job_.x.channel == span && (!job_.y.data || job_.y.channel == span));
+    const bool one_run =
+        !job_.x.data || (!job_.row && job_.x.channel == span && (!job_.y.data || job_.y.channel == span));
     const int most_planes_log2 =
         job_.interleaved || (one_run && span == job_.size) ? ceil_log2(job_.channels) : 0;
     tiling.planes_log2 =
@@ -70,7 +75,7 @@ template <class T> class Tiler {
     // Two blocks of 512 threads on a multiprocessor hide each other's waits, as one of 1,024 cannot.
     tiling.team_log2 = std::clamp(team_log2, std::max(5 - tiling.planes_log2, 0), 9 - tiling.planes_log2);
     tiling.span = span;
-    tiling.whole_groups = !job_.interleaved && job_.size % kGroup == 0 && is_aligned(job_.x);
+    tiling.whole_groups = !job_.interleaved && job_.size % kGroup == 0 && (job_.row || is_aligned<T>(job_.x));
     tiling.strips = divide_up<int64_t>(job_.channels, tiling.planes());
     tiling.spans = divide_up<int64_t>(job_.size, span);
 
@@ -81,10 +86,6 @@ template <class T> class Tiler {
     tiling.bits_offset = tiling.sums_offset + sums * static_cast<int>(sizeof(Wide<T>));
     tiling.bytes = tiling.bits_offset + (holds_masks ? 2 * tiling.planes() * words_in(span) * 4 : 0);
     return tiling;
-  }
-
-  static bool is_aligned(const View& view) {
-    return (reinterpret_cast<uintptr_t>(view.data) | (view.sample | view.channel) * sizeof(T)) % kAccess == 0;
   }
 
   const Job& job_;

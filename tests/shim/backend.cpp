@@ -4,8 +4,6 @@
 #include <cstdlib>
 
 #include "fibers.h"
-// It must follow its stand-in intrinsics.
-#include "cuda/launches.h"
 
 extern "C" {
 __attribute__((visibility("default"))) int shim_launches;
@@ -20,11 +18,11 @@ int setting(const char* name, int otherwise) {
 }
 
 struct Gpu {
-  explicit Gpu(const Job&) {}
+  explicit Gpu(const Call&) {}
 
   template <class Kernel, class... Arguments>
   void launch(Kernel kernel, int64_t blocks, int threads, int bytes, Arguments... arguments) const {
-    if (blocks < 1 || threads % kWarp || threads > 512 || bytes > std::max(shared_bytes, 48 * 1024))
+    if (blocks < 1 || threads % 32 || threads > 512 || bytes > std::max(shared_bytes, 48 * 1024))
       throw std::logic_error("a GPU would refuse this launch");
     ++shim_launches;
     shim::kernel = [&] { kernel(arguments...); };
@@ -45,11 +43,6 @@ struct Gpu {
 };
 
 }  // namespace
-
-int64_t drop(const Job& job, const Method& method, const std::vector<Pass>& passes, void* workspace) {
-  return drop_on<Gpu>(job, method, passes, workspace);
-}
-
-void apply_mask(const Job& job) { apply_mask_on<Gpu>(job); }
-
 }  // namespace structdrop
+
+#include "cuda/entries.h"

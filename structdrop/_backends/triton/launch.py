@@ -1,161 +1,170 @@
-"""The backend's two entry points: which kernels run, in what order, on what."""
+"""The backend's entry points for block layers: which kernels run, in what order, on what."""
 
 import math
-import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from triton import cdiv
 
-from ..._layouts import is_interleaved
+from ..._frames import Frame, Strides
 from ..._plan import Plan
 from ..._spec import Rate, wide_dtype
+from ..interface import Padding
 from . import tiled, tiling
+from .arguments import OPTIONS, rate_arguments
 from .fused import fused_kernel
 
 _SCALE_LANES = 256
 
-# Given no limit, NVIDIA's assembler aims at a round number of registers and will spill to reach it.
-_OPTIONS = {"enable_fp_fusion": True} | ({} if torch.version.hip else {"maxnreg": 255})
+
+class _Job(NamedTuple):
+    """A step that does not read `x` or write `y` has None for it. With no `x`, planes are the mask's."""
+
+    frame: Frame
+    x: Tensor | None
+    y: Tensor | None
+    mask: Tensor
+    padding: Tensor | None
+    counts: Tensor | None
 
 
-def drop(x: Tensor, y: Tensor, mask: Tensor, scale: Tensor, key: Tensor, rate: Rate, plan: Plan) -> None:
-    spec, size = plan.spec, x.shape[2]
+def drop(
+    frame: Frame, x: Tensor, y: Tensor, mask: Tensor, scale: Tensor, padding: Padding | None,
+    key: Tensor, rate: Rate, plan: Plan,
+) -> None:  # fmt: skip
+    spec, job = plan.spec, _Job(frame, x, y, mask, *(padding or (None, None)))
+    randomness = (key, *rate_arguments(rate, key))
     own_masks = spec.share == "none"
     counted = spec.rescale in ("plane", "batch")
-    counts = None
+    dropped = None
     with torch.cuda.device_of(x):
         if own_masks and not (plan.passes or counted or spec.salient):
-            _draw_seeds(x, y, mask, scale, key, rate, plan)
+            _draw_seeds(job, scale, randomness, plan)
             return
-        source = x if spec.salient else None
-        if size > tiling.LARGEST_FUSED:
-            counts = torch.zeros_like(scale, dtype=torch.int64) if counted else None
-            _tiled_mask(source, mask, counts, key, rate, plan)
+        masking = job._replace(x=x if spec.salient else None, y=None)
+        if not tiling.fits_one_program(frame):
+            dropped = torch.zeros_like(scale, dtype=torch.int64) if counted else None
+            _tiled_mask(masking, dropped, randomness, plan)
             if not counted:
                 scale.fill_(1)
         elif own_masks and spec.rescale != "batch":
-            _fused(x, y, mask, scale, None, key, rate, plan)
+            _fused(job, scale, None, randomness, plan)
             return
         else:
-            counts = torch.zeros_like(scale, dtype=torch.int64) if spec.rescale == "batch" else None
-            _fused(source, None, mask, scale, counts, key, rate, plan)
-        if counts is not None:
-            count = mask.shape[0] * mask.shape[1] * size // scale.numel()
-            grid = (cdiv(scale.numel(), _SCALE_LANES),)
-            tiled.scale_kernel[grid](counts, scale, count, scale.numel(), _SCALE_LANES, **_OPTIONS)
-    apply_mask(x, y, mask, scale)
+            dropped = torch.zeros_like(scale, dtype=torch.int64) if spec.rescale == "batch" else None
+            _fused(masking, scale, dropped, randomness, plan)
+        if dropped is not None:
+            _scales(job, dropped, scale, spec.rescale == "plane")
+    apply_mask(frame, x, y, mask, scale, job.padding)
 
 
-def apply_mask(x: Tensor, y: Tensor, mask: Tensor, scale: Tensor) -> None:
-    mask_for, scale_for = _one_for(mask, x), _one_for(scale, x)
-    launch = tiling.tiled(_planes(mask, x.shape[2], x, y, merge="sample" not in (mask_for, scale_for)))
+def apply_mask(
+    frame: Frame, x: Tensor, y: Tensor, mask: Tensor, scale: Tensor, padding: Tensor | None
+) -> None:
+    job, shared = _Job(frame, x, y, mask, padding, None), (_one_for(mask, frame), _one_for(scale, frame))
+    launch = tiling.tiled(_planes(job, merge="sample" not in shared))
     with torch.cuda.device_of(x):
-        _run(tiled.apply_kernel, launch, (x, y), (mask, scale), (mask_for, scale_for))
+        _run(tiled.apply_kernel, launch, _views(job, launch), (mask, scale, padding), shared)
 
 
-def _fused(
-    x: Tensor | None, y: Tensor | None, mask: Tensor, scale: Tensor, total: Tensor | None,
-    key: Tensor, rate: Rate, plan: Plan,
-) -> None:  # fmt: skip
-    spec, size = plan.spec, math.prod(plan.map)
-    launch = tiling.fused(_planes(mask, size, x, y))
+def _fused(job: _Job, scale: Tensor, total: Tensor | None, randomness: tuple[Any, ...], plan: Plan) -> None:
+    spec, launch = plan.spec, tiling.fused(_planes(job))
+    tensors = (job.mask, scale, total, job.padding, job.counts, *randomness)
     geometry = (plan.map[-1], math.prod(plan.map[-2:]))
-    method = (spec.salient, spec.rate == "fraction", spec.rescale, tiling.records(plan.passes, size))
-    _run(fused_kernel, launch, (x, y), (mask, scale, total, *_randomness(key, rate)), geometry + method)
+    method = (spec.salient, *_method(plan), tiling.records(plan.passes, len(plan.map)))
+    _run(fused_kernel, launch, _views(job, launch), tensors, geometry + method)
 
 
-def _draw_seeds(
-    x: Tensor | None,
-    y: Tensor | None,
-    mask: Tensor,
-    scale: Tensor | None,
-    key: Tensor,
-    rate: Rate,
-    plan: Plan,
-) -> None:
-    planes = _planes(mask, math.prod(plan.map), x, y)
+def _draw_seeds(job: _Job, scale: Tensor | None, randomness: tuple[Any, ...], plan: Plan) -> None:
+    planes = _planes(job)
     launch = tiling.tiled(planes)
-    means = None
-    if x is not None and plan.spec.salient:
+    views, means = _views(job, launch), None
+    if job.x is not None and plan.spec.salient:
         strip = launch.strip
-        shape = (planes.samples, cdiv(planes.channels, strip), -1, strip)
-        shares = x.new_empty(launch.programs * strip, dtype=wide_dtype(x))
-        _run(tiled.mean_kernel, launch, (x,), (shares,), ())
-        means = shares.view(shape).sum(2)
-    method = (plan.spec.rate == "fraction", plan.spec.rescale)
-    _run(tiled.seed_kernel, launch, (x, y), (means, mask, scale, *_randomness(key, rate)), method)
+        shares = job.x.new_empty(launch.programs * strip, dtype=wide_dtype(job.x))
+        _run(tiled.mean_kernel, launch, views[:3], (shares, job.padding, job.counts), ())
+        means = shares.view(planes.samples, cdiv(planes.channels, strip), -1, strip).sum(2)
+    _run(tiled.seed_kernel, launch, views, (means, job.mask, scale, job.padding, *randomness), _method(plan))
 
 
-def _tiled_mask(
-    x: Tensor | None, mask: Tensor, counts: Tensor | None, key: Tensor, rate: Rate, plan: Plan
-) -> None:
-    size = math.prod(plan.map)
-    launch = tiling.tiled(_planes(mask, size, None, None), groups_a_thread=16)
-    passes = [(each.stride, each.period, tiling.records((each,), size)) for each in plan.passes]
-    passes = passes or [(1, size, tiling.records((), size))]
+def _tiled_mask(job: _Job, dropped: Tensor | None, randomness: tuple[Any, ...], plan: Plan) -> None:
+    axes = len(plan.map)
+    launch = tiling.tiled(_planes(job._replace(x=None)), groups_a_thread=16)
+    passes = [(each.stride, each.period, tiling.records((each,), axes)) for each in plan.passes]
+    passes = passes or [(1, job.frame.size, tiling.records((), axes))]
     # Passes go back and forth between two masks, and the last ends in the real one.
-    spare = torch.empty_like(mask)
-    source, target = (spare, mask) if len(passes) % 2 else (mask, spare)
-    _draw_seeds(x, None, source, None, key, rate, plan)
+    spare = torch.empty_like(job.mask)
+    source, target = (spare, job.mask) if len(passes) % 2 else (job.mask, spare)
+    _draw_seeds(job._replace(mask=source), None, randomness, plan)
     for left, (stride, period, record) in zip(range(len(passes) - 1, -1, -1), passes, strict=True):
-        tensors = (source, target, None if left else counts)
-        _run(tiled.dilate_kernel, launch, (), tensors, (stride, period, plan.spec.rescale, record))
+        tensors = (source, target, None, None) if left else (source, target, dropped, job.padding)
+        _run(tiled.dilate_kernel, launch, [], tensors, (stride, period, plan.spec.rescale, record))
         source, target = target, source
 
 
-def _randomness(key: Tensor, rate: Rate) -> tuple[Tensor, int, Tensor]:
-    """The key, and the arguments of `steps.read_rate`. By value, the key fills the pointer's place."""
-    if isinstance(rate, Tensor):
-        return key, -1, rate.view(torch.int64)
-    return key, struct.unpack("q", struct.pack("d", abs(rate)))[0], key
+def _scales(job: _Job, dropped: Tensor, scale: Tensor, by_plane: bool) -> None:
+    """Each scale is for `factor` elements, times its sample's count if there is padding."""
+    samples, channels = job.mask.shape[:2]
+    if job.counts is None:
+        counts, factor = None, job.frame.size * (1 if by_plane else samples * channels)
+    else:
+        counts, factor = (job.counts, 1) if by_plane else (job.counts.sum(), channels)
+    tiled.scale_kernel[(cdiv(scale.numel(), _SCALE_LANES),)](
+        dropped, scale, counts, factor, channels, scale.numel(), _SCALE_LANES, **OPTIONS
+    )
 
 
-def _one_for(shared: Tensor, x: Tensor) -> str:
-    if shared.shape[:2] == x.shape[:2]:
+def _method(plan: Plan) -> tuple[bool, bool, str]:
+    return plan.spec.rate == "fraction", plan.spec.share == "batch", plan.spec.rescale
+
+
+def _one_for(shared: Tensor, frame: Frame) -> str:
+    if shared.shape[:2] == frame[:2]:
         return "plane"
     return "sample" if shared.shape[0] > 1 else "batch"
 
 
-def _planes(mask: Tensor, size: int, x: Tensor | None, y: Tensor | None, merge: bool = True) -> tiling.Planes:
-    """Describe the planes of `x` and `y`, or of `mask` where there is no `x`."""
-    like = mask if x is None else x
-    samples, channels = like.shape[:2]
-    interleaved = is_interleaved(like)
+def _stride(frame: Frame, strides: Strides) -> int:
+    """Of the channels' and the step, the one that the order leaves open."""
+    return strides[2 if frame.interleaved or frame.row else 1]
+
+
+def _planes(job: _Job, merge: bool = True) -> tiling.Planes:
+    frame, like = job.frame, job.mask if job.x is None else job.x
+    samples, channels = job.mask.shape[:2] if job.x is None else frame[:2]
+    interleaved, row = frame.interleaved and channels > 1, 0 if job.x is None else frame.row
     # With no x, nothing but the mask's own words is accessed, and one at a time.
-    alignment, extent = 1 if x is None else 16, max(size, mask.numel())
-    for view in (x, y):
+    alignment, extent = 1 if job.x is None else 16, max(frame.size, job.mask.numel())
+    for view, strides in ((job.x, frame.x), (job.y, frame.y)):
         if view is not None:
-            stride = view.stride(2 if interleaved else 1)
+            stride = _stride(frame, strides)
             aligned = 16 if view.data_ptr() % 16 == 0 else 1  # Triton knows of no lesser alignment
-            alignment = math.gcd(alignment, aligned, view.stride(0), stride)
-            extent = max(extent, stride * size if interleaved else stride)
-            merge = merge and view.stride(0) == channels * stride
-    if merge and not interleaved:
+            alignment = math.gcd(alignment, aligned, strides[0], stride)
+            extent = max(extent, stride * frame.size // (row or 1) if interleaved or row else stride)
+            merge = merge and strides[0] == channels * stride
+    if merge and not interleaved and not frame.sequence:
         # Strips that run on from one sample into the next stay full when there are few channels.
         samples, channels = 1, samples * channels
+    extent = max(extent, samples * channels)
     return tiling.Planes(
-        samples, channels, size, interleaved, like.itemsize, alignment, max(extent, samples * channels)
+        samples, channels, frame.size, interleaved, row, frame.sequence, like.itemsize, alignment, extent
     )
 
 
+def _views(job: _Job, launch: tiling.Launch) -> list[Any]:
+    arguments: list[Any] = []
+    for view, strides in ((job.x, job.frame.x), (job.y, job.frame.y)):
+        steps = (strides[0] // launch.vector, _stride(job.frame, strides) // launch.vector)
+        arguments += [None, 0, 0] if view is None else [view, *steps]
+    return arguments
+
+
 def _run(
-    kernel: Any,
-    launch: tiling.Launch,
-    views: tuple[Tensor | None, ...],
-    tensors: tuple[Any, ...],
-    rest: tuple[Any, ...],
+    kernel: Any, launch: tiling.Launch, views: list[Any], tensors: tuple[Any, ...], rest: tuple[Any, ...]
 ) -> None:
     """Every kernel takes: views with their strides, other tensors, the lengths, the rest, the tiling."""
-    arguments: list[Any] = []
-    for view in views:
-        if view is None:
-            arguments += [None, 0, 0]
-        else:
-            stride = view.stride(2 if is_interleaved(view) else 1)
-            arguments += [view, view.stride(0) // launch.vector, stride // launch.vector]
     kernel[(launch.programs,)](
-        *arguments, *tensors, launch.channels, launch.size, *rest, launch.tiling,
-        num_warps=launch.warps, **_OPTIONS,
+        *views, *tensors, launch.channels, launch.size, *rest, launch.tiling,
+        num_warps=launch.warps, **OPTIONS,
     )  # fmt: skip

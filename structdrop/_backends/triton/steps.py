@@ -10,8 +10,7 @@ from . import tiles
 def read_rate(bits, live_bits):
     """The seed rate's 64 bits come by value, or from memory if that value is negative.
 
-    Triton would round a float argument to 32 bits. One kernel serves both cases, so that the warm-up before
-    a CUDA graph's capture has loaded it.
+    One kernel serves both cases, so that the warm-up before a CUDA graph's capture has loaded it.
     """
     return tl.where(bits < 0, tl.load(live_bits), bits.to(tl.int64)).to(tl.float64, bitcast=True)
 
@@ -22,12 +21,29 @@ def widen(x):
 
 
 @triton.jit
-def share_of_mean(tile, size):
+def count_of(counts, sample, size):
+    """The real elements in each plane of a sample."""
+    if counts is None:
+        return size
+    else:
+        return tl.load(counts + sample).to(size.dtype)
+
+
+@triton.jit
+def _magnitude(tile, padding, AT: tl.constexpr):
+    magnitude = tl.abs(widen(tile[AT]))
+    if padding is not None:
+        magnitude = tl.where((padding[AT // 8] & 1 << AT % 8) != 0, 0.0, magnitude)
+    return magnitude
+
+
+@triton.jit
+def share_of_mean(tile, padding, count):
     """What each group adds to its plane's mean of |x|. Dividing first keeps the sum from overflowing."""
-    weight = 1.0 / size.to(tl.float32)
-    total = tl.abs(widen(tile[0])) * weight
+    weight = 1.0 / count.to(tl.float32)
+    total = _magnitude(tile, padding, 0) * weight
     for i in tl.static_range(1, len(tile)):
-        total += tl.abs(widen(tile[i])) * weight
+        total += _magnitude(tile, padding, i) * weight
     return total
 
 
@@ -72,7 +88,7 @@ def _zeros_laid_out_as(x):
 
 
 @triton.jit
-def seeds(tile, inverse, rate, key, plane, start, FRACTION: tl.constexpr, TILING: tl.constexpr):
+def seeds(tile, padding, inverse, rate, key, plane, start, FRACTION: tl.constexpr, TILING: tl.constexpr):
     """For each chunk, a byte of seeds a group. With no `inverse` of the mean, all elements are alike."""
     threshold = rate.to(tl.float32) * 4294967296.0
     everything = tl.where((rate == 1) & FRACTION, 255, 0)
@@ -94,7 +110,10 @@ def seeds(tile, inverse, rate, key, plane, start, FRACTION: tl.constexpr, TILING
             byte = byte << 1 | margin.to(tl.uint32, bitcast=True) >> 31
         if inverse is not None:
             byte = tl.where(inverse > 0, byte, 0)
-        chosen += (byte | everything,)
+        byte |= everything
+        if padding is not None:
+            byte ^= byte & padding[chunk].to(tl.uint32)
+        chosen += (byte,)
     return chosen
 
 
@@ -118,11 +137,14 @@ def _divide(a, b):
 
 
 @triton.jit
-def apply_mask(y, live, size, start, dropped, tile, scale, TILING: tl.constexpr):
+def apply_mask(y, live, size, start, dropped, padding, tile, scale, TILING: tl.constexpr):
     for chunk in tl.static_range(TILING.chunks):
         values = ()
         for k in tl.static_range(8):
             # Selecting before the multiply keeps the select on whole registers, not on bf16 halves.
             kept = tl.where((dropped[chunk] & 1 << k) != 0, 0.0, widen(tile[8 * chunk + k]))
-            values += ((kept * scale).to(tile[0].dtype),)
+            factor = scale
+            if padding is not None:
+                factor = tl.where((padding[chunk] & 1 << k) != 0, 1.0, scale)
+            values += ((kept * factor).to(tile[0].dtype),)
         tiles.store(y, live, size, start, values, chunk, TILING)

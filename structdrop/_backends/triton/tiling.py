@@ -10,13 +10,17 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from triton import cdiv, knobs, next_power_of_2
 
+from ..._frames import Frame
 from ..._plan import TAPS, WORD, Pass
 
-LARGEST_FUSED = 64 * 64
+_LARGEST_MAP = 64 * 64
+
+# The sizes to which planes by rows are rounded up. The last is a head of 64 on 512 tokens.
+_SEQUENCE_BUCKETS = (2**11, 2**13, 2**15)
 
 # A kernel's passes are one flat tuple, since Triton takes no nested ones. Each pass is a record of its
-# axis, whether that is the outermost, and its shifts padded with zeros.
-RECORD = 2 + 2 * TAPS
+# axis, whether that is the outermost, its margin, and its shifts padded with zeros.
+RECORD = 3 + 2 * TAPS
 
 _SECTOR, _LINE = 32, 128  # bytes: the least that memory delivers, and what one request can
 
@@ -28,6 +32,8 @@ class Planes(NamedTuple):
     channels: int
     size: int
     interleaved: bool
+    row: int
+    sequence: bool
     itemsize: int  # of x, or of a mask's word where x is not read
     alignment: int  # a number of elements that divides every stride and base address
     extent: int  # no offset within a sample, or within the mask, is larger
@@ -37,6 +43,7 @@ class Tiling(NamedTuple):
     """What is compiled in. The compiler wants each field in a `tl.constexpr`, the interpreter bare."""
 
     interleaved: Any
+    row: Any  # its length, or 0 unless by rows
     vector: Any  # elements in one access
     planes: Any  # in a strip
     groups: Any  # of each plane, in a chunk
@@ -60,10 +67,20 @@ class Launch(NamedTuple):
     size: int
 
 
+def fits_one_program(frame: Frame) -> bool:
+    """Attention maps never do. Their alignment changes with T, so each bucket would be two compilations."""
+    if frame.sequence:
+        return frame.row > 0 and frame.size <= _SEQUENCE_BUCKETS[-1]
+    return frame.size <= _LARGEST_MAP
+
+
 @lru_cache(maxsize=4096)
 def fused(planes: Planes) -> Launch:
     """A program for each strip. A thread takes up to 8 groups, so that its fixed costs are spread."""
     groups = cdiv(planes.size, 8)
+    if planes.sequence:
+        threads = min(_bucket(planes) // 32, 256)
+        return _launch(planes, _vector(planes, 16), 1, threads, 4, threads, fused=True)
     if not planes.interleaved:
         vector = _vector(planes, 16)
         # A narrow access is coalesced only if a chunk runs a long way along each plane.
@@ -93,6 +110,9 @@ def tiled(planes: Planes, groups_a_thread: int = 4) -> Launch:
     """A program for each tile, of 128 threads."""
     vector = _vector(planes, 16)
     whole_plane = max(next_power_of_2(cdiv(planes.size, 8)), WORD // 8)
+    if planes.sequence:
+        strip = math.gcd(planes.channels, 4)
+        return _launch(planes, vector, strip, 512 // strip, 1, 128, fused=False)
     if planes.interleaved:
         room = 128 * max(vector, groups_a_thread)
         strip = max(min(32 * vector, 2 * _LINE // planes.itemsize), room // whole_plane)
@@ -104,15 +124,24 @@ def tiled(planes: Planes, groups_a_thread: int = 4) -> Launch:
 
 
 @lru_cache(maxsize=4096)
-def records(passes: tuple[Pass, ...], size: int) -> tuple[int, ...]:
+def records(passes: tuple[Pass, ...], axes: int) -> tuple[int, ...]:
     """With no pass to make, one that shifts nothing, since the last pass also trims the mask."""
-    flat = [(each.axis, int(each.period == size), *each.shifts) for each in passes] or [(0, 1)]
+    flat = [(each.axis, int(each.axis == axes - 1), each.margin, *each.shifts) for each in passes] or [(0, 1)]
     return tuple(value for record in flat for value in record + (0,) * (RECORD - len(record)))
 
 
 def _vector(planes: Planes, most_bytes: int) -> int:
-    length = planes.channels if planes.interleaved else planes.size
-    return math.gcd(max(most_bytes // planes.itemsize, 1), planes.alignment, length)
+    length = planes.channels if planes.interleaved else planes.row or planes.size
+    most = max(most_bytes // planes.itemsize, 1)
+    vector = math.gcd(most, planes.alignment, length)
+    # An attention map's alignment changes with T. It gets the widest access or the narrowest.
+    return 1 if planes.sequence and not planes.row and vector < most else vector
+
+
+def _bucket(planes: Planes) -> int:
+    if planes.sequence:
+        return next(bucket for bucket in _SEQUENCE_BUCKETS if bucket >= planes.size)
+    return next_power_of_2(planes.size)
 
 
 def _launch(
@@ -122,14 +151,15 @@ def _launch(
         threads = max(threads * next_power_of_2(planes.channels) // strip, 32)
         strip = next_power_of_2(planes.channels)
     tiles = cdiv(planes.size, 8 * groups * chunks)
-    resident = fused and tiles == 1
+    resident = fused and tiles == 1 and not planes.sequence
     tiling = Tiling(
         interleaved=planes.interleaved,
+        row=planes.row,
         vector=vector,
         planes=strip,
         groups=groups,
         chunks=chunks,
-        words=next_power_of_2(cdiv(planes.size, WORD)) if fused else 0,
+        words=cdiv(_bucket(planes), WORD) if fused else 0,
         resident=resident,
         # A shift, or a tile's overhang, can reach a few times past the extent.
         index=tl.int32 if planes.extent < 2**29 else tl.int64,

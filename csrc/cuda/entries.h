@@ -1,0 +1,52 @@
+// The backend's functions, as job.h declares them. Whoever includes this has defined `Gpu`.
+#pragma once
+
+#include "launches.h"
+#include "tokens.cuh"
+
+namespace structdrop {
+
+constexpr int kTokenThreads = 256;
+
+int64_t drop(const Job& job, const Method& method, const std::vector<Pass>& passes, void* workspace) {
+  int64_t needed = 0;
+  with_dtype(job.dtype, [&](auto element) {
+    needed = Launches<decltype(element), Gpu>(job).drop(job, method, passes, workspace);
+  });
+  return needed;
+}
+
+void apply_mask(const Job& job) {
+  with_dtype(job.dtype, [&](auto element) { Launches<decltype(element), Gpu>(job).apply_mask(job); });
+}
+
+void find_padding(const PaddingJob& job) {
+  const int64_t blocks = divide_up<int64_t>(words_in(job.tokens * job.row), kTokenThreads);
+  Gpu(job).launch(padding_kernel<>, job.samples * blocks, kTokenThreads, 0, job, blocks);
+}
+
+template <class T, class Other>
+void launch_copy(const TokenJob& job, const Products& products, const bool* dropped) {
+  constexpr int kWidth = kAccess / sizeof(T);
+  const bool by_vectors = job.channels % kWidth == 0 && is_aligned<T>(job.x) && is_aligned<T>(job.y) &&
+                          is_aligned<Other>(products.other);
+  Gpu(job).launch(by_vectors ? copy_tokens_kernel<T, Other, kWidth> : copy_tokens_kernel<T, Other, 1>,
+                  divide_up<int64_t>(job.samples * job.tokens * kWarp, kTokenThreads), kTokenThreads, 0, job,
+                  products, dropped);
+}
+
+void copy_tokens(const TokenJob& job, const Products& products, const bool* dropped) {
+  with_dtype(job.dtype, [&](auto element) {
+    using T = decltype(element);
+    (products.wide ? launch_copy<T, Wide<T>> : launch_copy<T, T>)(job, products, dropped);
+  });
+}
+
+void choose_tokens(const TokenJob& job, const Lottery& lottery) {
+  with_dtype(job.dtype, [&](auto element) {
+    Gpu(job).launch(choose_tokens_kernel<decltype(element)>, job.samples * words_in(job.tokens),
+                    kTokenThreads, kTokenThreads * sizeof(int), job, lottery);
+  });
+}
+
+}  // namespace structdrop

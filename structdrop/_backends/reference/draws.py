@@ -1,0 +1,30 @@
+"""Random bits, as a function of the key and a position."""
+
+import torch
+from torch import Tensor
+
+_LOW = 0xFFFFFFFF
+
+
+def philox(key: Tensor, counter: list[Tensor]) -> list[Tensor]:
+    """Philox4x32-7. Words are held in int64, whose products wrap around and so keep all 64 bits."""
+    k0, k1 = key & _LOW, (key >> 32) & _LOW
+    c0, c1, c2, c3 = counter
+    for _ in range(7):
+        a, b = c0 * 0xD2511F53, c2 * 0xCD9E8D57
+        c0, c1, c2, c3 = ((b >> 32) ^ c1 ^ k0) & _LOW, b & _LOW, ((a >> 32) ^ c3 ^ k1) & _LOW, a & _LOW
+        k0, k1 = k0 + 0x9E3779B9, k1 + 0xBB67AE85
+    return [c0, c1, c2, c3]
+
+
+def words(key: Tensor, planes: int, groups: int) -> Tensor:
+    """`(planes, groups, 4)`: the words of each counter (group, plane)."""
+    plane = torch.arange(planes, device=key.device)[:, None]
+    group = torch.arange(groups, device=key.device)[None, :]
+    return torch.stack(philox(key, [group & _LOW, group >> 32, plane & _LOW, plane >> 32]), -1)
+
+
+def draws(key: Tensor, planes: int, size: int) -> Tensor:
+    """A 32-bit draw for each element. Eight share a counter: each word serves as it is, then rotated."""
+    plain = words(key, planes, (size + 7) // 8)
+    return torch.stack([plain, (plain << 16 | plain >> 16) & _LOW], -1).flatten(1)[:, :size]

@@ -5,7 +5,8 @@ This needs a process without TRITON_INTERPRET.
 """
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -28,29 +29,46 @@ class Compiled(NamedTuple):
     instructions: int  # of all threads together
 
 
-def compile_launches(call: Callable[[], object], capability: int) -> list[Compiled]:
-    """Run `call`, on CPU tensors, and compile each kernel in place of launching it."""
-    target = GPUTarget("cuda", capability, 32)
+@contextmanager
+def _posing_as(capability: int) -> Iterator[None]:
+    """Within it, CPU tensors go to the Triton backend, and Triton sees a GPU."""
     # Triton keeps its kernels by device, so each architecture poses as another one.
     driver = SimpleNamespace(
         get_current_device=lambda: capability,
         get_current_stream=lambda _: 0,
-        get_current_target=lambda: target,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
+    with (
+        mock.patch.object(type(triton.runtime.driver), "active", driver),
+        mock.patch("structdrop._backends.try_load", return_value=entries),
+        sd.use_backend("triton"),
+    ):
+        yield
+
+
+def compile_launches(call: Callable[[], object], capability: int) -> list[Compiled]:
+    """Run `call`, on CPU tensors, and compile each kernel in place of launching it."""
     run, launches = triton.JITFunction.run, []
 
     def compile_only(function: Any, *arguments: Any, grid: tuple[int], warmup: bool, **options: Any) -> None:
         kernel = run(function, *arguments, grid=grid, warmup=True, **options)
         launches.append(_describe(kernel, grid[0], dict(zip(function.arg_names, arguments, strict=True))))
 
-    with (
-        mock.patch.object(type(triton.runtime.driver), "active", driver),
-        mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch("structdrop._backends.try_load", return_value=entries),
-        sd.use_backend("triton"),
-    ):
+    with _posing_as(capability), mock.patch.object(triton.JITFunction, "run", compile_only):
         call()
     return launches
+
+
+def count_compilations(call: Callable[[], object]) -> int:
+    """How many kernels `call` would make Triton compile, of those that this process has not."""
+    keys = set()
+
+    def note(function: Any, key: str, *_: Any) -> None:
+        keys.add((function.__name__, key))
+
+    with _posing_as(90), mock.patch.object(triton.JITFunction, "_do_compile", note):
+        call()
+    return len(keys)
 
 
 def _describe(kernel: Any, programs: int, arguments: dict[str, Any]) -> Compiled:

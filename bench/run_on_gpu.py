@@ -76,7 +76,7 @@ def _sanitizer(tool: str, backend: str, gpu: bool) -> Step:
         f"--tool={tool}",
         "--error-exitcode=1",
         "--kernel-name",
-        "regex=(fused|mean|share|seed|dilate|scale|apply)_kernel",
+        "regex=(fused|mean|share|seed|dilate|scale|apply|padding|tokens)_kernel",
     )
     return Step(f"{tool}-{backend}", ("env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", program, *options, *tests))
 

@@ -22,7 +22,7 @@ def _block(layer, block_size=4, **options):
 
 
 def padded(layer, axis=1):
-    """`layer` with an attention mask: samples take turns at padding right, left, nowhere, all over and wholly."""
+    """`layer` with an attention mask. Samples are padded in turn right, left, not, all over, and wholly."""
 
     def run(x, **options):
         token = torch.arange(x.shape[axis], device=x.device)

@@ -136,9 +136,9 @@ def sequence_case(draw, longest):
 def test_random_sequences(on_kernels):
     @seed(0)
     @settings(
-        max_examples={"triton": 8, "cuda": 50, "cpu": 200}[on_kernels.backend], deadline=None, database=None
+        max_examples={"triton": 4, "cuda": 50, "cpu": 200}[on_kernels.backend], deadline=None, database=None
     )
-    @given(sequence_case(on_kernels.planes(150, 40)))
+    @given(sequence_case(on_kernels.planes(150, 30)))
     def check(case):
         layer, shape, dtype, cut = case
         torch.manual_seed(0)

@@ -28,6 +28,8 @@ def cases(capability):
     for index, name in enumerate(fused + others):
         label = f"fused {name}" if name in fused else name
         yield label, *PATHS[name], (index + capability // 10) % 2 == 0
+    for name in ["padded heads", "padded attention", "attention dropout"]:
+        yield name, *PATHS[name], False
     yield "p in memory", live_p, (2, 8, 4, 4), torch.float32, False
 
 

@@ -15,7 +15,7 @@ from . import tokens
 from .arguments import OPTIONS, float_bits, rate_arguments
 
 _PADDING_WORDS = 32
-_COPIED, _RANKED = 4, 32  # tokens a program; the first is one a warp
+_COPIED, _RANKED = 4, 16  # tokens a program; the first is one a warp
 
 
 def find_padding(real: Tensor, square: bool, padding: Padding, rates: Tensor, p: Rate, plan: Plan) -> None:
@@ -54,7 +54,7 @@ def choose_tokens(
     with torch.cuda.device_of(y):
         tokens.choose_tokens_kernel[(samples * cdiv(length, _RANKED),)](
             *_view(y), scores, real, *choice, key, *rate_arguments(p, key), length, prefix,
-            *_tile(y, _RANKED), num_warps=8, **OPTIONS,
+            *_tile(y, _RANKED), **OPTIONS,
         )  # fmt: skip
 
 

@@ -124,7 +124,11 @@ def choose_tokens_kernel(
         real += sample * tokens
     key = tl.load(key)
     score = tl.load(scores + own, own < tokens, 0.0)
-    mine = _priority(score, key, sample, own)
+    # A trip through memory, or Triton would work out all ROWS priorities again in every thread.
+    logits += sample * tokens + own
+    tl.store(logits, _priority(score, key, sample, own), own < tokens)
+    tl.debug_barrier()
+    mine = tl.load(logits, own < tokens, 0.0)
 
     ahead = tl.zeros((ROWS, _CHUNK), tl.int32)
     # `guarded` is how many tokens it takes to hold the prefix.
@@ -145,7 +149,8 @@ def choose_tokens_kernel(
     candidate = _is_real(real, own, tokens) & (own >= guarded)
     chosen = candidate & (tl.sum(ahead, 1, keep_dims=True) < tl.maximum(share, (rate > 0).to(tl.int32)))
     tl.store(dropped + sample * tokens + own, chosen, own < tokens)
-    tl.store(logits + sample * tokens + own, tl.where(candidate, -score, -_INFINITY), own < tokens)
+    tl.debug_barrier()
+    tl.store(logits, tl.where(candidate, -score, -_INFINITY), own < tokens)
     y += sample * y_samples + own.to(tl.int64) * y_tokens
     for first in range(0, CHANNELS, COLUMNS):
         channel = first + tl.arange(0, COLUMNS)[None, :]

@@ -1,7 +1,8 @@
 """Derivatives of the block layers. Mask and scale are constants, so each derivative is `apply_mask` again.
 
-Compiled graphs call the operators, with the formulas registered at the end. Eager code calls the
-Functions, because a registered formula gives silent zeros under `jvp`.
+There are three ways in. An ordinary eager call takes `_Direct`, since going through an operator costs more
+than a small kernel does. Other eager calls take Functions over the operators, because a registered formula
+gives silent zeros under `jvp`. Compiled graphs call the operators, with the formulas registered at the end.
 """
 
 from typing import Any, NamedTuple
@@ -9,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import _ops
-from ._functions import Transformable, backend_of, transforming
+from . import _engine, _ops
+from ._backends import backend_for, load_backend
+from ._functions import Transformable, backend_of, is_ordinary
 from ._layouts import Layout
 from ._spec import Spec
 
@@ -20,7 +22,6 @@ class _Call(NamedTuple):
     backend: str | None
     layout: Layout
     spec: Spec
-    inplace: bool
 
 
 def drop(
@@ -29,14 +30,37 @@ def drop(
 ) -> Tensor:  # fmt: skip
     if torch.compiler.is_compiling():
         y = _ops.drop(x, attention_mask, key, p, live_p, None, *layout, *spec)[0]
+    elif is_ordinary(x) and (attention_mask is None or is_ordinary(attention_mask)):
+        return _Direct.apply(x, attention_mask, key, live_p, inplace, _Call(p, backend_for(x), layout, spec))
     else:
-        # Autograd lets a Function with several outputs change no view in place.
-        direct = inplace and x._base is None and not transforming()
-        y = _Drop.run(x, attention_mask, key, live_p, _Call(p, backend_of(x), layout, spec, direct))[0]
-    return x.copy_(y) if inplace and y is not x else y
+        y = _Drop.run(x, attention_mask, key, live_p, _Call(p, backend_of(x), layout, spec))[0]
+    return x.copy_(y) if inplace else y
 
 
-def _remember(ctx: Any, kept: tuple[Tensor, ...], call: _Call) -> None:
+class _Direct(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, attention_mask: Tensor | None, key: Tensor, live_p: Tensor | None, inplace: bool,
+        call: _Call,
+    ) -> Tensor:  # fmt: skip
+        y = x if inplace else torch.empty_like(x)
+        ctx.call, kernels, p = call, load_backend(x, call.backend), call.p if live_p is None else live_p
+        ctx.save_for_backward(*_engine.drop(kernels, x, y, attention_mask, key, p, call.layout, call.spec))
+        if inplace:
+            ctx.mark_dirty(x)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        (mask, scale, padding), call = ctx.saved_tensors, ctx.call
+        if torch.compiler.is_compiling() or torch.is_grad_enabled() or not is_ordinary(dy):
+            dx = _ApplyMask.run(dy, mask, scale, padding, call)
+        else:
+            dx = _engine.apply_mask(load_backend(dy, call.backend), dy, mask, scale, padding, call.layout)
+        return dx, None, None, None, None, None
+
+
+def _remember(ctx: Any, kept: tuple[Any, ...], call: _Call) -> None:
     ctx.call = call
     ctx.save_for_backward(*kept)
     ctx.save_for_forward(*kept)
@@ -56,30 +80,27 @@ class _Drop(Transformable):
     def forward(
         x: Tensor, attention_mask: Tensor | None, key: Tensor, live_p: Tensor | None, call: _Call
     ) -> tuple[Tensor, ...]:
-        arguments = (x, attention_mask, key, call.p, live_p, call.backend, *call.layout, *call.spec)
         with torch._C._AutoDispatchBelowAutograd():
-            return (x, *_ops.drop_(*arguments)) if call.inplace else _ops.drop(*arguments)
+            return _ops.drop(x, attention_mask, key, call.p, live_p, call.backend, *call.layout, *call.spec)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        _remember(ctx, output[1:], inputs[4])
+        # The same as `_Direct` saves, since a checkpoint may take one way in and then the other.
+        _remember(ctx, (*output[1:3], None if inputs[1] is None else output[3]), inputs[4])
         ctx.mark_non_differentiable(*output[1:])
-        if ctx.call.inplace:
-            ctx.mark_dirty(inputs[0])
 
     backward = staticmethod(_backward)
 
     @staticmethod
     def jvp(ctx: Any, dx: Tensor, *_: None) -> Any:
-        dy = _mask_again(ctx, dx)
-        return dx.copy_(dy) if ctx.call.inplace else dy, None, None, None
+        return _mask_again(ctx, dx), None, None, None
 
 
 class _ApplyMask(Transformable):
     @staticmethod
-    def forward(x: Tensor, mask: Tensor, scale: Tensor, padding: Tensor, call: _Call) -> Tensor:
+    def forward(x: Tensor, mask: Tensor, scale: Tensor, padding: Tensor | None, call: _Call) -> Tensor:
         with torch._C._AutoDispatchBelowAutograd():
-            return _ops.apply_mask(x, mask, scale, padding, call.backend, *call.layout)
+            return _ops.apply_mask(x, *_ops.as_outputs((mask, scale, padding)), call.backend, *call.layout)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

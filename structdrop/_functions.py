@@ -4,12 +4,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
+from torch.autograd import Function, forward_ad
 
 from ._backends import backend_for
 from ._spec import PLAIN
 
 transforming = torch._C._are_functorch_transforms_active
+
+
+def is_ordinary(x: Tensor) -> bool:
+    """Whether `x` is just its memory, and no mode, transform or tangent must see what is done with it."""
+    return not (
+        torch._C._dispatch_isTensorSubclassLike(x)
+        or x.is_neg()
+        or x._is_zerotensor()
+        or type(x) not in PLAIN
+        or transforming()
+        or forward_ad._current_level >= 0
+    )
 
 
 def backend_of(x: Tensor) -> str | None:

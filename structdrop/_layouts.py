@@ -89,6 +89,8 @@ def check_layout(option: LayoutOption, block: tuple[int, ...]) -> tuple[Layout, 
 def resolve_layout(option: LayoutOption, block: tuple[int, ...], x: Tensor) -> Layout:
     """The layout in which a block layer reads `x`."""
     if option is None:
+        if x.dim() == 4 and len(block) <= 2:
+            return _SPELLED["NCHW"]
         if x.dim() == 3:
             raise ValueError(
                 f"x of shape {tuple(x.shape)} is ambiguous with layout=None; pass layout='NCL' for "

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from . import _engine, _token_engine
+from ._backends import load_backend
 from ._backends.interface import Kept
 from ._layouts import Layout
 from ._spec import Spec
@@ -31,22 +32,23 @@ def _method(
     return Layout(layout, tuple(numbers)), Spec(salient, tuple(block), *rest)
 
 
-def _tensors(kept: Kept) -> tuple[Tensor, Tensor, Tensor]:
+def as_outputs(kept: Kept) -> tuple[Tensor, Tensor, Tensor]:
     """An operator cannot return None, so no padding is an empty tensor."""
     mask, scale, padding = kept
     return mask, scale, mask.new_empty(0) if padding is None else padding
 
 
-def _drop_into(
-    y: Tensor, x: Tensor, attention_mask: Tensor | None, key: Tensor, p: float, live_p: Tensor | None,
+def _drop(
+    x: Tensor, attention_mask: Tensor | None, key: Tensor, p: float, live_p: Tensor | None,
     backend: str | None, *method: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    rate = p if live_p is None else live_p
-    return y, *_tensors(_engine.drop(x, y, attention_mask, key, rate, backend, *_method(*method)))
+    y, kernels, rate = torch.empty_like(x), load_backend(x, backend), p if live_p is None else live_p
+    return y, *as_outputs(_engine.drop(kernels, x, y, attention_mask, key, rate, *_method(*method)))
 
 
-def _fake_drop_into(y: Tensor, x: Tensor, attention_mask: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    return y, *_tensors(_engine.allocate(y, *_method(*rest[4:]), attention_mask is not None))
+def _fake_drop(x: Tensor, attention_mask: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
+    y = torch.empty_like(x)
+    return y, *as_outputs(_engine.storage_for(y, *_method(*rest[4:]), attention_mask is not None).allocate(y))
 
 
 def _apply_mask(
@@ -59,7 +61,7 @@ def _apply_mask(
     numbers: list[int],
 ) -> Tensor:
     bits = padding if padding.numel() else None
-    return _engine.apply_mask(x, mask, scale, bits, backend, Layout(layout, tuple(numbers)))
+    return _engine.apply_mask(load_backend(x, backend), x, mask, scale, bits, Layout(layout, tuple(numbers)))
 
 
 def _drop_tokens(
@@ -77,16 +79,7 @@ _LAYOUT = "str layout, SymInt[] numbers"
 _DROP = f"{_DRAW}, {_LAYOUT}, bool salient, int[] block, str share, str rate, str rescale, float gain"
 _KEPT = "Tensor mask, Tensor scale, Tensor padding"
 
-drop = _define(
-    f"drop(Tensor x, {_DROP}) -> (Tensor y, {_KEPT})",
-    lambda x, *rest: _drop_into(torch.empty_like(x), x, *rest),
-    lambda x, *rest: _fake_drop_into(torch.empty_like(x), x, *rest),
-)
-drop_ = _define(
-    f"drop_(Tensor(a!) x, {_DROP}) -> ({_KEPT})",
-    lambda x, *rest: _drop_into(x, x, *rest)[1:],
-    lambda x, *rest: _fake_drop_into(x, x, *rest)[1:],
-)
+drop = _define(f"drop(Tensor x, {_DROP}) -> (Tensor y, {_KEPT})", _drop, _fake_drop)
 apply_mask = _define(
     f"apply_mask(Tensor x, {_KEPT}, str? backend, {_LAYOUT}) -> Tensor",
     _apply_mask,

@@ -91,6 +91,8 @@ def check_count(name: str, value: int, least: int) -> int:
 
 
 def check_sizes(name: str, value: BlockSize) -> tuple[int, ...]:
+    if type(value) is int and value >= 1:
+        return (value,)
     sizes = []
     for size in value if isinstance(value, (tuple, list)) else (value,):
         if isinstance(size, bool) or not isinstance(size, (int, Integral)):

@@ -82,7 +82,6 @@ def test_opcheck(on_hardware, spec, layout, arrange):
     key, live_p = torch.tensor(7, device=x.device), torch.tensor(0.3, dtype=torch.float64, device=x.device)
     real = x.detach()[..., 0] > 0 if layout[0] == "tokens" else None
     torch.library.opcheck(_ops.drop, (x, real, key, 0.0, live_p, None, *layout, *spec))
-    torch.library.opcheck(_ops.drop_, (x.detach().clone(), real, key, 0.3, None, None, *layout, *spec))
     _, *kept = _ops.drop(x, real, key, 0.3, None, None, *layout, *spec)
     torch.library.opcheck(_ops.apply_mask, (x, *kept, None, *layout))
 

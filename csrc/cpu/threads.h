@@ -16,8 +16,13 @@ inline int threads_for(int64_t elements, int most) {
 
 // Calls body(index, thread) for every index below `count`. Each thread gets one run of them.
 template <class Body> void in_parallel(int threads, int64_t count, Body body) {
-#pragma omp parallel for schedule(static) num_threads(threads) if (threads > 1)
-  for (int64_t index = 0; index < count; ++index) body(index, omp_get_thread_num());
+  const auto run = [&](int thread, int team) __attribute__((noinline)) {
+    for (int64_t index = count * thread / team; index < count * (thread + 1) / team; ++index) body(index, thread);
+  };
+  // Even a team of one makes a system call.
+  if (threads == 1) return run(0, 1);
+#pragma omp parallel num_threads(threads)
+  run(omp_get_thread_num(), omp_get_num_threads());
 }
 
 // An array of zeros for each thread, with a cache line between them.

@@ -1,6 +1,6 @@
 """Ramps the rates of a whole model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -11,6 +11,8 @@ from ._spec import check_p
 
 _FORMAT = 1
 
+Classes = type[nn.Module] | Iterable[type[nn.Module]]
+
 
 class LinearSchedule:
     """Raises each layer's `p` from 0 to the value that it has now, and then holds it.
@@ -18,19 +20,24 @@ class LinearSchedule:
     Call `step()` once after each optimizer step. After `k` calls, `p` is `k / total_steps` of its target.
 
     Args:
-        model: a module that holds structdrop layers, or is one.
+        model: a module that holds the layers, or is one.
         total_steps: the step at which the rates reach their targets.
         start_step: the step up to which the rates stay at 0. The ramp runs from there to `total_steps`.
+        include: classes of layer to drive besides structdrop's, such as `nn.Dropout`, `nn.Dropout2d`,
+            torchvision's `StochasticDepth` or timm's `DropPath`. Each keeps its rate in `p` or `drop_prob`.
     """
 
-    def __init__(self, model: nn.Module, total_steps: int | float, *, start_step: int | float = 0) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"model is a {type(model).__name__}; pass the nn.Module that holds the layers")
-        self._start, self._total = _check_ramp(start_step, total_steps)
-        self._layers = [module for module in model.modules() if isinstance(module, Layer)]
-        if not self._layers:
-            raise ValueError(f"{type(model).__name__} has no structdrop layer to schedule; add one first")
-        self._targets = [layer.p for layer in self._layers]
+    def __init__(
+        self,
+        model: nn.Module,
+        total_steps: int | float,
+        *,
+        start_step: int | float = 0,
+        include: Classes = (),
+    ) -> None:
+        self._start, self._total = check_ramp(start_step, total_steps)
+        self._layers = _find_layers(check_model(model), check_classes(include))
+        self._targets = [check_p(getattr(layer, rate_name(layer))) for layer in self._layers]
         self._move_to(0)
 
     def step(self) -> None:
@@ -55,11 +62,11 @@ class LinearSchedule:
         if len(state["targets"]) != len(self._layers):
             raise ValueError(
                 f"the state is for {len(state['targets'])} layers, but the model has {len(self._layers)}; "
-                "build the model as it was when saved"
+                "build the model, and pass include, as when it was saved"
             )
-        step = _check_steps("step", state["step"])
+        step = check_steps("step", state["step"])
         targets = [check_p(target) for target in state["targets"]]
-        self._start, self._total = _check_ramp(state["start_step"], state["total_steps"])
+        self._start, self._total = check_ramp(state["start_step"], state["total_steps"])
         self._targets = targets
         self._move_to(step)
 
@@ -67,18 +74,55 @@ class LinearSchedule:
         self._step = step
         progress = min(max((step - self._start) / (self._total - self._start), 0), 1)
         for layer, target in zip(self._layers, self._targets, strict=True):
-            if layer.p != target * progress:
-                layer.p = target * progress
+            name = rate_name(layer)
+            if getattr(layer, name) != target * progress:
+                setattr(layer, name, target * progress)
 
 
-def _check_ramp(start_step: float, total_steps: float) -> tuple[int, int]:
-    start, total = _check_steps("start_step", start_step), _check_steps("total_steps", total_steps)
+def rate_name(layer: nn.Module) -> str:
+    """The attribute that holds a layer's rate."""
+    for name in ("p", "drop_prob"):
+        if isinstance(getattr(layer, name, None), Real):
+            return name
+    raise TypeError(
+        f"{type(layer).__name__} has no number called p or drop_prob to schedule; use a layer that has one"
+    )
+
+
+def _find_layers(model: nn.Module, include: tuple[type[nn.Module], ...]) -> list[nn.Module]:
+    layers = [module for module in model.modules() if isinstance(module, (Layer, *include))]
+    for kind in include:
+        if not any(isinstance(layer, kind) for layer in layers):
+            raise ValueError(f"{type(model).__name__} has no {kind.__name__}; take it out of include")
+    if not layers:
+        raise ValueError(
+            f"{type(model).__name__} has no structdrop layer to schedule; add one first, "
+            "or name the classes to drive, as in include=[nn.Dropout]"
+        )
+    return layers
+
+
+def check_model(model: nn.Module) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; pass the nn.Module that holds the layers")
+    return model
+
+
+def check_classes(include: Classes) -> tuple[type[nn.Module], ...]:
+    classes = tuple(include) if isinstance(include, Iterable) else (include,)
+    if not all(isinstance(kind, type) and issubclass(kind, nn.Module) for kind in classes):
+        raise TypeError(f"include={include!r} is not classes of module; pass, say, include=[nn.Dropout]")
+    return classes
+
+
+def check_ramp(start_step: float, total_steps: float) -> tuple[int, int]:
+    start, total = check_steps("start_step", start_step), check_steps("total_steps", total_steps)
     if total <= start:
         raise ValueError(f"total_steps={total_steps!r} leaves no ramp; make it more than start_step={start}")
     return start, total
 
 
-def _check_steps(name: str, value: float) -> int:
+def check_steps(name: str, value: float) -> int:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name}={value!r} is not a number; pass a count of steps")
     if value < 0 or not float(value).is_integer():

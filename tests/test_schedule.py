@@ -1,7 +1,11 @@
 import json
 
+import dropblock
 import pytest
+import torch
+from timm.layers import DropPath
 from torch import nn
+from torchvision.ops import StochasticDepth
 
 import structdrop as sd
 
@@ -64,6 +68,10 @@ def test_a_whole_float_counts_steps():
         ({"total_steps": "10"}, TypeError, "total_steps='10'"),
         ({"total_steps": 5, "start_step": 5}, ValueError, "more than start_step=5"),
         ({"total_steps": 5, "start_step": -1}, ValueError, "start_step=-1"),
+        ({"total_steps": 5, "include": "Dropout"}, TypeError, "include=.Dropout. is not classes"),
+        ({"total_steps": 5, "include": [nn.Dropout()]}, TypeError, "is not classes"),
+        ({"total_steps": 5, "include": nn.Dropout2d}, ValueError, "has no Dropout2d"),
+        ({"total_steps": 5, "include": nn.ReLU}, TypeError, "ReLU has no number called p or drop_prob"),
     ],
 )
 def test_bad_steps_leave_the_model_alone(options, error, message):
@@ -92,3 +100,42 @@ def test_a_state_that_does_not_fit_changes_nothing(change, message):
     with pytest.raises(ValueError, match=message):
         schedule.load_state_dict(before | {"step": 3} | change)
     assert schedule.state_dict() == before
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        nn.Dropout,
+        nn.Dropout2d,
+        lambda p: StochasticDepth(p, "row"),
+        DropPath,
+        lambda p: dropblock.DropBlock2D(p, 1),
+    ],
+)
+def test_other_libraries_layers_are_driven_on_request(make):
+    layer, x = make(0.4), torch.ones(4000, 2, 1, 1)
+    with pytest.raises(ValueError, match=r"no structdrop layer .* include="):
+        sd.LinearSchedule(layer, 2)
+    schedule = sd.LinearSchedule(layer, 2, include=type(layer))
+    for p in (0, 0.2, 0.4, 0.4):
+        assert (layer(x) == 0).double().mean().item() == pytest.approx(p, abs=0.03)
+        schedule.step()
+
+
+def test_only_the_classes_named_are_driven_and_they_are_saved_too():
+    def build():
+        model = nn.Sequential(nn.Dropout(0.1), sd.DropBlock(0.2), DropPath(0.4), nn.Dropout2d(0.3))
+        return model, sd.LinearSchedule(model, 4, include=[DropPath, nn.Dropout])
+
+    _, schedule = build()
+    advance(schedule, 2)
+    model, resumed = build()
+    resumed.load_state_dict(schedule.state_dict())
+    assert (model[0].p, model[1].p, model[2].drop_prob, model[3].p) == (0.05, 0.1, 0.2, 0.3)
+
+
+def test_a_p_that_is_no_rate_leaves_the_model_alone():
+    model = new_model().append(nn.MultiMarginLoss(p=2))
+    with pytest.raises(ValueError, match="p=2 is not a probability"):
+        sd.LinearSchedule(model, 5, include=nn.MultiMarginLoss)
+    assert rates(model) == (0.2, 0.4)

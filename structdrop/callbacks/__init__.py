@@ -1,0 +1,1 @@
+"""`LinearSchedule` for trainers. Import `callbacks.lightning` or `callbacks.transformers`, as needed."""

@@ -1,0 +1,137 @@
+"""The callbacks, under the real trainers."""
+
+import lightning
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.utils.data import DataLoader
+
+import structdrop as sd
+from structdrop.callbacks import lightning as for_lightning
+from structdrop.callbacks import transformers as for_transformers
+
+# 16 samples, in batches of 2, two batches a step, for two epochs.
+SAMPLES = [{"x": x} for x in torch.randn(16, 2, 6, 6, generator=torch.Generator().manual_seed(0))]
+STEPS = 8
+
+
+class Model(lightning.LightningModule):
+    """Notes its rates at each batch."""
+
+    def __init__(self, interrupt_after=None):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Conv2d(2, 4, 1), sd.ProbDropBlock(0.4, 2), nn.Dropout(0.2))
+        self.seen, self.interrupt_after = [], interrupt_after
+
+    def rates(self):
+        return self.layers[1].p, self.layers[2].p
+
+    def forward(self, x):
+        if len(self.seen) == self.interrupt_after:
+            raise InterruptedError
+        self.seen.append(self.rates())
+        return {"loss": self.layers(x).square().mean()}
+
+    def training_step(self, batch):
+        return self(**batch)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["generator"] = torch.get_rng_state()
+
+    def on_load_checkpoint(self, checkpoint):
+        torch.set_rng_state(checkpoint["generator"])
+
+
+def fit_with_lightning(model, folder, resume=False, epochs=2, **options):
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1)
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        max_epochs=epochs,
+        accumulate_grad_batches=2,
+        callbacks=[for_lightning.LinearScheduleCallback(**options), saver],
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    loader = DataLoader(SAMPLES, 2, generator=torch.Generator())
+    trainer.fit(model, loader, ckpt_path=folder / "step=4.ckpt" if resume else None)
+
+
+def fit_with_transformers(model, folder, resume=False, **options):
+    arguments = transformers.TrainingArguments(
+        folder,
+        use_cpu=True,
+        num_train_epochs=2,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        save_steps=4,
+        restore_callback_states_from_checkpoint=True,
+        report_to="none",
+        disable_tqdm=True,
+    )
+    callback = for_transformers.LinearScheduleCallback(**options)
+    trainer = transformers.Trainer(model, arguments, train_dataset=SAMPLES, callbacks=[callback])
+    trainer.train(str(folder / "checkpoint-4") if resume else None)
+
+
+each_trainer = pytest.mark.parametrize("fit", [fit_with_lightning, fit_with_transformers])
+
+
+def ramp(parts):
+    return [(0.4 * part, 0.2 * part) for part in parts for _ in range(2)]
+
+
+WHOLE_RAMP = ramp(step / STEPS for step in range(STEPS))
+
+
+@each_trainer
+def test_the_ramp_spans_the_trainers_steps_and_a_resumed_run_equals_it(fit, tmp_path):
+    unbroken, resumed = Model(), Model()
+    fit(unbroken, tmp_path, include=nn.Dropout)
+    assert unbroken.seen == WHOLE_RAMP
+    fit(resumed, tmp_path, resume=True, include=nn.Dropout)
+    assert resumed.seen == WHOLE_RAMP[8:]
+    torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
+
+
+@each_trainer
+def test_a_ramp_longer_than_the_run_leaves_the_targets_behind(fit, tmp_path):
+    model = Model()
+    fit(model, tmp_path, total_steps=18, start_step=2, include=nn.Dropout)
+    assert model.seen == ramp(max(step - 2, 0) / 16 for step in range(STEPS))
+    assert model.rates() == (0.4, 0.2)
+
+
+@each_trainer
+def test_an_interrupted_model_keeps_its_targets_under_a_new_callback(fit, tmp_path):
+    model = Model(interrupt_after=5)
+    with pytest.raises(InterruptedError):
+        fit(model, tmp_path, include=nn.Dropout)
+    model.seen, model.interrupt_after = [], None
+    fit(model, tmp_path, include=nn.Dropout)
+    assert model.seen == WHOLE_RAMP
+
+
+def test_lightnings_checkpoint_restores_the_targets_of_a_model_pickled_part_way_up(tmp_path):
+    fit_with_lightning(Model(), tmp_path, include=nn.Dropout)
+    model = Model()
+    model.layers[1].p = 0.2
+    fit_with_lightning(model, tmp_path, resume=True, include=nn.Dropout)
+    assert model.seen == WHOLE_RAMP[8:]
+
+
+def test_an_endless_run_needs_total_steps(tmp_path):
+    model = Model()
+    with pytest.raises(ValueError, match="pass total_steps"):
+        fit_with_lightning(model, tmp_path, epochs=-1)
+    assert model.rates() == (0.4, 0.2)
+
+
+@pytest.mark.parametrize("options", [{"total_steps": 0}, {"start_step": -1}, {"include": "Dropout"}])
+def test_bad_arguments_are_refused_before_training(options):
+    with pytest.raises((TypeError, ValueError), match=f"{next(iter(options))}="):
+        for_transformers.LinearScheduleCallback(**options)

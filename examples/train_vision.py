@@ -1,11 +1,16 @@
-"""Trains a small ResNet on scikit-learn's handwritten digits, with and without a scheduled ProbDropBlock."""
+"""Trains a small ResNet on scikit-learn's handwritten digits, with and without a scheduled ProbDropBlock.
+
+Under `torchrun --standalone --nproc-per-node 2`, the processes split each batch between them.
+"""
 
 import argparse
 import math
+import os
 import statistics
 import time
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
@@ -15,6 +20,8 @@ from tqdm import tqdm
 import structdrop as sd
 
 BATCH = 64
+RANK, LOCAL_RANK = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK"))
+RANKS = int(os.environ.get("WORLD_SIZE", 1))
 Split = tuple[Tensor, Tensor]
 
 
@@ -59,14 +66,19 @@ def digits(device: torch.device) -> tuple[Split, Split]:
 def train(name: str, model: nn.Module, data: Split, epochs: int, scheduled: bool, seed: int) -> float:
     """Returns the median time of a step, in seconds."""
     images, labels = data
-    steps = epochs * math.ceil(len(labels) / BATCH)
+    batches = math.ceil(len(labels) / BATCH)
+    steps = epochs * batches
+    if RANKS > 1:
+        model = nn.parallel.DistributedDataParallel(model)
+    torch.manual_seed(seed + RANK)  # with one seed, every rank would draw the same masks
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.01)
     learning_rate = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=steps)
     schedule = sd.LinearSchedule(model, steps) if scheduled else None
     shuffling = torch.Generator().manual_seed(seed)  # its own, so that both networks see the same batches
     times = []
-    for _ in (progress := tqdm(range(epochs), desc=f"{name:<14}", unit="epoch")):
-        for batch in torch.randperm(len(labels), generator=shuffling).split(BATCH):
+    for _ in (progress := tqdm(range(epochs), desc=f"{name:<14}", unit="epoch", disable=RANK > 0)):
+        for shared in torch.randperm(len(labels), generator=shuffling).tensor_split(batches):
+            batch = shared[RANK::RANKS]
             start = time.perf_counter()
             loss = F.cross_entropy(model(images[batch]), labels[batch])
             optimizer.zero_grad()
@@ -112,15 +124,24 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    train_data, test_data = digits(torch.device(arguments.device))
-    print(f"backend: {sd.backend_for(train_data[0])}")
+    device = torch.device(arguments.device)
+    if RANKS > 1:
+        if device.type == "cuda":
+            torch.cuda.set_device(LOCAL_RANK)
+        dist.init_process_group(dist.get_default_backend_for_device(device))
+    train_data, test_data = digits(device)
+    if RANK == 0:
+        print(f"backend: {sd.backend_for(train_data[0])}, processes: {RANKS}")
     rows = [f"{'':<14}{'test accuracy':>14}{'step time':>12}"]
     for name, p in [("no dropout", 0.0), ("ProbDropBlock", arguments.p)]:
         torch.manual_seed(arguments.seed)
-        model = small_resnet(p, arguments.block_size).to(arguments.device, memory_format=torch.channels_last)
+        model = small_resnet(p, arguments.block_size).to(device, memory_format=torch.channels_last)
         seconds = train(name, model, train_data, arguments.epochs, p > 0, arguments.seed)
         rows.append(f"{name:<14}{accuracy(model, test_data):>14.1%}{seconds * 1e3:>9.1f} ms")
-    print(*rows, sep="\n")
+    if RANK == 0:
+        print(*rows, sep="\n")
+    if RANKS > 1:
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

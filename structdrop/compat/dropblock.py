@@ -1,0 +1,58 @@
+"""The `dropblock` package's layers: seeds anywhere, and one mask for each sample."""
+
+from torch import Tensor, nn
+
+from .._schedule import check_steps, rate_name
+from .._spec import Spec, check_p
+from ._shared import DropProbLayer, check_side, layout_of
+
+__all__ = ["DropBlock2D", "DropBlock3D", "LinearScheduler"]
+
+
+class DropBlock2D(DropProbLayer):
+    """`dropblock.DropBlock2D`, for `(N, C, H, W)`."""
+
+    _options = ("drop_prob", "block_size")
+    _map_axes = 2
+
+    def __init__(self, drop_prob: float, block_size: int) -> None:
+        super().__init__(drop_prob, inplace=False)
+        self.block_size = check_side(block_size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        spec = Spec(False, (check_side(self.block_size),), "channels", "dropblock", "batch")
+        return self._run(x, spec, layout_of(x, self._map_axes))
+
+
+class DropBlock3D(DropBlock2D):
+    """`dropblock.DropBlock3D`, for `(N, C, D, H, W)`."""
+
+    _map_axes = 3
+
+
+class LinearScheduler(nn.Module):
+    """`dropblock.LinearScheduler`: runs a layer, whose rate each `step()` sets to the next of `drop_values`.
+
+    Those are `nr_steps` evenly spaced rates, both ends included. Its place among them, `i`, is in no
+    `state_dict`; `structdrop.LinearSchedule` is the one that can be saved.
+    """
+
+    def __init__(
+        self, dropblock: nn.Module, start_value: float, stop_value: float, nr_steps: int | float
+    ) -> None:
+        super().__init__()
+        rate_name(dropblock)
+        start, stop, steps = check_p(start_value), check_p(stop_value), check_steps("nr_steps", nr_steps)
+        self.dropblock = dropblock
+        self.i = 0
+        self.drop_values = [start + i * ((stop - start) / max(steps - 1, 1)) for i in range(steps)]
+        if steps > 1:
+            self.drop_values[-1] = stop  # rounding could carry it past 0 or 1
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.dropblock(x)
+
+    def step(self) -> None:
+        if self.i < len(self.drop_values):
+            setattr(self.dropblock, rate_name(self.dropblock), self.drop_values[self.i])
+        self.i += 1

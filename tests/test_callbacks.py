@@ -51,7 +51,7 @@ def fit_with_lightning(model, folder, resume=False, epochs=2, **options):
     trainer = lightning.Trainer(
         accelerator="cpu",
         max_epochs=epochs,
-        accumulate_grad_batches=2,
+        accumulate_grad_batches=2 if model.automatic_optimization else 1,
         callbacks=[for_lightning.LinearScheduleCallback(**options), saver],
         logger=False,
         enable_progress_bar=False,
@@ -124,10 +124,12 @@ def test_lightnings_checkpoint_restores_the_targets_of_a_model_pickled_part_way_
     assert model.seen == WHOLE_RAMP[8:]
 
 
-def test_an_endless_run_needs_total_steps(tmp_path):
+@pytest.mark.parametrize(("automatic", "epochs"), [(True, -1), (False, 2)])
+def test_an_endless_or_manually_optimized_run_needs_total_steps(automatic, epochs, tmp_path):
     model = Model()
+    model.automatic_optimization = automatic
     with pytest.raises(ValueError, match="pass total_steps"):
-        fit_with_lightning(model, tmp_path, epochs=-1)
+        fit_with_lightning(model, tmp_path, epochs=epochs)
     assert model.rates() == (0.4, 0.2)
 
 

@@ -1,0 +1,19 @@
+"""DDP and FSDP2 on two real processes."""
+
+import torch
+
+from . import ranks
+from .every_layer import KINDS, alike
+from .torchrun import torchrun
+
+
+# One test, since each launch takes seconds, and pytest's workers would each repeat a fixture.
+def test_two_ranks_train_as_one_process_would_and_follow_torchs_seeding(tmp_path):
+    torchrun("-m", "tests.ranks", tmp_path)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    expected = ranks.train(lambda network: network, [0, 1])
+    for wrapper in ("DDP", "FSDP2"):
+        torch.testing.assert_close(first[wrapper], second[wrapper], rtol=0, atol=0)
+        torch.testing.assert_close(first[wrapper], expected)
+    assert alike(first["one seed"], second["one seed"]) == list(KINDS)
+    assert not alike(first["own seed"], second["own seed"])

@@ -1,0 +1,88 @@
+"""Which modules `after=` and `attention=` mean."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from .places import Place
+
+Selector = type[nn.Module] | str
+
+
+def select(root: Place, after: Selector | Iterable[Selector] | None) -> list[Place]:
+    """The sites, in the model's order. A module that the model holds twice is one site."""
+    if after is None:
+        chosen = [place for place in root.downwards() if place.family]
+        if not chosen:
+            raise ValueError(
+                f"no site found: {root} has no block that attach knows; "
+                "pass after=, with the class or the names of its blocks"
+            )
+    else:
+        selectors = list(after) if isinstance(after, (list, tuple, set)) else [after]
+        found = {place for selector in selectors for place in _matches(root, selector)}
+        chosen = [place for place in root.downwards() if place in found]
+    return _distinct(chosen)
+
+
+def select_attention(root: Place, sites: list[Place]) -> list[Place]:
+    """The blocks that are, hold or lie in one of the sites; or all, if there is no site."""
+    near = {place for site in sites or [root] for place in (*site.upwards(), *site.downwards())}
+    blocks = [place for place in root.downwards() if place.family and place in near]
+    unserved = [block for block in blocks if block.family and not block.family.attention]
+    # A convolutional stem has no attention to miss, but an encoder layer has.
+    if len(unserved) == len(blocks) or any(block.family and block.family.heads for block in unserved):
+        raise ValueError(
+            f"attention=True found no attention that it can replace in {(unserved or sites or [root])[0]}; "
+            "leave it out, or see docs/models.md for the families that it serves"
+        )
+    return _distinct([block for block in blocks if block not in unserved])
+
+
+def _distinct(places: list[Place]) -> list[Place]:
+    first: dict[nn.Module, Place] = {}
+    for place in places:
+        first.setdefault(place.module, place)
+    return list(first.values())
+
+
+def _matches(root: Place, selector: object) -> list[Place]:
+    if isinstance(selector, str):
+        parts = selector.split(".")
+        found = [place for place in root.downwards() if place.name and _fits(place.name.split("."), parts)]
+    elif isinstance(selector, type) and issubclass(selector, nn.Module):
+        found = [place for place in root.downwards() if isinstance(place.module, selector)]
+    else:
+        kind = type(selector).__name__
+        raise TypeError(f"after= holds a {kind}; pass a module class, a name pattern, or a list of those")
+    if not found:
+        raise ValueError(
+            f"no site found: after={selector!r} matches nothing in {root}; pass a class or a name from "
+            "model.named_modules(), where * stands for one part of a name and ** for any number of parts"
+        )
+    called = [place for place in found if not _why_idle(place)]
+    if not called:
+        raise ValueError(f"after={selector!r} matches {found[0]}, which {_why_idle(found[0])}")
+    return called
+
+
+def _fits(name: list[str], pattern: list[str]) -> bool:
+    if not pattern:
+        return not name
+    if pattern[0] == "**":
+        return any(_fits(name[skipped:], pattern[1:]) for skipped in range(len(name) + 1))
+    return bool(name) and fnmatchcase(name[0], pattern[0]) and _fits(name[1:], pattern[1:])
+
+
+def _why_idle(place: Place) -> str | None:
+    """Why a hook on this module would never run, and the cure."""
+    if type(place.module).forward is nn.Module.forward:
+        return f"has no forward; name its members, as in '{place.name}.*'"
+    if place.parent and isinstance(place.parent.module, nn.MultiheadAttention):
+        return "torch never calls; name the attention itself"
+    block = place.block()
+    dropout = block and block.family and block.family.attention_dropout
+    if dropout and place.name.endswith(dropout):
+        return "fused attention never calls; pass attention=True instead"
+    return None

@@ -1,0 +1,175 @@
+"""An attached model under copying, saving, checkpointing and compiling."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import structdrop as sd
+
+from . import attach_models as m
+from .attach_models import IDS, MASK, WIDTH, Case
+from .processes import python
+
+SALIENT = sd.ProbDropBlock(0.3, 2)
+
+
+def _attached(build, layer=SALIENT, **options):
+    def attached():
+        model = build()
+        sd.attach(model, layer, **options)
+        return model
+
+    return attached
+
+
+def roberta():
+    return m.transformer("roberta", num_hidden_layers=1)
+
+
+def _two_texts(model):
+    """Two batches of one shape, padded differently, before one backward."""
+    return m.on_text(model) + m.on_text(model, MASK.flip(0))
+
+
+def _two_shapes(model):
+    """Two grids with the same number of patches."""
+    return model(m.images(64, 96)) + model(m.images(96, 64))
+
+
+CASES = {
+    "resnet": Case(_attached(m.timm_resnet, after="layer3"), m.on_images),
+    "vit": Case(_attached(lambda: m.timm_vit(depth=1, dynamic_img_size=True), attention=True), _two_shapes),
+    "pvt": Case(_attached(m.timm_pvt), _two_shapes),
+    "roberta": Case(_attached(roberta, attention=True), _two_texts),
+    "roberta-dropouts": Case(_attached(roberta, after=nn.Dropout, attention=True), _two_texts),
+    "roberta-ranked": Case(_attached(roberta, sd.AttentionDropout(WIDTH, 0.3)), _two_texts),
+    "torch": Case(_attached(m.torch_encoder), m.on_tokens),
+}
+
+
+def gradients(model, run):
+    model.zero_grad()
+    output = m.seeded(run, model)
+    (output * torch.linspace(0, 1, output.numel()).view(output.shape)).sum().backward()
+    return output, {name: weight.grad for name, weight in model.named_parameters()}
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))], ids=["deepcopy", "pickle"])
+@pytest.mark.parametrize("name", CASES)
+def test_a_copy_drops_alike_and_is_its_own(name, clone):
+    build, run = CASES[name]
+    model = build()
+    expected = m.seeded(run, model)
+    other = clone(model)
+    model.eval()
+    assert torch.equal(m.seeded(run, other), expected)
+    sd.detach(other)
+    assert not m.layers(other)
+    assert not torch.equal(m.seeded(run, other), expected)
+    assert torch.equal(m.seeded(run, model.train()), expected)
+
+
+def test_a_new_process_imports_no_library_and_opens_a_pickle(tmp_path):
+    model = CASES["roberta-dropouts"].build()
+    torch.save((model, IDS, MASK, m.seeded(m.on_text, model)), tmp_path / "model.pt")
+    script = """
+import sys, torch, structdrop
+structdrop.attach(torch.nn.TransformerEncoderLayer(8, 2), structdrop.DropBlock())
+assert not {"timm", "torchvision", "transformers"} & set(sys.modules)
+model, ids, mask, expected = torch.load(sys.argv[1], weights_only=False)
+torch.manual_seed(5)
+torch.testing.assert_close(model(ids, mask, output_hidden_states=True)[0], expected)
+print("same")"""
+    assert python("-c", script, tmp_path / "model.pt")[0] == "same\n"
+
+
+@pytest.mark.parametrize("name", ["roberta-dropouts", "roberta-ranked"])
+def test_save_pretrained(name, tmp_path):
+    from safetensors.torch import load_file
+
+    model = CASES[name].build()
+    model.save_pretrained(tmp_path)
+    assert "structdrop" not in (tmp_path / "config.json").read_text()
+    plain = type(model).from_pretrained(tmp_path)
+    assert torch.equal(m.on_text(plain), m.on_text(model.eval()))
+
+    again = CASES[name].build()
+    again.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    assert torch.equal(m.seeded(m.on_text, again), m.seeded(m.on_text, model.train()))
+
+
+def _checkpoint(model, reentrant, monkeypatch):
+    if hasattr(model, "gradient_checkpointing_enable"):
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    else:
+        monkeypatch.setattr("timm.layers.config._USE_REENTRANT_CKPT", reentrant)
+        model.set_grad_checkpointing()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("name", [name for name in CASES if name != "torch"])
+def test_checkpointing_gives_the_same_gradients(name, reentrant, monkeypatch):
+    build, run = CASES[name]
+    model = build()
+    expected = gradients(model, run)
+    _checkpoint(model, reentrant, monkeypatch)
+    torch.testing.assert_close(gradients(model, run), expected)
+
+
+def test_a_mask_that_is_no_longer_known_is_an_error(monkeypatch):
+    monkeypatch.setattr("structdrop._attach.relay._NOTES", 4)
+    model = CASES["roberta-dropouts"].build()
+    model.gradient_checkpointing_enable()
+    with pytest.raises(RuntimeError, match="call backward sooner"):
+        sum(m.on_text(model).sum() for _ in range(3)).backward()
+
+
+@pytest.mark.parametrize(
+    ("name", "checkpointed"), [("vit", True), ("roberta-dropouts", True), ("roberta-ranked", False), ("torch", False)]
+)
+def test_compiled_in_one_graph(name, checkpointed, monkeypatch):
+    torch.compiler.reset()
+    build, run = CASES[name]
+    model = build()
+    expected = gradients(model, run)
+    if checkpointed:
+        _checkpoint(model, False, monkeypatch)
+    model.compile(backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(gradients(model, run), expected)
+
+
+def test_pretrained_roberta_trains_on_a_padded_batch():
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    name = "FacebookAI/roberta-base"
+    model = AutoModelForSequenceClassification.from_pretrained(name)
+    texts = ["A warm and funny film that I would gladly see again.", "Dull."]
+    batch = AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
+    labels, real = torch.tensor([1, 0]), batch["attention_mask"].bool()
+    assert not real.all()
+    with torch.no_grad():
+        before = model(**batch, labels=labels)
+        assert len(sd.attach(model, sd.ProbDropBlock(0.1, 4), attention=True)) == 24
+        assert torch.equal(model(**batch).logits, before.logits)
+
+    model.roberta.embeddings.requires_grad_(False)  # a third of the weights, and before every site
+    calls = m.calls_in(model.train(), lambda model: model(**batch, labels=labels).loss.backward())
+    assert len(calls) == 24
+    for call in calls:
+        assert torch.equal(call.mask, real)
+        assert m.dropped(call) > 0
+        padding = ~real if call.x.dim() == 3 else ~(real[:, None, :, None] & real[:, None, None]).expand_as(call.x)
+        assert torch.equal(call.y[padding], call.x[padding])
+    assert all(weight.grad.isfinite().all() for weight in model.parameters() if weight.requires_grad)
+    assert model.roberta.encoder.layer[0].attention.self.query.weight.grad.any()
+
+    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 2e-5, fused=True)
+    for _ in range(3):
+        optimizer.step()
+        optimizer.zero_grad()
+        model(**batch, labels=labels).loss.backward()
+    with torch.no_grad():
+        assert model.eval()(**batch, labels=labels).loss < before.loss

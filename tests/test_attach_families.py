@@ -28,7 +28,15 @@ def _text(kind):
 def _resnetv2(**options):
     from timm.models.resnetv2 import ResNetV2
 
-    return ResNetV2((1, 1), (32, 32), num_classes=4, **options)
+    return ResNetV2((1, 1), (32, 32), num_classes=4, norm_layer="batchnorm2d", **options)
+
+
+def _swin_v2():
+    model = m.timm_swin("swinv2_tiny_window8_256")
+    for name, weight in model.named_parameters():
+        if name.endswith("norm1.weight"):
+            nn.init.ones_(weight)  # it starts at 0, which would hide the attention
+    return model
 
 
 def _res_post_vit():
@@ -56,7 +64,7 @@ WITHOUT_ATTENTION = {
 TEXT = ("bert", "roberta", "distilbert", "xlm-roberta", "camembert", "electra", "ernie", "albert", "modernbert")
 WITH_ATTENTION = {
     "timm-swin": _images(m.timm_swin, ["NHWC"] * 3),
-    "timm-swinv2": _images(lambda: m.timm_swin("swinv2_tiny_window8_256"), ["NHWC"] * 3),
+    "timm-swinv2": _images(_swin_v2, ["NHWC"] * 3),
     "timm-pvt": _images(m.timm_pvt, [sd.TokenGrid((16, 24)), sd.TokenGrid((8, 12))]),
     "timm-vit": _images(m.timm_vit, [sd.TokenGrid(GRID, 1)] * 2),
     "timm-vit-registers": _images(lambda: m.timm_vit(reg_tokens=3), [sd.TokenGrid(GRID, 4)] * 2),

@@ -10,7 +10,7 @@ from torch import nn
 import structdrop as sd
 
 from . import attach_models as m
-from .attach_models import IDS, MASK, WIDTH, Case
+from .attach_models import MASK, WIDTH, Case
 from .processes import python
 
 SALIENT = sd.ProbDropBlock(0.3, 2)
@@ -26,7 +26,7 @@ def _attached(build, layer=SALIENT, **options):
 
 
 def roberta():
-    return m.transformer("roberta", num_hidden_layers=1)
+    return m.transformer("roberta", "AutoModelForTokenClassification", num_hidden_layers=1, use_cache=False)
 
 
 def _two_texts(model):
@@ -72,18 +72,30 @@ def test_a_copy_drops_alike_and_is_its_own(name, clone):
     assert torch.equal(m.seeded(run, model.train()), expected)
 
 
-def test_a_new_process_imports_no_library_and_opens_a_pickle(tmp_path):
-    model = CASES["roberta-dropouts"].build()
-    torch.save((model, IDS, MASK, m.seeded(m.on_text, model)), tmp_path / "model.pt")
+def test_unpickling_registers_the_attention_function(monkeypatch):
+    from transformers import AttentionInterface
+
+    model = CASES["roberta"].build()
+    saved, expected = pickle.dumps(model), m.seeded(m.on_text, model)
+    monkeypatch.delitem(AttentionInterface._global_mapping, "structdrop")
+    assert torch.equal(m.seeded(m.on_text, pickle.loads(saved)), expected)
+
+
+def test_attaching_imports_no_other_library():
     script = """
 import sys, torch, structdrop
 structdrop.attach(torch.nn.TransformerEncoderLayer(8, 2), structdrop.DropBlock())
-assert not {"timm", "torchvision", "transformers"} & set(sys.modules)
-model, ids, mask, expected = torch.load(sys.argv[1], weights_only=False)
-torch.manual_seed(5)
-torch.testing.assert_close(model(ids, mask, output_hidden_states=True)[0], expected)
-print("same")"""
-    assert python("-c", script, tmp_path / "model.pt")[0] == "same\n"
+print(sorted({"timm", "torchvision", "transformers"} & set(sys.modules)))"""
+    assert python("-c", script)[0] == "[]\n"
+
+
+def test_export_in_eval_mode_has_no_trace_of_the_layers_and_fx_refuses():
+    model = CASES["vit"].build().eval()
+    graph = str(torch.export.export(model, (m.images(),)).graph)
+    assert "scaled_dot_product_attention" in graph
+    assert "structdrop" not in graph
+    with pytest.raises(TypeError, match=r"torch\.fx"):
+        torch.fx.symbolic_trace(CASES["resnet"].build().eval())
 
 
 @pytest.mark.parametrize("name", ["roberta-dropouts", "roberta-ranked"])
@@ -151,25 +163,27 @@ def test_pretrained_roberta_trains_on_a_padded_batch():
     labels, real = torch.tensor([1, 0]), batch["attention_mask"].bool()
     assert not real.all()
     with torch.no_grad():
-        before = model(**batch, labels=labels)
+        before = model(**batch).logits
         assert len(sd.attach(model, sd.ProbDropBlock(0.1, 4), attention=True)) == 24
-        assert torch.equal(model(**batch).logits, before.logits)
+        assert torch.equal(model(**batch).logits, before)
 
-    model.roberta.embeddings.requires_grad_(False)  # a third of the weights, and before every site
-    calls = m.calls_in(model.train(), lambda model: model(**batch, labels=labels).loss.backward())
+    def loss(model):
+        return model(**batch, labels=labels).loss
+
+    first = m.seeded(loss, model.train())
+    first.backward()
+    with torch.no_grad():
+        calls = m.calls_in(model, loss)
     assert len(calls) == 24
     for call in calls:
         assert torch.equal(call.mask, real)
         assert m.dropped(call) > 0
         padding = ~real if call.x.dim() == 3 else ~(real[:, None, :, None] & real[:, None, None]).expand_as(call.x)
         assert torch.equal(call.y[padding], call.x[padding])
-    assert all(weight.grad.isfinite().all() for weight in model.parameters() if weight.requires_grad)
+    assert all(weight.grad.isfinite().all() for weight in model.parameters())
     assert model.roberta.encoder.layer[0].attention.self.query.weight.grad.any()
 
-    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 2e-5, fused=True)
-    for _ in range(3):
-        optimizer.step()
-        optimizer.zero_grad()
-        model(**batch, labels=labels).loss.backward()
+    # Under the same draws, a step lowers the loss.
+    torch.optim.SGD(model.parameters(), 1e-3).step()
     with torch.no_grad():
-        assert model.eval()(**batch, labels=labels).loss < before.loss
+        assert m.seeded(loss, model) < first

@@ -8,8 +8,6 @@ from torch import nn
 SEQUENCE = "sequence"
 PATCHES = "patches"
 
-PRETRAINED_MODEL = "transformers.modeling_utils.PreTrainedModel"
-
 
 class Family(NamedTuple):
     """Blocks that are built alike. A path is a dotted attribute name, and starts at the block."""
@@ -146,6 +144,12 @@ def class_names(module: nn.Module) -> list[str]:
 def libraries(module: nn.Module) -> set[str]:
     """Those that define the module's class or one of its bases."""
     return {name.partition(".")[0] for name in class_names(module)} & {"timm", "torchvision", "transformers"}
+
+
+def is_whole_model(module: nn.Module) -> bool:
+    """Whether it is a model of transformers or of timm, and not a part of one."""
+    in_timm = "timm" in libraries(module) and hasattr(module, "forward_features")
+    return in_timm or "transformers.modeling_utils.PreTrainedModel" in class_names(module)
 
 
 def family_of(module: nn.Module) -> Family | None:

@@ -33,10 +33,12 @@ class Site:
 
     def __call__(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
         layer = module.get_submodule(self.path)
-        if not layer.training:
-            return output
         several = type(output) in (tuple, list)
         x = output[0] if several else output
+        if isinstance(x, torch.fx.Proxy):
+            layer(x)  # which refuses, in either mode
+        if not layer.training:
+            return output
         if not isinstance(x, Tensor):
             raise TypeError(
                 f"site {self.name!r} returns a {type(x).__name__}; "

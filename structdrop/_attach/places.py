@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from .families import PATCHES, SEQUENCE, family_of, libraries
+from .families import PATCHES, SEQUENCE, family_of, is_whole_model, libraries
 
 
 class Place:
@@ -28,6 +28,13 @@ class Place:
         yield self
         if self.parent:
             yield from self.parent.upwards()
+
+    def tower(self) -> Iterator["Place"]:
+        """`upwards()`, as far as the library's model that this lies in. Beyond it are other inputs' masks."""
+        for place in self.upwards():
+            yield place
+            if is_whole_model(place.module):
+                break
 
     def downwards(self) -> Iterator["Place"]:
         """This place, and then those that it holds."""
@@ -50,9 +57,9 @@ class Place:
         """`block()`, or else a known block of the library's model that this lies in."""
         around = (
             place
-            for model in self.upwards()
-            if libraries(model.module)
-            for place in model.downwards()
+            for holder in self.tower()
+            if libraries(holder.module)
+            for place in holder.downwards()
             if place.family
         )
         return self.block() or next(around, None)

@@ -10,7 +10,7 @@ from . import changes
 from .arguments import Argument, Padding, position
 from .attention import FusedInEval, RoutingConfig, check_implementation
 from .causality import check_causality, guard_for
-from .families import PATCHES, PRETRAINED_MODEL, SEQUENCE, class_names, libraries
+from .families import PATCHES, SEQUENCE, is_whole_model, libraries
 from .fitting import copy_for_attention, copy_for_output
 from .hooks import Site, Source
 from .places import Place
@@ -80,19 +80,17 @@ class Wiring:
             changes.add_pre_hook(*guard)
 
     def _padding(self, place: Place, layer: Layer) -> Source | None:
-        for holder in place.upwards():
+        for holder in place.tower():
             if name := _padding_argument(holder):
                 return self._argument(place, holder, Padding(holder.module, name), layer)
-            # A mask further up belongs to another tower of the model.
-            if PRETRAINED_MODEL in class_names(holder.module) or libraries(holder.module) - {"transformers"}:
-                return None
         if place.output == SEQUENCE:
             raise ValueError(f"the padding mask of {place} is passed further up; attach to the whole model")
         return None
 
     def _grid(self, place: Place, layer: Layer) -> Source:
         block = place.block()
-        assert block and block.family  # noqa: PT018
+        assert block is not None
+        assert block.family is not None
         if block.family.grid_argument:
             return self._argument(place, block, Argument(block.module, block.family.grid_argument), layer)
         for model in block.upwards():
@@ -122,9 +120,8 @@ class Wiring:
 def _padding_argument(place: Place) -> str | None:
     if place.family:
         return place.family.padding
-    # Inside transformers, each model has its own convention for a mask. Only what a model is given has one form.
-    if libraries(place.module) and PRETRAINED_MODEL not in class_names(place.module):
+    # Inside a library's models, each has its own convention for a mask. Only what they are given has one form.
+    if libraries(place.module) and not is_whole_model(place.module):
         return None
     names = ("attention_mask", "tgt_key_padding_mask", "src_key_padding_mask", "key_padding_mask")
-    taken = [name for name in names if position(place.module, name) is not None]
-    return taken[0] if taken else None
+    return next((name for name in names if position(place.module, name) is not None), None)

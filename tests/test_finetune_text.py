@@ -1,0 +1,115 @@
+import itertools
+import re
+
+import pytest
+import torch
+
+from examples import finetune_text
+
+from . import attach_models as m
+
+WORDS = {"good": ["fine", "warm"], "bad": ["dull", "slow"]}
+THINGS = ["film", "plot", "cast", "book", "play"]
+CLEAN = 'text,label\n"Fine, warm",1\nThe café; dull,0\n"A ""good"" one",1\nSlow,0\n'
+READ = [("Fine, warm", "1"), ("The café; dull", "0"), ('A "good" one', "1"), ("Slow", "0")]
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """The arguments for a tiny encoder in a folder, and reviews that one word decides."""
+    from transformers import BertTokenizer
+
+    folder = tmp_path_factory.mktemp("finetune")
+    words = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "a", "very", *THINGS, *itertools.chain(*WORDS.values())]
+    BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(folder)
+    torch.manual_seed(0)
+    m.transformer("bert", initializer_range=0.1, num_hidden_layers=1).save_pretrained(folder)
+    rows = [
+        f"{start} {word} {thing},{label}"
+        for label in WORDS
+        for start, word, thing in itertools.product(["a", "a very"], WORDS[label], THINGS)
+    ]
+    (folder / "reviews.csv").write_text("\n".join(["text,label", *rows]))
+    return [str(folder / "reviews.csv"), "--model", str(folder), "--device", "cpu"]
+
+
+@pytest.mark.parametrize("method", [*finetune_text.METHODS, "probdropblock --attention"])
+def test_each_method_learns(method, files, capsys, tmp_path):
+    from transformers import pipeline
+
+    options = f"--method {method} --epochs 25 --learning-rate 0.005 --top 4 --save"
+    finetune_text.main([*files, *options.split(), str(tmp_path)])
+    out = capsys.readouterr().out
+    assert "32 texts to train on and 8 held out" in out
+    assert f"held-out accuracy with {method.split()[0]}: 100.0%" in out
+    shares = [float(share) for share in re.findall(r"^ +([\d.]+)  [a-z]+ +seen \d+$", out, re.MULTILINE)]
+    if method == "attentiondropout":
+        assert len(shares) == 4
+        assert shares == sorted(shares, reverse=True)
+        assert shares[0] > 1
+        assert pipeline("text-classification", str(tmp_path), device="cpu")("a dull plot")[0]["label"] == "bad"
+    else:
+        assert not shares
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode(),
+        *(CLEAN.replace("\n", "\r\n").encode(encoding) for encoding in ("utf-8-sig", "utf-16", "cp1252")),
+        'sep=;\nLabel ;id; Text;\n\n1.0;7; Fine, warm ;\n0;8;"The cafe\u0301; dull";\n1;9;A "good" one\n0;1;Slow\n;;;'.encode(),
+        'Reviews, March\rtext\tlabel\r"Fine,\nwarm"\t1\rThe café; dull\t0\rA "good" one\t1\rSlow\t0'.encode(),
+    ],
+    ids=["clean", "bom", "utf-16", "cp1252", "semicolons", "tabs"],
+)
+def test_files_as_people_save_them(content, tmp_path):
+    (tmp_path / "a.csv").write_bytes(content)
+    examples = finetune_text.read_examples(finetune_text.decode(tmp_path / "a.csv", None), "text", "label")
+    assert [(example.text, example.label) for example in examples] == READ
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "option"),
+    [("Отличный фильм", "cp1251", "windows-1251"), ("好电影", "gbk", "gbk"), ("!!! ★★☆ ¯\\_(ツ)_/¯ 😀😀 ±§¶", "utf-8", None)],
+)
+def test_other_scripts(text, encoding, option, tmp_path):
+    content = f"text,label\n{text},1\n"
+    (tmp_path / "a.csv").write_bytes(content.encode(encoding))
+    assert finetune_text.decode(tmp_path / "a.csv", option) == content
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (CLEAN.replace("label", "stars"), [], r"column 'label' is missing: line 1 has \['text', 'stars'\].*--label-column"),
+        (CLEAN, ["--text-column", "review"], "column 'review' is missing"),
+        (CLEAN.replace("label", "label,Label"), [], "column 'label' is there twice"),
+        (CLEAN + "Fine,\n", [], "line 6 has the label ''"),
+        (CLEAN + "Fine,N/A\nFair,N/A\n", [], "line 6 has the label 'N/A'"),
+        (CLEAN + "Fine,postive\n", [], "only line 6 has the label 'postive'"),
+        (CLEAN, ["--labels", "1", "2"], r"line 3 has the label '0'; use one of \['1', '2'\]"),
+        (CLEAN + ",1\n", [], "line 6 has no text"),
+        (CLEAN + "Fine, warm,1\n", [], "line 6 has more fields than the header"),
+        (CLEAN + '"Fine,1\nSlow,0\n', [], "line 6: unexpected end of data"),
+        (CLEAN.replace(",0", ",1"), [], "two classes or more"),
+        ("", [], "is empty"),
+        (None, [], "No such file"),
+        (CLEAN, ["--encoding", "ascii"], "not text in ascii"),
+        (CLEAN, ["--encoding", "utf-9"], "utf-9"),
+    ],
+)
+def test_bad_files_are_named_before_a_model_is_loaded(content, options, message, tmp_path):
+    if content is not None:
+        (tmp_path / "a.csv").write_text(content, "utf-8")
+    with pytest.raises(SystemExit, match=f"cannot use .*a.csv: .*{message}"):
+        finetune_text.main([str(tmp_path / "a.csv"), "--model", str(tmp_path), *options])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [("--p 1.5", "p=1.5"), ("--epochs 0", "--epochs is 0"), ("--attention", "does not go with"), ("--label-column Text", "both")],
+)
+def test_bad_options(options, message, capsys):
+    with pytest.raises(SystemExit):
+        finetune_text.main(["a.csv", *options.split()])
+    assert message in capsys.readouterr().err

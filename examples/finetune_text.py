@@ -54,7 +54,9 @@ def decode(path: Path, encoding: str | None) -> str:
 
 def parse(content: str, separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not empty, and the line on which it starts."""
-    reader = csv.reader(io.StringIO(content, newline=""), delimiter=separator, skipinitialspace=True, strict=strict)
+    reader = csv.reader(
+        io.StringIO(content, newline=""), delimiter=separator, skipinitialspace=True, strict=strict
+    )
     line = 1
     try:
         for row in reader:
@@ -62,7 +64,9 @@ def parse(content: str, separator: str, strict: bool) -> Iterator[tuple[int, lis
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
-        raise ValueError(f'line {line}: {error}; quote the whole text, and write a quote in it as ""') from None
+        raise ValueError(
+            f'line {line}: {error}; quote the whole text, and write a quote in it as ""'
+        ) from None
 
 
 def find_header(content: str, columns: list[str]) -> tuple[str, int, list[str]]:
@@ -79,7 +83,9 @@ def find_header(content: str, columns: list[str]) -> tuple[str, int, list[str]]:
     for column, option in zip(columns, ("--text-column", "--label-column"), strict=True):
         if names.count(column) != 1:
             problem = "is there twice" if column in names else "is missing"
-            raise ValueError(f"column {column!r} {problem}: line {line} has {names}; choose one with {option}")
+            raise ValueError(
+                f"column {column!r} {problem}: line {line} has {names}; choose one with {option}"
+            )
     return separator, line, names
 
 
@@ -92,11 +98,15 @@ def read_examples(content: str, text_column: str, label_column: str) -> list[Exa
         if line <= header_line:
             continue
         if any(cells[width:]):
-            raise ValueError(f"line {line} has more fields than the header; quote a text that holds {separator!r}")
+            raise ValueError(
+                f"line {line} has more fields than the header; quote a text that holds {separator!r}"
+            )
         row = dict(zip(names, cells, strict=False))
         text, label = (row.get(column, "") for column in columns)
         if NO_VALUE.fullmatch(label.casefold()):
-            raise ValueError(f"line {line} has the label {label!r}, which is no class; fill it in or remove the row")
+            raise ValueError(
+                f"line {line} has the label {label!r}, which is no class; fill it in or remove the row"
+            )
         if not text:
             raise ValueError(f"line {line} has no text; fill it in or remove the row")
         examples.append(Example(line, text, class_of(label)))
@@ -118,7 +128,9 @@ def check_labels(examples: list[Example], allowed: list[str] | None) -> list[str
         if allowed and label not in map(class_of, allowed):
             raise ValueError(f"line {line} has the label {label!r}; use one of {allowed}")
         if counts[label] == 1:
-            raise ValueError(f"only line {line} has the label {label!r}; correct it, or add more texts with it")
+            raise ValueError(
+                f"only line {line} has the label {label!r}; correct it, or add more texts with it"
+            )
     if len(counts) < 2:
         raise ValueError(f"its labels are {sorted(counts)}; give it texts of two classes or more")
     return sorted(counts)
@@ -129,7 +141,9 @@ def split(examples: list[Example]) -> tuple[list[Example], list[Example]]:
     by_label = defaultdict(list)
     for index in torch.randperm(len(examples)).tolist():
         by_label[examples[index].label].append(examples[index])
-    held_out = {example for group in by_label.values() for example in group[: math.ceil(HELD_OUT * len(group))]}
+    held_out = {
+        example for group in by_label.values() for example in group[: math.ceil(HELD_OUT * len(group))]
+    }
     return [example for example in examples if example not in held_out], sorted(held_out)
 
 
@@ -162,14 +176,18 @@ class Classifier:
         length = min(self.arguments.max_length, self.tokenizer.model_max_length)
         for start in range(0, len(examples), self.arguments.batch_size):
             _, texts, labels = zip(*examples[start : start + self.arguments.batch_size], strict=True)
-            batch = self.tokenizer(list(texts), padding=True, truncation=True, max_length=length, return_tensors="pt")
+            batch = self.tokenizer(
+                list(texts), padding=True, truncation=True, max_length=length, return_tensors="pt"
+            )
             batch["labels"] = torch.tensor([self.classes.index(label) for label in labels])
             yield batch.to(self.arguments.device)
 
     def train(self, examples: list[Example]) -> None:
         steps = self.arguments.epochs * math.ceil(len(examples) / self.arguments.batch_size)
         vectors = [layer.weight for layer in self.model.modules() if isinstance(layer, sd.AttentionDropout)]
-        weights = [weight for weight in self.model.parameters() if not any(weight is vector for vector in vectors)]
+        weights = [
+            weight for weight in self.model.parameters() if not any(weight is vector for vector in vectors)
+        ]
         groups = [{"params": weights}, {"params": vectors, "lr": VECTOR_LEARNING_RATE}]
         optimizer = torch.optim.AdamW(groups, self.arguments.learning_rate)
         schedule = sd.LinearSchedule(self.model, steps) if self.sites else None
@@ -209,11 +227,15 @@ class Classifier:
             words = ~torch.isin(batch["input_ids"], special)
             mean = torch.stack([layer.attention(x, words) for layer, x in outputs]).mean(0)
             relative = mean * words.sum(1, keepdim=True)
-            for token, share in zip(batch["input_ids"][words].tolist(), relative[words].tolist(), strict=True):
+            for token, share in zip(
+                batch["input_ids"][words].tolist(), relative[words].tolist(), strict=True
+            ):
                 shares[self.tokenizer.decode([token]).strip()].append(share)
         for hook in hooks:
             hook.remove()
-        return sorted(((sum(seen) / len(seen), len(seen), token) for token, seen in shares.items()), reverse=True)
+        return sorted(
+            ((sum(seen) / len(seen), len(seen), token) for token, seen in shares.items()), reverse=True
+        )
 
     def save(self, folder: Path) -> None:
         if self.sites:
@@ -223,7 +245,9 @@ class Classifier:
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
     add = parser.add_argument
     add("csv", type=Path, help="a header, and then a text and its label on each row")
     add("--text-column", default="text", help="its name in the header")

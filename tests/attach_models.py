@@ -26,11 +26,15 @@ def timm_model(name, **options):
 
 
 def timm_vit(name="vit_tiny_patch16_224", **options):
-    return timm_model(name, **{"img_size": (64, 96), "embed_dim": WIDTH, "depth": 2, "num_heads": HEADS} | options)
+    return timm_model(
+        name, **{"img_size": (64, 96), "embed_dim": WIDTH, "depth": 2, "num_heads": HEADS} | options
+    )
 
 
 def timm_swin(name="swin_tiny_patch4_window7_224"):
-    return timm_model(name, img_size=(64, 96), embed_dim=WIDTH, depths=(2, 1), num_heads=(2, 2), window_size=4)
+    return timm_model(
+        name, img_size=(64, 96), embed_dim=WIDTH, depths=(2, 1), num_heads=(2, 2), window_size=4
+    )
 
 
 def timm_pvt():
@@ -60,7 +64,9 @@ def transformer(kind, head="AutoModel", **options):
     sizes = {"hidden_size": WIDTH, "num_attention_heads": HEADS, "num_hidden_layers": 2, "vocab_size": 40}
     sizes |= dict.fromkeys(("intermediate_size", "hidden_dim", "embedding_size", "pooler_hidden_size"), WIDTH)
     sizes |= {"image_size": (64, 96), "patch_size": 16, "pad_token_id": 1, "local_attention": 4}
-    sizes |= {name: 0.0 for name, value in vars(config).items() if "drop" in name and isinstance(value, float)}
+    sizes |= {
+        name: 0.0 for name, value in vars(config).items() if "drop" in name and isinstance(value, float)
+    }
     implementation = options.pop("attn_implementation", None)
     known = {name: value for name, value in sizes.items() if hasattr(config, name)}
     config = transformers.AutoConfig.for_model(kind, **known | options)

@@ -48,7 +48,9 @@ def _res_post_vit():
 # The model, and the layout of each call of a layer.
 WITHOUT_ATTENTION = {
     "torchvision-resnet": _images(lambda: m.torchvision_resnet("BasicBlock"), ["NCHW"] * 4),
-    "torchvision-resnext": _images(lambda: m.torchvision_resnet("Bottleneck", groups=2, width_per_group=4), ["NCHW"] * 4),
+    "torchvision-resnext": _images(
+        lambda: m.torchvision_resnet("Bottleneck", groups=2, width_per_group=4), ["NCHW"] * 4
+    ),
     **{
         f"timm-{name}": _images(lambda name=name: m.timm_resnet(name), ["NCHW"] * 5)
         for name in ("resnet18", "wide_resnet50_2", "seresnext50_32x4d", "res2net50_26w_4s", "resnest14d")
@@ -61,7 +63,17 @@ WITHOUT_ATTENTION = {
     "mpnet": _text("mpnet"),
     "torch": (Case(m.torch_encoder, m.on_tokens), [sd.Tokens(HEADS)] * 2),
 }
-TEXT = ("bert", "roberta", "distilbert", "xlm-roberta", "camembert", "electra", "ernie", "albert", "modernbert")
+TEXT = (
+    "bert",
+    "roberta",
+    "distilbert",
+    "xlm-roberta",
+    "camembert",
+    "electra",
+    "ernie",
+    "albert",
+    "modernbert",
+)
 WITH_ATTENTION = {
     "timm-swin": _images(m.timm_swin, ["NHWC"] * 3),
     "timm-swinv2": _images(_swin_v2, ["NHWC"] * 3),
@@ -90,7 +102,10 @@ def test_each_site_drops_and_eval_and_detach_change_nothing(name):
 
     # What each site hands on, as a hook that the user adds sees it.
     outputs = []
-    hooks = [model.get_submodule(site).register_forward_hook(lambda *call: outputs.append(call[2])) for site in sites]
+    hooks = [
+        model.get_submodule(site).register_forward_hook(lambda *call: outputs.append(call[2]))
+        for site in sites
+    ]
     calls = m.calls_in(model.train(), lambda model: run(model).square().sum().backward())
     assert [call.layout for call in calls] == layouts
     assert {call.name for call in calls} == {f"{site}.structdrop" for site in sites}
@@ -142,7 +157,8 @@ def test_every_block_of_the_table_is_tested():
 
 
 @pytest.mark.parametrize(
-    "name", ["timm-pvt", "timm-vit", "vit", "bert", "distilbert", "modernbert", "deberta-v2", "mpnet", "torch"]
+    "name",
+    ["timm-pvt", "timm-vit", "vit", "bert", "distilbert", "modernbert", "deberta-v2", "mpnet", "torch"],
 )
 def test_attention_dropout_zeroes_tokens_at_each_site_and_learns(name):
     (build, run), layouts = ALL[name]
@@ -153,7 +169,11 @@ def test_attention_dropout_zeroes_tokens_at_each_site_and_learns(name):
     calls = m.calls_in(model, lambda model: run(model)[..., 0].square().sum().backward())
     assert len(calls) == len(layouts)
     for call in calls:
-        real = MASK.bool() if isinstance(layouts[0], sd.Tokens) else torch.ones(call.x.shape[:2], dtype=torch.bool)
+        real = (
+            MASK.bool()
+            if isinstance(layouts[0], sd.Tokens)
+            else torch.ones(call.x.shape[:2], dtype=torch.bool)
+        )
         zeroed = (call.y == 0).all(2)
         assert not zeroed[~real].any()
         assert ((zeroed.sum(1) - 0.3 * real.sum(1)).abs() < 1.5).all()
@@ -162,7 +182,10 @@ def test_attention_dropout_zeroes_tokens_at_each_site_and_learns(name):
 
 @pytest.mark.parametrize(
     ("build", "options"),
-    [(lambda: m.timm_vit(dynamic_img_size=True), {}), (lambda: m.transformer("vit", image_size=64), {"interpolate_pos_encoding": True})],
+    [
+        (lambda: m.timm_vit(dynamic_img_size=True), {}),
+        (lambda: m.transformer("vit", image_size=64), {"interpolate_pos_encoding": True}),
+    ],
     ids=["timm", "transformers"],
 )
 def test_the_grid_follows_each_batch(build, options):

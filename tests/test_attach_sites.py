@@ -41,7 +41,9 @@ def test_after(after, expected):
     model.set_grad_checkpointing()  # which runs a stage's blocks, and never the stage
     assert sd.attach(model, sd.DropBlock(0.3, 2), after=after) == expected
     calls = m.calls_in(model, m.on_images)
-    assert [call.name.startswith(site) for call, site in zip(calls, expected, strict=True)] == [True] * len(calls)
+    assert [call.name.startswith(site) for call, site in zip(calls, expected, strict=True)] == [True] * len(
+        calls
+    )
     assert all(m.dropped(call) > 0.1 for call in calls)
 
 
@@ -100,7 +102,9 @@ def test_what_padding_holds_changes_no_real_token(implementation):
     model = m.transformer("bert", attn_implementation=implementation)
     sd.attach(model, sd.ProbDropBlock(0.3, 2), attention=True)
     other = IDS.masked_fill(MASK == 0, 2)
-    outputs = [m.seeded(lambda model, ids=ids: model(ids, MASK)[0], model)[MASK.bool()] for ids in (IDS, other)]
+    outputs = [
+        m.seeded(lambda model, ids=ids: model(ids, MASK)[0], model)[MASK.bool()] for ids in (IDS, other)
+    ]
     torch.testing.assert_close(*outputs)
 
 
@@ -119,7 +123,9 @@ def test_torch_layers_with_the_batch_second_or_absent(after):
     sd.attach(model, sd.DropBlock(0.3), after=after)
     x, padding = m.tokens().transpose(0, 1), MASK == 0
     calls = m.calls_in(model, lambda model: model(x, src_key_padding_mask=padding))
-    assert [(call.x.shape, call.mask.tolist()) for call in calls] == [((3, 10, WIDTH), (~padding).tolist())] * 2
+    assert [(call.x.shape, call.mask.tolist()) for call in calls] == [
+        ((3, 10, WIDTH), (~padding).tolist())
+    ] * 2
     (call,) = m.calls_in(model, lambda model: model.layers[0](x[:, 0], None, padding[0]))
     assert (call.x.shape, call.mask.tolist()) == ((1, 10, WIDTH), (~padding[:1]).tolist())
 

@@ -10,7 +10,7 @@ from torch import nn
 import structdrop as sd
 
 from . import attach_models as m
-from .attach_models import MASK, WIDTH, Case
+from .attach_models import IDS, MASK, WIDTH, Case
 from .processes import python
 
 SALIENT = sd.ProbDropBlock(0.3, 2)
@@ -57,7 +57,9 @@ def gradients(model, run):
     return output, {name: weight.grad for name, weight in model.named_parameters()}
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))], ids=["deepcopy", "pickle"])
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))], ids=["deepcopy", "pickle"]
+)
 @pytest.mark.parametrize("name", CASES)
 def test_a_copy_drops_alike_and_is_its_own(name, clone):
     build, run = CASES[name]
@@ -114,8 +116,8 @@ def test_save_pretrained(name, tmp_path):
 
 
 def _checkpoint(model, reentrant, monkeypatch):
-    if hasattr(model, "gradient_checkpointing_enable"):
-        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    if hasattr(model, "activation_checkpointing_enable"):
+        model.activation_checkpointing_enable({"use_reentrant": reentrant})
     else:
         monkeypatch.setattr("timm.layers.config._USE_REENTRANT_CKPT", reentrant)
         model.set_grad_checkpointing()
@@ -134,13 +136,14 @@ def test_checkpointing_gives_the_same_gradients(name, reentrant, monkeypatch):
 def test_a_mask_that_is_no_longer_known_is_an_error(monkeypatch):
     monkeypatch.setattr("structdrop._attach.relay._NOTES", 4)
     model = CASES["roberta-dropouts"].build()
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     with pytest.raises(RuntimeError, match="call backward sooner"):
         sum(m.on_text(model).sum() for _ in range(3)).backward()
 
 
 @pytest.mark.parametrize(
-    ("name", "checkpointed"), [("vit", True), ("roberta-dropouts", True), ("roberta-ranked", False), ("torch", False)]
+    ("name", "checkpointed"),
+    [("vit", True), ("roberta-dropouts", True), ("roberta-ranked", False), ("torch", False)],
 )
 def test_compiled_in_one_graph(name, checkpointed, monkeypatch):
     torch.compiler.reset()
@@ -151,6 +154,19 @@ def test_compiled_in_one_graph(name, checkpointed, monkeypatch):
         _checkpoint(model, False, monkeypatch)
     model.compile(backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(gradients(model, run), expected)
+
+
+def test_lengths_and_rates_share_a_graph():
+    torch.compiler.reset()
+    model, graphs = roberta(), []
+    sd.attach(model, SALIENT, after="dropout")  # its mask comes from the model's own hook, compiled apart
+    schedule = sd.LinearSchedule(model, 4)
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    for length in (10, 9, 8, 7):
+        known = len(graphs)
+        compiled(IDS[:, :length].contiguous(), MASK[:, :length].contiguous())
+        schedule.step()
+        assert len(graphs) == known or length > 8
 
 
 def test_pretrained_roberta_trains_on_a_padded_batch():
@@ -178,7 +194,9 @@ def test_pretrained_roberta_trains_on_a_padded_batch():
     for call in calls:
         assert torch.equal(call.mask, real)
         assert m.dropped(call) > 0
-        padding = ~real if call.x.dim() == 3 else ~(real[:, None, :, None] & real[:, None, None]).expand_as(call.x)
+        padding = (
+            ~real if call.x.dim() == 3 else ~(real[:, None, :, None] & real[:, None, None]).expand_as(call.x)
+        )
         assert torch.equal(call.y[padding], call.x[padding])
     assert all(weight.grad.isfinite().all() for weight in model.parameters())
     assert model.roberta.encoder.layer[0].attention.self.query.weight.grad.any()

@@ -20,7 +20,17 @@ def files(tmp_path_factory):
     from transformers import BertTokenizer
 
     folder = tmp_path_factory.mktemp("finetune")
-    words = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "a", "very", *THINGS, *itertools.chain(*WORDS.values())]
+    words = [
+        "[UNK]",
+        "[PAD]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        "a",
+        "very",
+        *THINGS,
+        *itertools.chain(*WORDS.values()),
+    ]
     BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(folder)
     torch.manual_seed(0)
     m.transformer("bert", initializer_range=0.1, num_hidden_layers=1).save_pretrained(folder)
@@ -47,7 +57,9 @@ def test_each_method_learns(method, files, capsys, tmp_path):
         assert len(shares) == 4
         assert shares == sorted(shares, reverse=True)
         assert shares[0] > 1
-        assert pipeline("text-classification", str(tmp_path), device="cpu")("a dull plot")[0]["label"] == "bad"
+        assert (
+            pipeline("text-classification", str(tmp_path), device="cpu")("a dull plot")[0]["label"] == "bad"
+        )
     else:
         assert not shares
 
@@ -70,7 +82,11 @@ def test_files_as_people_save_them(content, tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "encoding", "option"),
-    [("Отличный фильм", "cp1251", "windows-1251"), ("好电影", "gbk", "gbk"), ("!!! ★★☆ ¯\\_(ツ)_/¯ 😀😀 ±§¶", "utf-8", None)],
+    [
+        ("Отличный фильм", "cp1251", "windows-1251"),
+        ("好电影", "gbk", "gbk"),
+        ("!!! ★★☆ ¯\\_(ツ)_/¯ 😀😀 ±§¶", "utf-8", None),
+    ],
 )
 def test_other_scripts(text, encoding, option, tmp_path):
     content = f"text,label\n{text},1\n"
@@ -81,7 +97,11 @@ def test_other_scripts(text, encoding, option, tmp_path):
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
-        (CLEAN.replace("label", "stars"), [], r"column 'label' is missing: line 1 has \['text', 'stars'\].*--label-column"),
+        (
+            CLEAN.replace("label", "stars"),
+            [],
+            r"column 'label' is missing: line 1 has \['text', 'stars'\].*--label-column",
+        ),
         (CLEAN, ["--text-column", "review"], "column 'review' is missing"),
         (CLEAN.replace("label", "label,Label"), [], "column 'label' is there twice"),
         (CLEAN + "Fine,\n", [], "line 6 has the label ''"),
@@ -107,7 +127,12 @@ def test_bad_files_are_named_before_a_model_is_loaded(content, options, message,
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [("--p 1.5", "p=1.5"), ("--epochs 0", "--epochs is 0"), ("--attention", "does not go with"), ("--label-column Text", "both")],
+    [
+        ("--p 1.5", "p=1.5"),
+        ("--epochs 0", "--epochs is 0"),
+        ("--attention", "does not go with"),
+        ("--label-column Text", "both"),
+    ],
 )
 def test_bad_options(options, message, capsys):
     with pytest.raises(SystemExit):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch import nn
 
 from .._modules import Layer
@@ -64,7 +65,9 @@ def detach(model: nn.Module) -> None:
     """Undo `attach`. Learned layer vectors go with their layers."""
     _check_module(model)
     if not _undo(model):
-        raise ValueError(f"nothing is attached to this {type(model).__name__}; pass the model given to attach")
+        raise ValueError(
+            f"nothing is attached to this {type(model).__name__}; pass the model given to attach"
+        )
 
 
 def _undo(model: nn.Module) -> bool:
@@ -94,10 +97,14 @@ def _check_model(model: nn.Module, layer: Layer) -> None:
         where = repr(name) if name else "the model"
         if changes.is_changed(module):
             raise ValueError(f"a layer is already attached, at {where}; call detach(model) first")
+        if isinstance(module, torch.jit.ScriptModule):
+            raise ValueError(f"{where} is TorchScript, which runs no hooks; attach to the original model")
         if hasattr(module, "_orig_mod") or module._compiled_call_impl is not None:
             raise ValueError(f"{where} is compiled, and would ignore new layers; attach before torch.compile")
         if learns and isinstance(module, nn.parallel.DistributedDataParallel):
-            raise ValueError("DDP would never average the new layer vectors; attach before wrapping the model")
+            raise ValueError(
+                "DDP would never average the new layer vectors; attach before wrapping the model"
+            )
 
 
 def _full_name(value: object) -> str:

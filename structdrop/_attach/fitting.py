@@ -24,7 +24,9 @@ def copy_for_output(layer: Layer, place: Place) -> Layer:
 
 def copy_for_attention(layer: Layer, place: Place) -> Layer:
     if isinstance(layer, AttentionDropout):
-        raise ValueError("AttentionDropout drops tokens, not attention probabilities; leave out attention=True")
+        raise ValueError(
+            "AttentionDropout drops tokens, not attention probabilities; leave out attention=True"
+        )
     layer = _copy(layer, place)
     if isinstance(layer, BlockLayer):
         layer.layout = AttentionMap()

@@ -59,7 +59,9 @@ class Site:
         if padding is not None and not self.on_grid:
             return layer(x, padding.to(x.device).expand(x.shape[0], -1))
         if padding is not None and _can_look() and not padding.all():
-            raise ValueError(f"site {self.name!r} got padding, which no grid holds; attach with layout=Tokens()")
+            raise ValueError(
+                f"site {self.name!r} got padding, which no grid holds; attach with layout=Tokens()"
+            )
         if self.grid is None:
             return layer(x)
         if grid is None or x.dim() != 3 or x.shape[1] < grid[0] * grid[1]:

@@ -1,5 +1,6 @@
 """Carries what one module of a model is told, or computes, to the sites that run after it."""
 
+import weakref
 from collections import deque
 from typing import Any, NamedTuple
 
@@ -10,6 +11,15 @@ from .arguments import Args, Argument, Kwargs
 
 # Enough for 64 forward passes before one backward. A note is at most one (N, T) mask.
 _NOTES = 128
+
+
+class _Latest:
+    """The last value of each relay, as an attribute, for compiled code."""
+
+
+# A model's own hooks are compiled apart from its forward, so the mask is an input of that graph. Reached
+# through one of torch.nn's modules, its shape would be fixed, and each length would compile again.
+_GLOBAL = _Latest()
 
 
 class _Note(NamedTuple):
@@ -25,17 +35,19 @@ class Relay:
     made. The replicas of DataParallel share a relay, and their notes are told apart by device.
     """
 
-    def __init__(self, argument: Argument | None) -> None:
+    def __init__(self, argument: Argument | None, of_block: bool) -> None:
         self.argument = argument
         self.layers: list[nn.Module] = []
-        self._forget()
+        self._notes: deque[_Note] = deque(maxlen=_NOTES)
+        self._compiled = False
+        # Blocks that are compiled one by one share a graph only if nothing in them is named apart.
+        self._own = _Latest() if of_block else None
+        self._name = "value" if of_block else f"relay_{id(self)}"
+        setattr(self._latest(), self._name, None)
+        weakref.finalize(self, delattr, self._latest(), self._name)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"argument": self.argument, "layers": self.layers}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._forget()
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Relay, (self.argument, self._own is not None), {"layers": self.layers}
 
     def note_argument(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         """A forward pre-hook."""
@@ -54,7 +66,7 @@ class Relay:
 
     def read(self, device: torch.device) -> Any:
         if torch.compiler.is_compiling() or self._compiled:
-            return self._latest
+            return getattr(self._latest(), self._name)
         notes = list(self._notes)
         notes = [note for note in notes if note.device == device] or notes
         if torch._C._current_autograd_node() is None:
@@ -76,14 +88,13 @@ class Relay:
     def _note(self, value: Any, device: torch.device | None) -> None:
         if not torch.compiler.is_compiling():
             self._notes.append(_Note(_now(), device, value))
-        elif value is None and self._latest is None:
+        elif value is None and getattr(self._latest(), self._name) is None:
             return  # the compiler allows no write inside a checkpoint
-        self._latest, self._compiled = value, torch.compiler.is_compiling()
+        setattr(self._latest(), self._name, value)
+        self._compiled = torch.compiler.is_compiling()
 
-    def _forget(self) -> None:
-        self._notes: deque[_Note] = deque(maxlen=_NOTES)
-        self._latest: Any = None
-        self._compiled = False
+    def _latest(self) -> _Latest:
+        return _GLOBAL if self._own is None else self._own
 
 
 def _now() -> int:

@@ -96,20 +96,23 @@ class Wiring:
         for model in block.upwards():
             if patches := model.find(block.family.patches):
                 if not isinstance(getattr(model.module, "patch_drop", nn.Identity()), nn.Identity):
-                    raise ValueError(f"{model} drops patches, which leaves no grid; pass layout=Tokens(heads)")
-                return self._relay(patches.module, None, layer)
+                    raise ValueError(
+                        f"{model} drops patches, which leaves no grid; pass layout=Tokens(heads)"
+                    )
+                return self._relay(patches, None, layer)
         raise ValueError(
             f"attach cannot find the grid of {place}; attach to the whole model, or pass layout=TokenGrid(size)"
         )
 
     def _argument(self, place: Place, holder: Place, argument: Argument, layer: Layer) -> Source:
-        return argument if holder is place else self._relay(holder.module, argument, layer)
+        return argument if holder is place else self._relay(holder, argument, layer)
 
-    def _relay(self, module: nn.Module, argument: Argument | None, layer: Layer) -> Relay:
+    def _relay(self, holder: Place, argument: Argument | None, layer: Layer) -> Relay:
         """Of one of the module's arguments, or else of the grid that it returns."""
+        module = holder.module
         key = module, argument.name if argument else None
         if key not in self._relays:
-            relay = self._relays[key] = Relay(argument)
+            relay = self._relays[key] = Relay(argument, of_block=holder.family is not None)
             if argument:
                 changes.add_pre_hook(module, relay.note_argument)
             changes.add_hook(module, relay.note_end if argument else relay.note_grid)

@@ -1,6 +1,8 @@
 """Structured dropout for PyTorch at the cost of a copy."""
 
-from . import functional
+from . import compat, functional
+from ._accelerate import accelerate
+from ._attach import attach, detach
 from ._backends import backend_for, use_backend
 from ._layouts import AttentionMap, TokenGrid, Tokens
 from ._modules import AttentionDropout, BatchDropBlock, DropBlock, Dropout, ProbDropBlock
@@ -18,7 +20,11 @@ __all__ = [
     "ProbDropBlock",
     "TokenGrid",
     "Tokens",
+    "accelerate",
+    "attach",
     "backend_for",
+    "compat",
+    "detach",
     "functional",
     "use_backend",
 ]

@@ -6,6 +6,8 @@ from ._attach import attach, detach
 from ._backends import backend_for, use_backend
 from ._layouts import AttentionMap, TokenGrid, Tokens
 from ._modules import AttentionDropout, BatchDropBlock, DropBlock, Dropout, ProbDropBlock
+from ._monitor import monitor
+from ._recalibrate import recalibrate
 from ._schedule import LinearSchedule
 
 __version__ = "0.1.0"
@@ -26,5 +28,7 @@ __all__ = [
     "compat",
     "detach",
     "functional",
+    "monitor",
+    "recalibrate",
     "use_backend",
 ]

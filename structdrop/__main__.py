@@ -1,19 +1,21 @@
-"""`python -m structdrop build` and `python -m structdrop check`."""
+"""`python -m structdrop build`, `check` and `show`."""
 
 import argparse
 import sys
 
-from ._commands import build, check
+from ._commands import build, check, show
 
 
-def main() -> int:
+def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m structdrop")
     commands = parser.add_subparsers(required=True, metavar="command")
-    for name, command in (("build", build), ("check", check)):
-        commands.add_parser(name, help=command.__doc__, description=command.__doc__).set_defaults(
-            run=command.run
-        )
-    status: int = parser.parse_args().run()
+    for name, command in (("build", build), ("check", check), ("show", show)):
+        options = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        options.set_defaults(run=command.run)
+        if command is show:
+            show.add_arguments(options)
+    arguments = vars(parser.parse_args(argv))
+    status: int = arguments.pop("run")(**arguments)
     return status
 
 

@@ -5,7 +5,8 @@ import warnings
 from torch import nn
 
 from ._modules import Layer
-from ._schedule import check_model, rate_name
+from ._schedule import rate_name
+from ._spec import check_model
 from .compat import dropblock, timm, torchvision
 
 # By name, so that none of these libraries is imported.

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ._modules import Layer
-from ._spec import check_p
+from ._spec import check_model, check_p
 
 _FORMAT = 1
 
@@ -100,12 +100,6 @@ def _find_layers(model: nn.Module, include: tuple[type[nn.Module], ...]) -> list
             "or name the classes to drive, as in include=[nn.Dropout]"
         )
     return layers
-
-
-def check_model(model: nn.Module) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}; pass the nn.Module that holds the layers")
-    return model
 
 
 def check_classes(include: Classes) -> tuple[type[nn.Module], ...]:

@@ -82,6 +82,12 @@ def check_input(x: torch.Tensor) -> None:
         raise TypeError("x is a sparse or nested tensor; pass a dense one")
 
 
+def check_model(model: torch.nn.Module) -> torch.nn.Module:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; pass an nn.Module")
+    return model
+
+
 def check_count(name: str, value: int, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, Integral)):
         raise TypeError(f"{name}={value!r} is not whole; pass an int")

@@ -144,8 +144,13 @@ def seeded(run, model):
 def fingerprint(model):
     """All that attach might change."""
     return [
-        (name, sorted(vars(module)), list(module._forward_hooks), list(module._forward_pre_hooks))
-        + tuple(repr(vars(module).get(key)) for key in ("p", "fused_attn", "_forward_hooks_with_kwargs"))
-        + (id(vars(module).get("config")),)
+        (
+            name,
+            sorted(vars(module)),
+            list(module._forward_hooks),
+            list(module._forward_pre_hooks),
+            [repr(vars(module).get(key)) for key in ("p", "fused_attn", "_forward_hooks_with_kwargs")],
+            id(vars(module).get("config")),
+        )
         for name, module in model.named_modules()
     ]

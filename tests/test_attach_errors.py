@@ -121,7 +121,7 @@ def test_a_causal_call_is_refused_in_training(build, run):
     model = build()
     sd.attach(model, SALIENT)
     run(model.eval())
-    with pytest.raises(ValueError, match="this call of .* is causal"):
+    with pytest.raises(ValueError, match=r"this call of .* is causal"):
         run(model.train())
     sd.detach(model)
     sd.attach(model, BLOCK)

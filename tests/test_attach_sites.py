@@ -172,7 +172,7 @@ def test_copies_are_apart_and_follow_their_sites():
         ((16,), torch.float64),
         ((32,), torch.float64),
     ]
-    assert not (first.weight.requires_grad or second.weight.requires_grad)
+    assert [first.weight.requires_grad, second.weight.requires_grad] == [False, False]
     assert torch.equal(first.weight, layer.weight.double())
     assert layer.weight.dtype == torch.float32
 

@@ -69,7 +69,8 @@ def test_each_method_learns(method, files, capsys, tmp_path):
     [
         CLEAN.encode(),
         *(CLEAN.replace("\n", "\r\n").encode(encoding) for encoding in ("utf-8-sig", "utf-16", "cp1252")),
-        'sep=;\nLabel ;id; Text;\n\n1.0;7; Fine, warm ;\n0;8;"The cafe\u0301; dull";\n1;9;A "good" one\n0;1;Slow\n;;;'.encode(),
+        'sep=;\nLabel ;id; Text;\n\n1.0;7; Fine, warm ;\n0;8;"The cafe\u0301; dull";\n'
+        '1;9;A "good" one\n0;1;Slow\n;;;'.encode(),
         'Reviews, March\rtext\tlabel\r"Fine,\nwarm"\t1\rThe café; dull\t0\rA "good" one\t1\rSlow\t0'.encode(),
     ],
     ids=["clean", "bom", "utf-16", "cp1252", "semicolons", "tabs"],

@@ -14,7 +14,7 @@ Kwargs = dict[str, Any]
 
 
 def position(module: nn.Module, name: str) -> int | None:
-    """Of an argument of the module's `forward`. One that takes `*args` is taken to hand them to its base's."""
+    """Of an argument of the module's `forward`. One with `*args` is taken to hand them to its base's."""
     for kind in type(module).__mro__:
         if "forward" in vars(kind):
             parameters = list(inspect.signature(vars(kind)["forward"]).parameters.values())[1:]
@@ -51,7 +51,7 @@ class Argument:
 
 
 class Padding(Argument):
-    """A mask argument, read as `(N, T)` and True for a real token. The argument's name tells its convention."""
+    """A mask argument, read as `(N, T)` and True for a real token. Its name tells its convention."""
 
     def read(self, args: Args, kwargs: Kwargs) -> Tensor | None:
         mask = super().read(args, kwargs)

@@ -24,7 +24,7 @@ def is_changed(module: nn.Module) -> bool:
 
 def add_layer(module: nn.Module, layer: nn.Module) -> str:
     """Make the layer a descendant of the module, so that modes and schedules reach it. Returns its path."""
-    # A container may run, count or index its children, so the layer goes to the first module below that is none.
+    # A container may run, count or index its children, so the host is the first module that is none.
     path, host = next(
         (path, host)
         for path, host in module.named_modules()

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from .._modules import Layer
-from .._spec import check_flag
+from .._spec import check_flag, check_model
 from . import changes
 from .causality import check_causality
 from .fitting import check_hidden_size
@@ -63,8 +63,7 @@ def attach(
 
 def detach(model: nn.Module) -> None:
     """Undo `attach`. Learned layer vectors go with their layers."""
-    _check_module(model)
-    if not _undo(model):
+    if not _undo(check_model(model)):
         raise ValueError(
             f"nothing is attached to this {type(model).__name__}; pass the model given to attach"
         )
@@ -77,11 +76,6 @@ def _undo(model: nn.Module) -> bool:
     return bool(changed)
 
 
-def _check_module(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}; pass an nn.Module")
-
-
 def _check_layer(layer: object) -> None:
     if not isinstance(layer, Layer):
         given = f"the class {layer.__name__}" if isinstance(layer, type) else f"a {_full_name(layer)}"
@@ -91,7 +85,7 @@ def _check_layer(layer: object) -> None:
 
 
 def _check_model(model: nn.Module, layer: Layer) -> None:
-    _check_module(model)
+    check_model(model)
     learns = any(weight.requires_grad for weight in layer.parameters())
     for name, module in model.named_modules():
         where = repr(name) if name else "the model"

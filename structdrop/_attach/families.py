@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-# What a block returns, beside the layouts that are strings: (N, T, C), as a sequence or as an image's patches.
+# What a block returns, beside the layouts that are strings: (N, T, C), as a sequence or as patches.
 SEQUENCE = "sequence"
 PATCHES = "patches"
 

@@ -78,7 +78,8 @@ def _check_given(layout: LayoutOption, place: Place) -> LayoutOption:
         )
     if isinstance(layout, Tokens) and (_width(place) or 0) % layout.heads:
         raise ValueError(
-            f"layout={layout!r} cannot split the {_width(place)} channels of {place}; pass heads that divide them"
+            f"layout={layout!r} cannot split the {_width(place)} channels of {place}; "
+            "pass heads that divide them"
         )
     return layout
 
@@ -86,7 +87,8 @@ def _check_given(layout: LayoutOption, place: Place) -> LayoutOption:
 def _fit_vector(layer: AttentionDropout, place: Place) -> None:
     if place.output in ("NCHW", "NHWC"):
         raise ValueError(
-            f"AttentionDropout drops tokens of (N, T, C), but {place} returns {place.output}; use a block layer"
+            f"AttentionDropout drops tokens of (N, T, C), but {place} returns {place.output}; "
+            "use a block layer"
         )
     if (width := _width(place)) and width != layer.hidden_size:
         layer.hidden_size = width

@@ -1,4 +1,4 @@
-"""The hooks that run the layers. They are objects, not closures, so that a model can be copied and pickled."""
+"""The hooks that run the layers. They are objects, not closures, so that a model can be pickled."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +11,8 @@ from .arguments import Args, Argument, Kwargs, may_attend
 from .relay import Relay
 
 LEAK = (
-    "{layer} looks at every token, so it would leak later tokens to earlier ones in {where}, which is causal; "
-    "use DropBlock, BatchDropBlock or Dropout"
+    "{layer} looks at every token, so it would leak later tokens to earlier ones in {where}, which is "
+    "causal; use DropBlock, BatchDropBlock or Dropout"
 )
 
 # An argument of the site's own call, or a value from elsewhere in the model.
@@ -66,8 +66,8 @@ class Site:
             return layer(x)
         if grid is None or x.dim() != 3 or x.shape[1] < grid[0] * grid[1]:
             raise ValueError(
-                f"site {self.name!r} returns {tuple(x.shape)}, which does not fill the model's grid of patches, "
-                f"{grid}; attach a layer that has a layout= of its own"
+                f"site {self.name!r} returns {tuple(x.shape)}, which does not fill the model's grid of "
+                f"patches, {grid}; attach a layer that has a layout= of its own"
             )
         return layer(x, _layout=TokenGrid((grid[0], grid[1]), x.shape[1] - grid[0] * grid[1]))
 

@@ -78,8 +78,8 @@ class Relay:
         if len(self._notes) < _NOTES:
             return None
         raise RuntimeError(
-            f"a checkpointed model ran over {_NOTES // 2} times before this backward, and attach no longer has "
-            "the first call's mask or grid; call backward sooner"
+            f"a checkpointed model ran over {_NOTES // 2} times before this backward, and attach no longer "
+            "has the first call's mask or grid; call backward sooner"
         )
 
     def _is_wanted(self) -> bool:

@@ -65,7 +65,7 @@ class Wiring:
         if on_tokens or site.on_grid or isinstance(layout, AttentionMap):
             site.padding = self._padding(place, layer)
         if place.output == SEQUENCE and (on_tokens or site.on_grid):
-            # torch.nn's layers take one sequence without a batch; in transformers, two axes are a pooled token.
+            # Two axes are a sequence without a batch in torch.nn, and a pooled token in transformers.
             batch_first = place.fact("batch_first")
             site.batch_first, site.missing_axis = (True, 1) if batch_first is None else (batch_first, 0)
             if site.missing_axis == 1 and isinstance(layer, AttentionDropout):
@@ -101,7 +101,8 @@ class Wiring:
                     )
                 return self._relay(patches, None, layer)
         raise ValueError(
-            f"attach cannot find the grid of {place}; attach to the whole model, or pass layout=TokenGrid(size)"
+            f"attach cannot find the grid of {place}; attach to the whole model, "
+            "or pass layout=TokenGrid(size)"
         )
 
     def _argument(self, place: Place, holder: Place, argument: Argument, layer: Layer) -> Source:
@@ -123,7 +124,7 @@ class Wiring:
 def _padding_argument(place: Place) -> str | None:
     if place.family:
         return place.family.padding
-    # Inside a library's models, each has its own convention for a mask. Only what they are given has one form.
+    # Inside, each of a library's models has its own convention for a mask. What they are given has one form.
     if libraries(place.module) and not is_whole_model(place.module):
         return None
     names = ("attention_mask", "tgt_key_padding_mask", "src_key_padding_mask", "key_padding_mask")

@@ -1,6 +1,5 @@
 """`torchvision.ops`' DropBlock: odd blocks that lie wholly inside the map, and a mask for each plane."""
 
-import torch
 from torch import Tensor
 
 from .._layer import run_layer

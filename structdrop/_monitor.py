@@ -1,0 +1,121 @@
+"""Measures what each layer of a model drops."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ._layouts import AttentionMap
+from ._modules import Layer
+from ._spec import check_model, wide_dtype
+
+
+class Effect(NamedTuple):
+    """What one layer did, over all its calls in training mode. Padding counts in none of these."""
+
+    dropped: float  # the share of the elements
+    mass_dropped: float  # the share of the input's L1 norm
+    shift: float  # the output's L1 norm over the input's
+
+
+class Report(Mapping[str, Effect]):
+    """The `Effect` of each layer that has run in training mode, by name. It prints as a table."""
+
+    def __init__(self, meters: dict[str, "_Meter"]) -> None:
+        self._meters = meters
+
+    def __getitem__(self, name: str) -> Effect:
+        if name in self._meters and not self._meters[name].sums:
+            raise KeyError(f"{name!r} has not run in training mode; call model.train(), and then the model")
+        return self._meters[name].effect()
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name, meter in self._meters.items() if meter.sums)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __repr__(self) -> str:
+        rows = [("layer", f"{'dropped':>9}{'mass dropped':>14}{'shift':>8}")]
+        for name in self._meters:
+            effect = self.get(name)
+            figures = (
+                "{:>9.1%}{:>14.1%}{:>8.3f}".format(*effect) if effect else "  did not run in training mode"
+            )
+            rows.append((name or "(the model)", figures))
+        width = max(len(name) for name, _ in rows)
+        return "\n".join(name.ljust(width) + figures for name, figures in rows)
+
+    def as_dict(self) -> dict[str, float]:
+        """Flat, for loggers, with keys such as `"dropped/layer1.0.structdrop"`."""
+        return {
+            f"{field}/{name}" if name else field: value
+            for name, effect in self.items()
+            for field, value in effect._asdict().items()
+        }
+
+
+@contextmanager
+def monitor(model: nn.Module) -> Iterator[Report]:
+    """Within the block, measure each structdrop layer of `model`. Masks, outputs and gradients are unchanged.
+
+    Each layer then runs twice, and compiled code runs eagerly. Nothing stays on the model afterwards.
+    """
+    layers = {name: each for name, each in check_model(model).named_modules() if isinstance(each, Layer)}
+    if not layers:
+        raise ValueError(f"{type(model).__name__} has no structdrop layer to monitor; add one first")
+    meters = {name: _Meter() for name in layers}
+    with ExitStack() as stack:
+        # A graph that is already compiled would ignore the hooks.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        for name, layer in layers.items():
+            stack.enter_context(layer.register_forward_pre_hook(meters[name].measure, with_kwargs=True))
+        yield Report(meters)
+
+
+class _Meter:
+    def __init__(self) -> None:
+        # On each device that the layer ran on, so that a call waits for none.
+        self.sums: dict[torch.device, Tensor] = {}
+
+    def measure(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not layer.training:
+            return
+        options = dict(kwargs)
+        x, *rest = args or [options.pop("x" if "x" in options else "input")]
+        with torch.no_grad():
+            y, dropped = _rehearse(layer, x, rest, options)
+            counted = _real_elements(layer, x, rest[0] if rest else options.get("attention_mask"))
+            masses = x.abs().where(counted, 0), x.abs().where(dropped, 0), y.abs().where(counted, 0)
+            sums = torch.stack([each.sum(dtype=wide_dtype(x)) for each in (counted, dropped, *masses)])
+        self.sums[x.device] = self.sums.get(x.device, 0) + sums
+
+    def effect(self) -> Effect:
+        count, dropped, mass, mass_dropped, mass_after = sum(
+            each.cpu() for each in self.sums.values()
+        ).tolist()
+        return Effect(
+            dropped / max(count, 1), mass_dropped / mass if mass else 0.0, mass_after / mass if mass else 1.0
+        )
+
+
+def _rehearse(layer: nn.Module, x: Tensor, args: list[Any], kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """The output and the mask of the call that is about to be made.
+
+    After a ReLU, a zero in the output need not have been dropped. A zero in the derivative has.
+    """
+    devices = [] if x.is_cpu else [x.device]
+    with torch.random.fork_rng(devices, device_type=x.device.type):
+        y, slope, *_ = torch.func.jvp(
+            lambda x: layer.forward(x.clone(), *args, **kwargs), (x.detach().clone(),), (torch.ones_like(x),)
+        )
+    return y, slope == 0
+
+
+def _real_elements(layer: nn.Module, x: Tensor, attention_mask: Tensor | None) -> Tensor:
+    real = x.new_ones((), dtype=torch.bool) if attention_mask is None else attention_mask[:, :, None] != 0
+    if attention_mask is not None and isinstance(getattr(layer, "layout", None), AttentionMap):
+        real = (real & real.mT)[:, None]
+    return real.expand_as(x)

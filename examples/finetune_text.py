@@ -1,313 +1,142 @@
-"""Fine-tunes a pretrained encoder on a CSV of labelled texts, with one of the layers after each of its own."""
+"""Fine-tunes an encoder, with one of the layers, on a CSV file of labelled texts or on a paper's task."""
 
 import argparse
-import csv
-import io
-import math
-import re
 import sys
-import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import defaultdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import charset_normalizer
 import torch
+from recipes import checkpoints, ranks, text_data, text_models
+from recipes.labelled_csv import tidy
+from recipes.options import LAYERS, Options, add_shared, complete, each_run, flag
+from recipes.text_models import BARE_BERT
+from recipes.training import Split, accuracy, summary, train
 from torch import Tensor, nn
-from tqdm import tqdm
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoTokenizer
 
 import structdrop as sd
 
-BLOCK_LAYERS = {
-    "dropblock": sd.DropBlock,
-    "batchdropblock": sd.BatchDropBlock,
-    "probdropblock": sd.ProbDropBlock,
-}
-METHODS = ("attentiondropout", *BLOCK_LAYERS, "dropout", "none")
-HELD_OUT = 0.2
-# A layer vector starts from noise, so it needs larger steps than pretrained weights do.
-VECTOR_LEARNING_RATE = 1e-3
-# What spreadsheets and data frames write for a missing value.
-NO_VALUE = re.compile(r"|n/a|nan|null|#.*[!?]|#n/a")
+METHODS = (*LAYERS, "none")
 
 
-class Example(NamedTuple):
-    line: int
-    text: str
-    label: str
+def recipe(options: Options) -> dict[str, Any]:
+    shared = {"method": "attentiondropout", "p": 0.1, "block_size": 4, "max_length": 128}
+    if options.model == BARE_BERT:
+        shape = {"tokenizer": "google-bert/bert-base-uncased", "layers": 6, "hidden_size": 768}
+        return shared | shape | {"own_dropout": "off", "epochs": 1, "batch_size": 32, "learning_rate": 5e-5}
+    if options.data in text_data.TASKS:
+        own_dropout = "off" if options.method == "attentiondropout" else "replace"
+        model = {"model": "FacebookAI/roberta-base", "method": "probdropblock", "own_dropout": own_dropout}
+        return shared | model | {"epochs": 10, "batch_size": 32, "learning_rate": 1e-5}
+    model = {"model": "distilbert/distilbert-base-uncased", "own_dropout": "keep"}
+    return shared | model | {"epochs": 3, "batch_size": 16, "learning_rate": 3e-5}
 
 
-def tidy(cell: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", cell).split())
-
-
-def decode(path: Path, encoding: str | None) -> str:
-    """Unicode, with or without a BOM, or else what Excel writes in western Europe and the Americas."""
-    candidates = [encoding] if encoding else ["utf_8", "utf_16", "utf_32", "cp1252"]
-    decoded = charset_normalizer.from_path(path, cp_isolation=candidates).best()
-    if decoded is None:
-        raise ValueError(f"it is not text in {' or '.join(candidates)}; save it as CSV, or pass --encoding")
-    return str(decoded)
-
-
-def parse(content: str, separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not empty, and the line on which it starts."""
-    reader = csv.reader(
-        io.StringIO(content, newline=""), delimiter=separator, skipinitialspace=True, strict=strict
-    )
-    line = 1
-    try:
-        for row in reader:
-            if any(cells := [tidy(cell) for cell in row]):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(
-            f'line {line}: {error}; quote the whole text, and write a quote in it as ""'
-        ) from None
-
-
-def find_header(content: str, columns: list[str]) -> tuple[str, int, list[str]]:
-    """The separator, line and names of the row that has the columns. A title may stand above it."""
-    top = "".join(content.splitlines(keepends=True)[:20])
-    rows = [
-        (separator, line, [cell.casefold() for cell in cells])
-        for separator in ",;\t|"
-        for line, cells in parse(top, separator, strict=False)
-    ]
-    if not rows:
-        raise ValueError(f"it is empty; give it a header with {columns}, and a row for each text")
-    separator, line, names = max(rows, key=lambda row: (len({*columns} & {*row[2]}), -row[1], len(row[2])))
-    for column, option in zip(columns, ("--text-column", "--label-column"), strict=True):
-        if names.count(column) != 1:
-            problem = "is there twice" if column in names else "is missing"
-            raise ValueError(
-                f"column {column!r} {problem}: line {line} has {names}; choose one with {option}"
-            )
-    return separator, line, names
-
-
-def read_examples(content: str, text_column: str, label_column: str) -> list[Example]:
-    columns = [tidy(text_column).casefold(), tidy(label_column).casefold()]
-    separator, header_line, names = find_header(content, columns)
-    width = max(index for index, name in enumerate(names) if name) + 1
-    examples = []
-    for line, cells in parse(content, separator, strict=True):
-        if line <= header_line:
-            continue
-        if any(cells[width:]):
-            raise ValueError(
-                f"line {line} has more fields than the header; quote a text that holds {separator!r}"
-            )
-        row = dict(zip(names, cells, strict=False))
-        text, label = (row.get(column, "") for column in columns)
-        if NO_VALUE.fullmatch(label.casefold()):
-            raise ValueError(
-                f"line {line} has the label {label!r}, which is no class; fill it in or remove the row"
-            )
-        if not text:
-            raise ValueError(f"line {line} has no text; fill it in or remove the row")
-        examples.append(Example(line, text, class_of(label)))
-    return examples
-
-
-def class_of(label: str) -> str:
-    """Case does not tell classes apart, nor does the way in which a spreadsheet writes a number."""
-    label = unicodedata.normalize("NFKC", tidy(label)).casefold()
-    if re.fullmatch(r"-?\d+([.,]0+|(\.\d+)?e\+\d+)", label):
-        return f"{float(label.replace(',', '.')):.15g}"
-    return label
-
-
-def check_labels(examples: list[Example], allowed: list[str] | None) -> list[str]:
-    """Returns the classes."""
-    counts = Counter(example.label for example in examples)
-    for line, _, label in examples:
-        if allowed and label not in map(class_of, allowed):
-            raise ValueError(f"line {line} has the label {label!r}; use one of {allowed}")
-        if counts[label] == 1:
-            raise ValueError(
-                f"only line {line} has the label {label!r}; correct it, or add more texts with it"
-            )
-    if len(counts) < 2:
-        raise ValueError(f"its labels are {sorted(counts)}; give it texts of two classes or more")
-    return sorted(counts)
-
-
-def split(examples: list[Example]) -> tuple[list[Example], list[Example]]:
-    """To train on, and held out. Both have every class."""
-    by_label = defaultdict(list)
-    for index in torch.randperm(len(examples)).tolist():
-        by_label[examples[index].label].append(examples[index])
-    held_out = {
-        example for group in by_label.values() for example in group[: math.ceil(HELD_OUT * len(group))]
-    }
-    return [example for example in examples if example not in held_out], sorted(held_out)
-
-
-def make_layer(arguments: argparse.Namespace, hidden_size: int) -> nn.Module:
-    if arguments.method == "attentiondropout":
-        return sd.AttentionDropout(hidden_size, arguments.p, prefix=1)  # the classifier reads the first token
-    if arguments.method == "dropout":
-        return sd.Dropout(arguments.p)
-    return BLOCK_LAYERS[arguments.method](arguments.p, arguments.block_size)
-
-
-class Classifier:
-    def __init__(self, arguments: argparse.Namespace, classes: list[str]) -> None:
-        self.arguments, self.classes = arguments, classes
-        self.tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-        self.model = AutoModelForSequenceClassification.from_pretrained(
-            arguments.model,
-            id2label=dict(enumerate(classes)),
-            label2id={name: index for index, name in enumerate(classes)},
-            problem_type="single_label_classification",
-            ignore_mismatched_sizes=True,  # a model that was tuned before gets a new head
-            dtype=torch.float32,
-        ).to(arguments.device)
-        self.sites = []
-        if arguments.method != "none":
-            layer = make_layer(arguments, self.model.config.hidden_size)
-            self.sites = sd.attach(self.model, layer, attention=arguments.attention)
-
-    def batches(self, examples: list[Example]) -> Iterator[dict[str, Tensor]]:
-        length = min(self.arguments.max_length, self.tokenizer.model_max_length)
-        for start in range(0, len(examples), self.arguments.batch_size):
-            _, texts, labels = zip(*examples[start : start + self.arguments.batch_size], strict=True)
-            batch = self.tokenizer(
-                list(texts), padding=True, truncation=True, max_length=length, return_tensors="pt"
-            )
-            batch["labels"] = torch.tensor([self.classes.index(label) for label in labels])
-            yield batch.to(self.arguments.device)
-
-    def train(self, examples: list[Example]) -> None:
-        steps = self.arguments.epochs * math.ceil(len(examples) / self.arguments.batch_size)
-        vectors = [layer.weight for layer in self.model.modules() if isinstance(layer, sd.AttentionDropout)]
-        weights = [
-            weight for weight in self.model.parameters() if not any(weight is vector for vector in vectors)
-        ]
-        groups = [{"params": weights}, {"params": vectors, "lr": VECTOR_LEARNING_RATE}]
-        optimizer = torch.optim.AdamW(groups, self.arguments.learning_rate)
-        schedule = sd.LinearSchedule(self.model, steps) if self.sites else None
-        self.model.train()
-        with tqdm(total=steps, unit="step") as progress:
-            for _ in range(self.arguments.epochs):
-                for batch in self.batches([examples[index] for index in torch.randperm(len(examples))]):
-                    loss = self.model(**batch).loss
-                    optimizer.zero_grad()
-                    loss.backward()
-                    optimizer.step()
-                    if schedule:
-                        schedule.step()
-                    progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
-                    progress.update()
-        self.model.eval()
-
-    @torch.no_grad()
-    def accuracy(self, examples: list[Example]) -> float:
-        hits = [self.model(**batch).logits.argmax(1) == batch["labels"] for batch in self.batches(examples)]
-        return torch.cat(hits).float().mean().item()
-
-    @torch.no_grad()
-    def attended_tokens(self, examples: list[Example]) -> list[tuple[float, int, str]]:
-        """Each token's mean coefficient over layers and texts, where 1 is an even share, and its count."""
-        outputs: list[tuple[Any, Tensor]] = []
-
-        def collect(block: nn.Module, _: Any, output: Any) -> None:
-            outputs.append((block.structdrop, output[0] if isinstance(output, tuple) else output))
-
-        hooks = [self.model.get_submodule(site).register_forward_hook(collect) for site in self.sites]
-        special = torch.tensor(self.tokenizer.all_special_ids, device=self.arguments.device)
-        shares = defaultdict(list)
-        for batch in self.batches(examples):
-            outputs.clear()
-            self.model(**batch)
-            words = ~torch.isin(batch["input_ids"], special)
-            mean = torch.stack([layer.attention(x, words) for layer, x in outputs]).mean(0)
-            relative = mean * words.sum(1, keepdim=True)
-            for token, share in zip(
-                batch["input_ids"][words].tolist(), relative[words].tolist(), strict=True
-            ):
-                shares[self.tokenizer.decode([token]).strip()].append(share)
-        for hook in hooks:
-            hook.remove()
-        return sorted(
-            ((sum(seen) / len(seen), len(seen), token) for token, seen in shares.items()), reverse=True
-        )
-
-    def save(self, folder: Path) -> None:
-        if self.sites:
-            sd.detach(self.model)
-        self.model.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
-
-
-def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
-    add = parser.add_argument
-    add("csv", type=Path, help="a header, and then a text and its label on each row")
-    add("--text-column", default="text", help="its name in the header")
-    add("--label-column", default="label", help="its name in the header")
+def parse_arguments(argv: list[str] | None) -> Options:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument_group("the data").add_argument
+    add("data", help=f"a CSV file with a header, or one of {', '.join(text_data.TASKS)}")
+    add("--text-column", default="text", help="its name in the header (default: text)")
+    add("--label-column", default="label", help="its name in the header (default: label)")
     add("--labels", nargs="+", help="the labels that are allowed; by default, any that occurs twice")
     add("--encoding", help="needed only if the file is in neither Unicode nor Windows-1252")
-    add("--model", default="distilbert/distilbert-base-uncased", help="a name on Hugging Face, or a folder")
-    add("--method", default=METHODS[0], choices=METHODS, type=str.lower, help="the layer")
+    add("--data-root", type=Path, help="a local copy of a task's repository on Hugging Face")
+    add("--max-length", type=int, help="tokens, after which a text is cut")
+    add = parser.add_argument_group("the model").add_argument
+    add("--model", help=f"a name on Hugging Face, a folder, or {BARE_BERT}")
+    add("--tokenizer", help="a name or a folder; by default the model's own")
+    add("--layers", type=int, help=f"of {BARE_BERT}, and its heads")
+    add("--hidden-size", type=int, help=f"of {BARE_BERT}")
+    add("--own-dropout", choices=("keep", "off", "replace"), help="replace puts the layer in place of each")
     add("--attention", action="store_true", help="drop attention probabilities with the layer too")
-    add("--p", type=float, default=0.1, help="the share dropped at the end of the ramp")
-    add("--block-size", type=int, default=4, help="the side of a block")
-    add("--epochs", type=int, default=3, help="passes over the training texts")
-    add("--batch-size", type=int, default=16, help="texts in a step")
-    add("--max-length", type=int, default=128, help="tokens, after which a text is cut")
-    add("--learning-rate", type=float, default=3e-5, help="of AdamW")
     add("--top", type=int, default=15, help="how many of the most attended tokens to print")
-    add("--save", type=Path, help="a folder for the tuned model, which then loads without structdrop")
-    add("--seed", type=int, default=0, help="of the split, the new weights, the batches and the masks")
-    add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="where to train")
-    arguments = parser.parse_args(argv)
-    for name in ("epochs", "batch_size", "max_length", "learning_rate", "top"):
-        if not getattr(arguments, name) > 0:
-            parser.error(f"--{name.replace('_', '-')} is {getattr(arguments, name)}; use more than 0")
-    if arguments.attention and arguments.method in ("attentiondropout", "none"):
-        parser.error(f"--attention does not go with --method {arguments.method}; choose another method")
-    if tidy(arguments.text_column).casefold() == tidy(arguments.label_column).casefold():
-        parser.error(f"--text-column and --label-column are both {arguments.text_column!r}; name two columns")
+    add("--save", type=Path, help="a folder for the last run's model, which then loads without structdrop")
+    add_shared(parser, METHODS)
+    options = parser.parse_args(argv)
+    complete(parser, options, recipe(options))
+    if options.attention and options.method in ("attentiondropout", "none"):
+        parser.error(f"--attention does not go with --method {options.method}; choose another method")
+    if options.own_dropout == "replace" and options.method == "attentiondropout":
+        parser.error("--own-dropout replace does not go with --method attentiondropout; use off")
+    unused = ["labels", "encoding"] if options.data in text_data.TASKS else ["data_root"]
+    for name in unused + ([] if options.model == BARE_BERT else ["layers", "hidden_size"]):
+        if getattr(options, name):
+            parser.error(f"{flag(name)} does not go with {options.model} on {options.data}; leave it out")
+    if tidy(options.text_column).casefold() == tidy(options.label_column).casefold():
+        parser.error(f"--text-column and --label-column are both {options.text_column!r}; name two columns")
+    return options
+
+
+@torch.no_grad()
+def attended_tokens(model: nn.Module, data: Split, tokenizer: Any, options: Options) -> list[str]:
+    """Each token's mean coefficient over layers and texts, where 1 is an even share, from the highest."""
+    inputs_seen: list[tuple[Any, Tensor]] = []
+
+    def collect(block: nn.Module, _: Any, output: Any) -> None:
+        inputs_seen.append((block.structdrop, output[0] if isinstance(output, tuple) else output))
+
+    hooks = [
+        block.register_forward_hook(collect) for block in model.modules() if hasattr(block, "structdrop")
+    ]
+    special = torch.tensor(tokenizer.all_special_ids, device=options.device)
+    shares = defaultdict(list)
+    for inputs, _ in data.batches(options, range(len(data.samples))):
+        inputs_seen.clear()
+        model(**inputs)
+        words = ~torch.isin(inputs["input_ids"], special)
+        mean = torch.stack([layer.attention(x, words) for layer, x in inputs_seen]).mean(0)
+        relative = mean * words.sum(1, keepdim=True)
+        for token, share in zip(inputs["input_ids"][words].tolist(), relative[words].tolist(), strict=True):
+            shares[token].append(share)
+    for hook in hooks:
+        hook.remove()
+    ranked = sorted(
+        ((sum(seen) / len(seen), len(seen), token) for token, seen in shares.items()), reverse=True
+    )
+    return [
+        f"{share:8.2f}  {tokenizer.decode([token]).strip():<20} seen {count}"
+        for share, count, token in ranked[: options.top]
+    ]
+
+
+def run(options: Options, texts: text_data.Texts) -> float:
     try:
-        sd.DropBlock(arguments.p, arguments.block_size)
-        torch.zeros(1, device=arguments.device)
-    except (ValueError, RuntimeError, AssertionError) as error:
-        parser.error(str(error))
-    return arguments
+        tokenizer = AutoTokenizer.from_pretrained(options.tokenizer or options.model)
+        training, test = (text_data.tokenized(part, tokenizer, options.max_length) for part in texts[:2])
+        training = training.some(options.train_size)
+        model = text_models.build(options, tokenizer, texts.classes)
+        if options.save:
+            options.save.mkdir(parents=True, exist_ok=True)
+    except (OSError, ValueError) as error:
+        sys.exit(f"cannot tune {options.model}: {error}")
+    train(model, training, options)
+    score = accuracy(model, test, options)
+    if options.method == "attentiondropout":
+        ranks.say("most attended tokens of the held-out texts (1.00 is an even share):")
+        ranks.say(*attended_tokens(model, test.some(min(len(texts.test), 2000)), tokenizer, options))
+    if options.save and ranks.RANK == 0:
+        if options.method != "none":
+            sd.detach(model)
+        model.save_pretrained(options.save)
+        tokenizer.save_pretrained(options.save)
+    return score
 
 
 def main(argv: list[str] | None = None) -> None:
-    arguments = parse_arguments(argv)
-    try:
-        content = decode(arguments.csv, arguments.encoding)
-        examples = read_examples(content, arguments.text_column, arguments.label_column)
-        classes = check_labels(examples, arguments.labels)
-    except (OSError, ValueError) as error:
-        sys.exit(f"cannot use {arguments.csv}: {error}")
-    torch.manual_seed(arguments.seed)
-    training, held_out = split(examples)
-    print(f"{len(training)} texts to train on and {len(held_out)} held out, in the classes {classes}")
-    try:
-        classifier = Classifier(arguments, classes)
-        if arguments.save:
-            arguments.save.mkdir(parents=True, exist_ok=True)
-    except (OSError, ValueError) as error:
-        sys.exit(f"cannot tune {arguments.model}: {error}")
-    classifier.train(training)
-    print(f"held-out accuracy with {arguments.method}: {classifier.accuracy(held_out):.1%}")
-    if arguments.method == "attentiondropout":
-        print("most attended tokens of the held-out texts (1.00 is an even share):")
-        for share, count, token in classifier.attended_tokens(held_out)[: arguments.top]:
-            print(f"{share:8.2f}  {token:<20} seen {count}")
-    if arguments.save:
-        classifier.save(arguments.save)
+    options = parse_arguments(argv)
+    with ranks.joined(options.device):
+        try:
+            for each in each_run(options):
+                checkpoints.check(each)
+            with ranks.one_at_first():
+                texts = text_data.load(options)
+        except (OSError, ValueError) as error:
+            sys.exit(f"cannot use {options.data}: {error}")
+        count = options.train_size or len(texts.train)
+        ranks.say(f"{count} texts to train on and {len(texts.test)} held out, in the classes {texts.classes}")
+        scores = [run(each, texts) for each in each_run(options)]
+        ranks.say(f"held-out accuracy with {options.method}: {summary(scores)}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Derivatives of the block layers. Mask and scale are constants, so each derivative is `apply_mask` again.
 
-There are three ways in. An ordinary eager call takes `_Direct`, since going through an operator costs more
+There are three ways in. An ordinary eager call takes `_DropDirectly`, since an operator costs more
 than a small kernel does. Other eager calls take Functions over the operators, because a registered formula
 gives silent zeros under `jvp`. Compiled graphs call the operators, with the formulas registered at the end.
 """
@@ -31,13 +31,15 @@ def drop(
     if torch.compiler.is_compiling():
         y = _ops.drop(x, attention_mask, key, p, live_p, None, *layout, *spec)[0]
     elif is_ordinary(x) and (attention_mask is None or is_ordinary(attention_mask)):
-        return _Direct.apply(x, attention_mask, key, live_p, inplace, _Call(p, backend_for(x), layout, spec))
+        return _DropDirectly.apply(
+            x, attention_mask, key, live_p, inplace, _Call(p, backend_for(x), layout, spec)
+        )
     else:
         y = _Drop.run(x, attention_mask, key, live_p, _Call(p, backend_of(x), layout, spec))[0]
     return x.copy_(y) if inplace else y
 
 
-class _Direct(torch.autograd.Function):
+class _DropDirectly(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, attention_mask: Tensor | None, key: Tensor, live_p: Tensor | None, inplace: bool,
@@ -85,7 +87,7 @@ class _Drop(Transformable):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        # The same as `_Direct` saves, since a checkpoint may take one way in and then the other.
+        # The same as `_DropDirectly` saves, since a checkpoint may take one way in and then the other.
         _remember(ctx, (*output[1:3], None if inputs[1] is None else output[3]), inputs[4])
         ctx.mark_non_differentiable(*output[1:])
 

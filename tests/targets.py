@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
 
@@ -34,6 +35,7 @@ def _interpreter():
     from triton.runtime import interpreter
 
     patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+    builder = interpreter.interpreter_builder
 
     def patch_once(function):
         if function.__module__ not in patched:
@@ -48,6 +50,9 @@ def _interpreter():
     with (
         mock.patch.object(interpreter, "_patch_lang", patch_once),
         mock.patch.object(interpreter.GridExecutor, "__call__", launch_afresh),
+        mock.patch.object(
+            builder, "options", replace(builder.options, sanitize_overflow=False)
+        ),  # as launched
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about the infinities and NaNs under test

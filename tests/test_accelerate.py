@@ -27,7 +27,7 @@ def test_timms_resnet50():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
         model.train()(x).sum().backward()
     calls = [event.name for event in profiler.events()]
-    assert calls.count("structdrop::drop") == calls.count("structdrop::apply_mask") == 9
+    assert calls.count("_DropDirectly") == calls.count("_DropDirectlyBackward") == 9
 
 
 @pytest.mark.parametrize(

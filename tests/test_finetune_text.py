@@ -1,10 +1,11 @@
 import itertools
 import re
+from unittest import mock
 
+import finetune_text
 import pytest
 import torch
-
-from examples import finetune_text
+from recipes import labelled_csv, text_data
 
 from . import attach_models as m
 
@@ -64,6 +65,55 @@ def test_each_method_learns(method, files, capsys, tmp_path):
         assert not shares
 
 
+def _hub_repository(folder, task):
+    """As on Hugging Face: Parquet files, and a card that lists them."""
+    from datasets import ClassLabel, Dataset
+
+    texts = [f"a {word} {thing}" for word in ("fine", "dull") for thing in THINGS]
+    data = Dataset.from_dict(dict.fromkeys(task.columns, texts) | {"label": [0] * 5 + [1] * 5})
+    card = ["---", "configs:", f"- config_name: {task.config}", "  data_files:"]
+    for split in ("train", task.test):
+        path = folder / task.config / f"{split}-00000-of-00001.parquet"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        data.cast_column("label", ClassLabel(names=["yes", "no"])).to_parquet(path)
+        card += [f"  - split: {split}", f"    path: {task.config}/{split}-*"]
+    (folder / "README.md").write_text("\n".join([*card, "---", ""]))
+
+
+@pytest.mark.parametrize(
+    ("task", "options", "layers"),
+    [
+        ("mnli", "--precision bfloat16", 5),
+        ("qnli", "--method batchdropblock --runs 2", 5),
+        ("rte", "--method none", 0),
+        ("imdb", "--model bert-without-positions --layers 2 --hidden-size 8", 2),
+        ("qqp", "--model bert-without-positions --layers 2 --hidden-size 8 --method dropout --fixed", 2),
+    ],
+)
+def test_the_papers_tasks(task, options, layers, files, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    _hub_repository(tmp_path / "copy", text_data.TASKS[task])
+    shared = [
+        "--data-root",
+        str(tmp_path / "copy"),
+        "--tokenizer",
+        files[2],
+        "--epochs",
+        "2",
+        "--train-size",
+        "8",
+    ]
+    with mock.patch.object(finetune_text, "train", wraps=finetune_text.train) as train:
+        finetune_text.main([task, *files[1:], *shared, *options.split()])
+    out, (model, data, _) = capsys.readouterr().out, train.call_args.args
+    assert "8 texts to train on and 10 held out, in the classes ['yes', 'no']" in out
+    assert re.search(r"held-out accuracy with \w+: [\d.]+%" + " ± " * ("--runs" in options), out)
+    assert len(data.samples[0][0]) == (1 if task == "imdb" else 2)
+    assert [layer.p for layer in m.layers(model).values()] == [0.1] * layers
+    assert all(each.p == 0 for each in model.modules() if isinstance(each, torch.nn.Dropout))
+    assert model.bert.embeddings.position_embeddings.weight.any() == ("--layers" not in options)
+
+
 @pytest.mark.parametrize(
     "content",
     [
@@ -77,7 +127,7 @@ def test_each_method_learns(method, files, capsys, tmp_path):
 )
 def test_files_as_people_save_them(content, tmp_path):
     (tmp_path / "a.csv").write_bytes(content)
-    examples = finetune_text.read_examples(finetune_text.decode(tmp_path / "a.csv", None), "text", "label")
+    examples = labelled_csv.read_examples(labelled_csv.decode(tmp_path / "a.csv", None), "text", "label")
     assert [(example.text, example.label) for example in examples] == READ
 
 
@@ -92,7 +142,7 @@ def test_files_as_people_save_them(content, tmp_path):
 def test_other_scripts(text, encoding, option, tmp_path):
     content = f"text,label\n{text},1\n"
     (tmp_path / "a.csv").write_bytes(content.encode(encoding))
-    assert finetune_text.decode(tmp_path / "a.csv", option) == content
+    assert labelled_csv.decode(tmp_path / "a.csv", option) == content
 
 
 @pytest.mark.parametrize(
@@ -133,6 +183,9 @@ def test_bad_files_are_named_before_a_model_is_loaded(content, options, message,
         ("--epochs 0", "--epochs is 0"),
         ("--attention", "does not go with"),
         ("--label-column Text", "both"),
+        ("--layers 2", "--layers does not go with"),
+        ("--own-dropout replace", "use off"),
+        ("--resume", "needs --checkpoints"),
     ],
 )
 def test_bad_options(options, message, capsys):

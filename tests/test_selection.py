@@ -93,7 +93,7 @@ def test_a_missing_dependency_is_a_cause_like_any_other():
 
 def test_a_first_launch_from_within_a_transform_or_a_tracer_gets_real_memory():
     pointers = []
-    backend = mock.Mock(drop=lambda x, *_: pointers.append(x.data_ptr()))
+    backend = mock.Mock(drop=lambda frame, x, *_: pointers.append(x.data_ptr()))
 
     def first_call(x):
         try_a_launch(backend, torch.device("cpu"), "")

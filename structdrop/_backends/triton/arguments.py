@@ -8,7 +8,10 @@ from torch import Tensor
 from ..._spec import Rate
 
 # Given no limit, NVIDIA's assembler aims at a round number of registers and will spill to reach it.
-OPTIONS = {"enable_fp_fusion": True} | ({} if torch.version.hip else {"maxnreg": 255})
+_REGISTERS = {} if torch.version.hip else {"maxnreg": 255}
+
+# Outside its debug mode Triton writes overflow checks only to remove them, which slows compiling.
+OPTIONS = {"enable_fp_fusion": True, "sanitize_overflow": False, **_REGISTERS}
 
 
 def float_bits(value: float) -> int:

@@ -67,8 +67,8 @@ def philox(key, group, plane):
         a_low, a_high = _halves(c0.to(tl.uint64) * 0xD2511F53)
         b_low, b_high = _halves(c2.to(tl.uint64) * 0xCD9E8D57)
         c0, c1, c2, c3 = b_high ^ c1 ^ k0, b_low, a_high ^ c3 ^ k1, a_low
-        k0 = tl.add(k0, 0x9E3779B9, sanitize_overflow=False)
-        k1 = tl.add(k1, 0xBB67AE85, sanitize_overflow=False)
+        k0 += 0x9E3779B9
+        k1 += 0xBB67AE85
     return c0, c1, c2, c3
 
 

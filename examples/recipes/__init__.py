@@ -1,0 +1,1 @@
+"""What the two examples and the study are made of."""

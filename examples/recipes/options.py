@@ -1,0 +1,85 @@
+"""The command-line options that both examples have. A recipe fills in those that the user leaves out."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+import structdrop as sd
+
+from .ranks import RANKS
+
+Options = argparse.Namespace
+
+LAYERS = {
+    "dropout": sd.Dropout,
+    "batchdropblock": sd.BatchDropBlock,
+    "dropblock": sd.DropBlock,
+    "probdropblock": sd.ProbDropBlock,
+    "attentiondropout": sd.AttentionDropout,
+}
+
+
+def title(method: str) -> str:
+    return LAYERS[method].__name__ if method in LAYERS else "no dropout"
+
+
+def make_layer(options: Options, hidden_size: int = 1) -> nn.Module:
+    if options.method == "attentiondropout":
+        return sd.AttentionDropout(hidden_size, options.p, prefix=1)  # the classifier reads the first token
+    if options.method == "dropout":
+        return sd.Dropout(options.p)
+    return LAYERS[options.method](options.p, options.block_size, rate=options.rate)
+
+
+def add_shared(parser: argparse.ArgumentParser, methods: Sequence[str]) -> None:
+    parser.epilog = "Defaults that depend on the model and the data are in docs/recipes.md."
+    add = parser.add_argument_group("the layer").add_argument
+    add("--method", choices=methods, type=str.lower)
+    add("--p", type=float, help="the share dropped at the end of the ramp")
+    add("--block-size", type=int, help="the side of a block")
+    add("--rate", choices=("fraction", "seed"), default="fraction", help="seed: p is the chance of a seed")
+    add("--fixed", action="store_true", help="drop at p from the first step, with no ramp")
+    add = parser.add_argument_group("the run").add_argument
+    add("--epochs", type=int, help="passes over the training data")
+    add("--batch-size", type=int, help="of all processes together")
+    add("--learning-rate", type=float, help="at its peak")
+    add("--train-size", type=int, help="train on this many samples only, the same ones for every seed")
+    add("--seed", type=int, default=0, help="of the new weights, the batches and the masks")
+    add("--runs", type=int, default=1, help="train this often, with seeds that count up from --seed")
+    add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="where to train")
+    add("--precision", choices=("float32", "bfloat16", "float16"), default="float32", help="of autocast")
+    add("--workers", type=int, default=0, help="processes that load data")
+    add("--checkpoints", type=Path, help="a folder in which each run is saved after each epoch")
+    add("--resume", action="store_true", help="go on from what is in --checkpoints")
+
+
+def complete(parser: argparse.ArgumentParser, options: Options, recipe: dict[str, Any]) -> Options:
+    """Fill in the recipe's defaults, and exit on an option that cannot work."""
+    vars(options).update({name: value for name, value in recipe.items() if getattr(options, name) is None})
+    for name, value in vars(options).items():
+        may_be_zero = name in ("p", "seed", "workers")
+        if type(value) in (int, float) and not (value > 0 or (may_be_zero and value == 0)):
+            parser.error(f"{flag(name)} is {value}; use {'0 or more' if may_be_zero else 'more than 0'}")
+    if options.batch_size % RANKS:
+        parser.error(f"--batch-size is {options.batch_size}; use a multiple of the {RANKS} processes")
+    if options.resume and not options.checkpoints:
+        parser.error("--resume needs --checkpoints, with the folder of the run to go on with")
+    try:
+        sd.DropBlock(options.p, options.block_size)
+        torch.zeros(1, device=options.device)
+    except (ValueError, RuntimeError, AssertionError) as error:
+        parser.error(str(error))
+    return options
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def each_run(options: Options, **changes: Any) -> list[Options]:
+    seeds = range(options.seed, options.seed + options.runs)
+    return [Options(**vars(options) | changes | {"seed": seed}) for seed in seeds]

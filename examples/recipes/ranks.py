@@ -1,0 +1,44 @@
+"""The processes of a run under `torchrun`. Without it there is one."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+
+RANK = int(os.environ.get("RANK", 0))
+RANKS = int(os.environ.get("WORLD_SIZE", 1))
+
+
+@contextmanager
+def joined(device: str) -> Iterator[None]:
+    if RANKS > 1:
+        if torch.device(device).type == "cuda":
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group(dist.get_default_backend_for_device(device))
+    yield
+    if RANKS > 1:
+        dist.destroy_process_group()
+
+
+@contextmanager
+def one_at_first() -> Iterator[None]:
+    """The first process runs the block before the others do, so that it alone downloads."""
+    if RANK > 0:
+        dist.barrier()
+    yield
+    if RANK == 0 and RANKS > 1:
+        dist.barrier()
+
+
+def share_buffers(model: torch.nn.Module) -> None:
+    """Each process has estimated BatchNorm's statistics from its own samples. All take the first one's."""
+    if RANKS > 1:
+        for buffer in model.buffers():
+            dist.broadcast(buffer, 0)
+
+
+def say(*lines: str) -> None:
+    if RANK == 0:
+        print(*lines, sep="\n", flush=True)

@@ -1,0 +1,54 @@
+"""The text classifiers: a pretrained encoder, or the Attention Dropout paper's BERT."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForSequenceClassification, BertConfig
+
+import structdrop as sd
+
+from .options import Options, make_layer
+
+BARE_BERT = "bert-without-positions"
+
+
+def build(options: Options, tokenizer: Any, classes: list[str]) -> nn.Module:
+    torch.manual_seed(options.seed)
+    head = {
+        "id2label": dict(enumerate(classes)),
+        "label2id": {name: index for index, name in enumerate(classes)},
+        "problem_type": "single_label_classification",
+    }
+    if options.model == BARE_BERT:
+        model = _bare_bert(options, tokenizer, head)
+    else:
+        # With mismatched sizes ignored, a model that was tuned before gets a new head.
+        model = AutoModelForSequenceClassification.from_pretrained(
+            options.model, **head, ignore_mismatched_sizes=True, dtype=torch.float32
+        )
+    if options.own_dropout != "keep":
+        for module in model.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
+    if options.method != "none":
+        layer, replace = make_layer(options, model.config.hidden_size), options.own_dropout == "replace"
+        sd.attach(model, layer, after=nn.Dropout if replace else None, attention=replace or options.attention)
+    return model.to(options.device)
+
+
+def _bare_bert(options: Options, tokenizer: Any, head: dict[str, Any]) -> Any:
+    """New weights, as many heads as layers, and position and segment embeddings that stay at zero."""
+    config = BertConfig(
+        vocab_size=len(tokenizer),
+        pad_token_id=tokenizer.pad_token_id,
+        hidden_size=options.hidden_size,
+        intermediate_size=4 * options.hidden_size,
+        num_hidden_layers=options.layers,
+        num_attention_heads=options.layers,
+        **head,
+    )
+    model = AutoModelForSequenceClassification.from_config(config)
+    for table in (model.bert.embeddings.position_embeddings, model.bert.embeddings.token_type_embeddings):
+        table.weight.requires_grad_(False).zero_()
+    return model

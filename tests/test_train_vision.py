@@ -1,0 +1,120 @@
+"""The vision example, and its recipes for a few steps on small files in each data set's real format."""
+
+import pickle
+import re
+import struct
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import train_vision
+from PIL import Image
+from recipes import checkpoints
+
+from . import attach_models as m
+from .torchrun import torchrun
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (4, 32, 32, 3), np.uint8)
+LABELS = [0, 1, 0, 1]
+
+
+def accuracies(out):
+    return [float(each) for each in re.findall(r"^\w[\w ]+ ([\d.]+)% +[\d.]+ ms$", out, re.MULTILINE)]
+
+
+def test_by_default_it_learns_on_the_tuned_backend(capsys):
+    train_vision.main(["--epochs", "5", "--device", "cpu"])
+    out = capsys.readouterr().out
+    assert "backend: cpu, processes: 1" in out
+    assert [accuracy > 85 for accuracy in accuracies(out)] == [True, True]
+
+
+def test_under_torchrun(tmp_path):
+    options = ["--method=dropblock", "--epochs=5", "--device=cpu", "--recalibrate", "--checkpoints", tmp_path]
+    out, _ = torchrun("examples/train_vision.py", *options)
+    assert "backend: cpu, processes: 2" in out
+    assert [85 < accuracy <= 100 for accuracy in accuracies(out)] == [True]
+    assert [path.name for path in tmp_path.iterdir()] == ["dropblock-seed0.pt"]
+
+
+def _cifar(root, name):
+    from torchvision import datasets
+
+    kind = getattr(datasets, name.upper())
+    (folder := root / kind.base_folder).mkdir()
+    labels = "labels" if name == "cifar10" else "fine_labels"
+    for file, _ in kind.train_list + kind.test_list:
+        batch = {"data": PIXELS.transpose(0, 3, 1, 2).reshape(4, -1), labels: LABELS}
+        (folder / file).write_bytes(pickle.dumps(batch, 2))
+    (folder / kind.meta["filename"]).write_bytes(pickle.dumps({kind.meta["key"]: ["cat", "dog"]}, 2))
+
+
+def _idx(root, _):
+    (folder := root / "FashionMNIST/raw").mkdir(parents=True)
+    for part in ("train", "t10k"):
+        header = struct.pack(">4I", 0x803, 4, 28, 28)
+        (folder / f"{part}-images-idx3-ubyte").write_bytes(header + PIXELS[:, :28, :28, 0].tobytes())
+        (folder / f"{part}-labels-idx1-ubyte").write_bytes(struct.pack(">2I", 0x801, 4) + bytes(LABELS))
+
+
+def _folder(root, name):
+    for part in ("train", "val"):
+        for index, (pixels, label) in enumerate(zip(PIXELS, LABELS, strict=True)):
+            (folder := root / name / part / f"n{label}").mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).convert("L" if index else "RGB").save(folder / f"{index}.JPEG")
+            (folder / f"._{index}.JPEG").write_text("what macOS adds")
+
+
+@pytest.mark.parametrize(
+    ("write", "data", "options", "blocks", "millions"),
+    [
+        (_cifar, "cifar10", "--model resnet50 --method batchdropblock --fixed", 16, 23.5),
+        (_cifar, "cifar100", "--model wideresnet28 --method dropblock --image-size 8", 12, 36.5),
+        (_idx, "fashion-mnist", "--model pvt_v2_b1 --method probdropblock --precision bfloat16", 8, 0.8),
+        (_folder, "photos", "--model pvt_v2_b1 --method dropout --image-size 72", 8, 13.5),
+    ],
+)
+def test_recipe(write, data, options, blocks, millions, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    # The checksums are those of the whole data sets.
+    monkeypatch.setattr("torchvision.datasets.cifar.check_integrity", lambda *_: True)
+    write(tmp_path, data)
+    shared = f"--data {data} --data-root . --epochs 1 --train-size 4 --batch-size 2 --device cpu "
+    with mock.patch.object(train_vision, "train", wraps=train_vision.train) as train:
+        train_vision.main((shared + options).split())
+    model = train.call_args.args[0]
+    assert len(accuracies(capsys.readouterr().out)) == 1
+    assert [layer.p > 0 for layer in m.layers(model).values()] == [True] * blocks
+    assert round(sum(weight.numel() for weight in model.parameters()) / 1e6, 1) == millions
+    assert all(weight.grad.isfinite().all() for weight in model.parameters())
+
+
+def test_a_run_that_is_interrupted_and_resumed_equals_the_unbroken_one(tmp_path):
+    def run(folder, *more):
+        options = (
+            "--method probdropblock --epochs 3 --train-size 16 --batch-size 8 --image-size 8 --device cpu"
+        )
+        train_vision.main([*options.split(), "--checkpoints", str(tmp_path / folder), *more])
+        return torch.load(tmp_path / folder / "probdropblock-seed0.pt")["model"]
+
+    def save_and_stop(*arguments, save=checkpoints.save):
+        save(*arguments)
+        raise KeyboardInterrupt
+
+    with mock.patch.object(checkpoints, "save", save_and_stop), pytest.raises(KeyboardInterrupt):
+        run("broken")
+    with pytest.raises(SystemExit, match="exists; pass --resume"):
+        run("broken")
+    with pytest.raises(SystemExit, match=r"made with --p 0\.1, not 0\.3"):
+        run("broken", "--resume", "--p", "0.3")
+    torch.testing.assert_close(run("broken", "--resume"), run("unbroken"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [("--data cifar", "none of digits, cifar10"), ("--train-size 900", "there are only 898")],
+)
+def test_bad_data_is_named(options, message):
+    with pytest.raises(SystemExit, match=message):
+        train_vision.main(options.split())

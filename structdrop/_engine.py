@@ -65,7 +65,7 @@ def drop(
         rate, padding = seed_rate(p, plan), None
     else:
         rate, padding = _find_padding(kernels, attention_mask, bits, p, layout, plan)
-    _run(lambda *arguments: kernels.drop(*arguments, key, rate, plan), x, y, layout, mask, scale, padding)
+    _run(kernels.drop, x, y, layout, mask, scale, padding, key, rate, plan)
     return kept
 
 

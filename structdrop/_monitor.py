@@ -93,9 +93,8 @@ class _Meter:
         self.sums[x.device] = self.sums.get(x.device, 0) + sums
 
     def effect(self) -> Effect:
-        count, dropped, mass, mass_dropped, mass_after = sum(
-            each.cpu() for each in self.sums.values()
-        ).tolist()
+        sums = torch.stack([each.cpu() for each in self.sums.values()])
+        count, dropped, mass, mass_dropped, mass_after = sums.sum(0).tolist()
         return Effect(
             dropped / max(count, 1), mass_dropped / mass if mass else 0.0, mass_after / mass if mass else 1.0
         )

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from bench import sass
+from bench.offline import sass
 from structdrop import _backends
 from structdrop._backends import native, toolchain
 from structdrop._commands import build, check
@@ -28,8 +28,8 @@ def binaries():
 @pytest.mark.parametrize("target", ["sm80", "sm90"])
 def test_cuda_compiles_and_links_with_no_spills(binaries, target):
     kernels = sass.resources(binaries[f"cuda for {target}"])
-    assert sum("fused_kernel" in name for name, _ in kernels) == 8
-    assert [name for name, used in kernels if used.stack] == []
+    assert sum("fused_kernel" in name for name in kernels) == 8
+    assert [name for name, used in kernels.items() if used.stack] == []
     assert binaries["cpu for portable"].is_file()
 
 

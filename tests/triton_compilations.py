@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 import structdrop as sd
-from bench.offline import count_compilations
+from bench.offline.triton_kernels import count_compilations
 
 LAYERS = {
     "ProbDropBlock, 12 heads": sd.ProbDropBlock(layout=sd.Tokens(12)),

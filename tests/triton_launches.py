@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from bench.memory import peak_bytes
-from bench.offline import compile_launches
+from bench.offline.triton_kernels import compile_launches
 from structdrop import _ops
 from structdrop._spec import block_spec
 
@@ -37,7 +37,10 @@ def describe(capability, layer, x):
     launches = []
     call = partial(compile_launches, lambda: torch.autograd.grad(layer(x), x, x), capability)
     peak = peak_bytes(lambda: launches.extend(call()), "cpu")
-    return {"launches": [(each.name, each.stack) for each in launches], "peak_over_input": peak / x.nbytes}
+    return {
+        "launches": [(each.name, each.resources().stack) for each in launches],
+        "peak_over_input": peak / x.nbytes,
+    }
 
 
 if __name__ == "__main__":

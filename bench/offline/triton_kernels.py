@@ -4,12 +4,11 @@ The call goes through Triton's own launcher, so each kernel is specialised as it
 This needs a process without TRITON_INTERPRET.
 """
 
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import triton
@@ -18,15 +17,7 @@ from triton.backends.compiler import GPUTarget
 import structdrop as sd
 from structdrop._backends.triton import entries
 
-from . import sass
-
-
-class Compiled(NamedTuple):
-    name: str
-    registers: int
-    stack: int
-    shared: int
-    instructions: int  # of all threads together
+from .sass import Launch
 
 
 @contextmanager
@@ -46,7 +37,7 @@ def _posing_as(capability: int) -> Iterator[None]:
         yield
 
 
-def compile_launches(call: Callable[[], object], capability: int) -> list[Compiled]:
+def compile_launches(call: Callable[[], object], capability: int) -> list[Launch]:
     """Run `call`, on CPU tensors, and compile each kernel in place of launching it."""
     run, launches = triton.JITFunction.run, []
 
@@ -71,15 +62,14 @@ def count_compilations(call: Callable[[], object]) -> int:
     return len(keys)
 
 
-def _describe(kernel: Any, programs: int, arguments: dict[str, Any]) -> Compiled:
-    trips = 1
-    if kernel.name == "fused_kernel":
-        tiling = type(arguments["TILING"])(*(field.value for field in arguments["TILING"]))
-        size = arguments["size"] * (1 if tiling.interleaved else tiling.vector)
-        trips = triton.cdiv(size, 8 * tiling.groups * tiling.chunks)
-    with tempfile.TemporaryDirectory() as folder:
-        cubin = Path(folder, "kernel.cubin")
-        cubin.write_bytes(kernel.asm["cubin"])
-        ((_, used),) = sass.resources(cubin)
-        issued = sass.instructions(cubin, trips) * kernel.metadata.num_warps * 32 * programs
-    return Compiled(kernel.name, *used, kernel.metadata.shared, issued)
+def _describe(kernel: Any, programs: int, arguments: dict[str, Any]) -> Launch:
+    parameters = b""
+    for name, kind in kernel.src.signature.items():
+        if isinstance(kind, str) and kind != "constexpr":
+            size, value = 4 if kind == "i32" else 8, arguments[name]
+            parameters += bytes(-len(parameters) % size)
+            parameters += (value.data_ptr() if kind[0] == "*" else value).to_bytes(
+                size, "little", signed=True
+            )
+    cubin, about = Path(kernel.metadata_group[f"{kernel.name}.cubin"]), kernel.metadata
+    return Launch(kernel.name, cubin, kernel.name, programs, 32 * about.num_warps, about.shared, parameters)

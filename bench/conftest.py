@@ -1,6 +1,8 @@
 """Options of the benchmark, and its CSV file."""
 
 import csv
+import ctypes
+import platform
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -9,28 +11,32 @@ import pytest
 import torch
 from cpuinfo import get_cpu_info
 
-from .contenders import contenders, workloads
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
         "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
     )
-    parser.addoption("--batch", type=int, help="default: 256 on a GPU, 32 on a CPU")
+    parser.addoption("--batch", type=int, help="default: 256 on a GPU, 16 on a CPU")
     parser.addoption(
         "--csv", type=Path, help="write the results to this file, each as soon as it is measured"
     )
 
 
-def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    device = metafunc.config.getoption("device")
-    batch = metafunc.config.getoption("batch") or (256 if device == "cuda" else 32)
-    cases = [
-        (each, name)
-        for each in workloads(batch, (torch.bfloat16, torch.float32))
-        for name in contenders(device)
-    ]
-    metafunc.parametrize(("workload", "contender"), cases, ids=str)
+def pytest_configure(config: pytest.Config) -> None:
+    config.option.batch = config.option.batch or (256 if config.option.device == "cuda" else 16)
+    # Left alone, glibc gives memory back at moments that depend on what ran before. With these settings, an
+    # output over 32 MB is mapped afresh on each call and a smaller one is not.
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**30)
+
+
+@pytest.fixture(scope="session")
+def device(pytestconfig: pytest.Config) -> str:
+    return pytestconfig.getoption("device")
 
 
 def _machine(device: str) -> dict[str, str]:
@@ -44,14 +50,14 @@ def _machine(device: str) -> dict[str, str]:
 
 
 @pytest.fixture(scope="session")
-def record(pytestconfig: pytest.Config) -> Any:
-    rows, machine = [], _machine(pytestconfig.getoption("device"))
+def record(pytestconfig: pytest.Config, device: str) -> Any:
+    rows, machine = [], _machine(device)
 
-    def add(row: dict[str, Any]) -> None:
-        rows.append(row | machine)
+    def add(group: str, workload: object, contender: str, **results: float) -> None:
+        rows.append({"group": group, "workload": workload, "contender": contender} | results | machine)
         if path := pytestconfig.getoption("csv"):
             with path.open("w", newline="") as file:
-                writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+                writer = csv.DictWriter(file, list(max(rows, key=len)), lineterminator="\n")
                 writer.writeheader()
                 writer.writerows(rows)
 

@@ -1,8 +1,7 @@
-"""What is timed, and on what."""
+"""The layers that are timed."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import timm.layers
 import torch
@@ -12,69 +11,71 @@ from torch import Tensor
 import structdrop as sd
 from structdrop._naive import naive_prob_drop_block
 
+from .workloads import HEADS, Workload
+
 Layer = Callable[[Tensor], Tensor]
 
-# torchvision refuses even blocks.
-P, BLOCK = 0.1, 5
-
-RESNET50_STAGES = ((256, 56, 56), (512, 28, 28), (1024, 14, 14), (2048, 7, 7))
-FORMATS = {"NCHW": torch.contiguous_format, "channels_last": torch.channels_last}
 FLOOR = "x * 2"
 
 
-class Workload(NamedTuple):
-    shape: tuple[int, ...]
-    format: str
-    dtype: torch.dtype
-
-    def __str__(self) -> str:
-        return f"{'x'.join(map(str, self.shape))} {self.format} {str(self.dtype).removeprefix('torch.')}"
-
-    def activations(self, device: str) -> Tensor:
-        """Half zeros, as after a ReLU."""
-        x = torch.randn(self.shape, device=device).relu_()
-        return x.to(self.dtype).contiguous(memory_format=FORMATS[self.format]).requires_grad_()
+def by_heads(layer: Layer, x: Tensor) -> Tensor:
+    """A layer for NCHW, on each head of `(N, T, C)`."""
+    return layer(x.unflatten(2, (HEADS, -1)).transpose(1, 2)).transpose(1, 2).flatten(2)
 
 
-def workloads(batch: int, dtypes: tuple[torch.dtype, ...]) -> list[Workload]:
-    return [
-        Workload((batch, *stage), format, dtype)
-        for dtype in dtypes
-        for format in FORMATS
-        for stage in RESNET50_STAGES
-    ]
+def naive_attention_dropout(x: Tensor, weight: Tensor, p: float) -> Tensor:
+    """Its vector does not learn."""
+    with torch.no_grad():
+        chosen = torch.multinomial((-(x @ weight)).float().softmax(1), max(int(p * x.shape[1]), 1))
+        kept = x.new_ones(x.shape[:2]).scatter_(1, chosen, 0)
+    return x * kept[..., None]
 
 
-def _on(backend: str, layer: Layer) -> Layer:
-    def run(x: Tensor) -> Tensor:
-        with sd.use_backend(backend):
-            return layer(x)
+def ours(workload: Workload) -> dict[str, torch.nn.Module]:
+    p, block, layout = workload.p, workload.block, workload.layout
+    layers = {
+        kind.__name__: kind(p, block, layout=layout)
+        for kind in (sd.ProbDropBlock, sd.DropBlock, sd.BatchDropBlock)
+    } | {"Dropout": sd.Dropout(p)}
+    if workload.form == "tokens":
+        layers["AttentionDropout"] = sd.AttentionDropout(workload.shape[2], p, learn=False)
+        layers["AttentionDropout, learning"] = sd.AttentionDropout(workload.shape[2], p)
+    return layers
 
-    return run
+
+def contenders(workload: Workload, device: str) -> dict[str, Callable[[], Layer]]:
+    """Each makes its layer only when its turn comes. A peer is left out where it has no such layer."""
+    p, block = workload.p, workload.block
+    peers: dict[str, Layer] = {}
+    if block % 2:
+        kind = torchvision.ops.DropBlock3d if workload.form == "NCDHW" else torchvision.ops.DropBlock2d
+        peers["torchvision"] = kind(p, block)
+    if workload.form != "NCDHW":
+        peers["timm"] = timm.layers.DropBlock2d(p, block, couple_channels=False)
+        peers["timm, shared mask"] = timm.layers.DropBlock2d(p, block, couple_channels=True)
+    peers["naive"] = partial(naive_prob_drop_block, p=p, block_size=block)
+    if workload.form == "tokens":
+        peers = {name: partial(by_heads, layer) for name, layer in peers.items()}
+        weight = ours(workload)["AttentionDropout"].weight.to(device, workload.dtype)
+        peers["naive Attention Dropout"] = partial(naive_attention_dropout, weight=weight, p=p)
+    return {
+        FLOOR: lambda: lambda x: x * 2,
+        **{
+            f"{name} ({backend})": partial(layer.to, device)
+            for backend in (("triton", "cuda") if device == "cuda" else ("cpu",))
+            for name, layer in ours(workload).items()
+        },
+        "F.dropout": partial(torch.nn.Dropout, p),
+        **{name: lambda layer=layer: layer for name, layer in peers.items()},
+        "naive, compiled": partial(_compiled, peers["naive"]),
+    }
+
+
+def backend_of(contender: str) -> str:
+    """The one in its name. Those without use none."""
+    return contender.partition("(")[2].removesuffix(")") or "reference"
 
 
 def _compiled(layer: Layer) -> Layer:
     torch.compiler.reset()  # or torch would stop compiling at the ninth workload
     return torch.compile(layer, dynamic=False, fullgraph=True)
-
-
-def contenders(device: str) -> dict[str, Callable[[], Layer]]:
-    """Each makes its layer only when its turn comes."""
-    naive = partial(naive_prob_drop_block, p=P, block_size=BLOCK)
-    ours = {
-        "ProbDropBlock": sd.ProbDropBlock(P, BLOCK),
-        "DropBlock": sd.DropBlock(P, BLOCK),
-        "BatchDropBlock": sd.BatchDropBlock(P, BLOCK),
-        "Dropout": sd.Dropout(P),
-    }
-    backends = ("triton", "cuda") if device == "cuda" else ("cpu",)
-    return {
-        FLOOR: lambda: lambda x: x * 2,
-        **{f"{name} ({backend})": partial(_on, backend, ours[name]) for backend in backends for name in ours},
-        "F.dropout": partial(torch.nn.Dropout, P),
-        "torchvision": partial(torchvision.ops.DropBlock2d, P, BLOCK),
-        "timm": partial(timm.layers.DropBlock2d, P, BLOCK, couple_channels=False),
-        "timm, shared mask": partial(timm.layers.DropBlock2d, P, BLOCK, couple_channels=True),
-        "naive": lambda: naive,
-        "naive, compiled": partial(_compiled, naive),
-    }

@@ -9,6 +9,14 @@
 #include "../geometry.h"
 #include "../philox.h"
 
+// What bench/test_settings.py varies. A thread's groups are at most 8, whose mask fills 64 bits.
+#ifndef SD_THREADS
+#define SD_THREADS 128
+#endif
+#ifndef SD_GROUPS_A_THREAD
+#define SD_GROUPS_A_THREAD 8
+#endif
+
 namespace structdrop {
 
 struct Tiling {
@@ -40,7 +48,7 @@ template <class T> bool is_aligned(const View& view) {
 
 template <class T> class Tiler {
  public:
-  static constexpr int kThreads = 128, kGroupsAThread = sizeof(T) == 8 ? 4 : 8;
+  static constexpr int kThreads = SD_THREADS, kGroupsAThread = SD_GROUPS_A_THREAD / (sizeof(T) == 8 ? 2 : 1);
 
   explicit Tiler(const Job& job) : job_(job) {}
 

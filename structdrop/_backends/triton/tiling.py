@@ -24,6 +24,10 @@ RECORD = 3 + 2 * TAPS
 
 _SECTOR, _LINE = 32, 128  # bytes: the least that memory delivers, and what one request can
 
+# What `bench/test_settings.py` varies: the threads of a fused program whose strip is in registers, and of one
+# that sweeps it; those of a tiled program; and the groups that a thread of the first kind holds.
+_LEAST_THREADS, _SWEEP_THREADS, _TILE_THREADS, _MOST_CHUNKS = 32, 256, 128, 8
+
 
 class Planes(NamedTuple):
     """What a launch works on."""
@@ -76,51 +80,51 @@ def fits_one_program(frame: Frame) -> bool:
 
 @lru_cache(maxsize=4096)
 def fused(planes: Planes) -> Launch:
-    """A program for each strip. A thread takes up to 8 groups, so that its fixed costs are spread."""
+    """A program for each strip. A thread takes several groups, so that its fixed costs are spread."""
     groups = cdiv(planes.size, 8)
     if planes.sequence:
-        threads = min(_bucket(planes) // 32, 256)
+        threads = min(_bucket(planes) // 32, _SWEEP_THREADS)
         return _launch(planes, _vector(planes, 16), 1, threads, 4, threads, fused=True)
     if not planes.interleaved:
         vector = _vector(planes, 16)
         # A narrow access is coalesced only if a chunk runs a long way along each plane.
         least = _LINE // 16 if vector * planes.itemsize < 8 else 1
-        across = min(max(next_power_of_2(cdiv(groups, 8)), least), next_power_of_2(groups))
+        across = min(max(next_power_of_2(cdiv(groups, _MOST_CHUNKS)), least), next_power_of_2(groups))
         chunks = cdiv(groups, across)
-        threads = max(across, 32)
-        strip = threads * (8 // next_power_of_2(chunks)) // across
-        if chunks <= 4 and (planes.itemsize == 8 or planes.channels % strip):
+        threads = max(across, _LEAST_THREADS)
+        strip = threads * (_MOST_CHUNKS // next_power_of_2(chunks)) // across
+        if 2 * chunks <= _MOST_CHUNKS and (planes.itemsize == 8 or planes.channels % strip):
             strip //= 2  # wide elements, or a bounds check for each plane, would not fit in the registers
         return _launch(planes, vector, strip, across, chunks, threads, fused=True)
     if planes.size <= 1024:
         vector = _vector(planes, 4)
         # Two 16-bit planes a thread fill its registers at 7 chunks, or at 4 if it must check bounds too.
         most_chunks = 8 if vector == 1 else 7 if planes.channels % 64 == 0 else 4
-        across = next_power_of_2(cdiv(groups, most_chunks))
+        across = next_power_of_2(cdiv(groups, min(most_chunks, _MOST_CHUNKS)))
         chunks = cdiv(groups, across)
-        threads = max(32, _SECTOR // (vector * planes.itemsize) * across)
+        threads = max(_LEAST_THREADS, _SECTOR // (vector * planes.itemsize) * across)
         return _launch(planes, vector, threads * vector // across, across, chunks, threads, fused=True)
     # Sweeps find their strip in cache only if it is small, so it is one sector wide.
     vector, strip = _vector(planes, 8), _SECTOR // planes.itemsize
-    return _launch(planes, vector, strip, 256 * vector // strip, 1, 256, fused=True)
+    return _launch(planes, vector, strip, _SWEEP_THREADS * vector // strip, 1, _SWEEP_THREADS, fused=True)
 
 
 @lru_cache(maxsize=4096)
 def tiled(planes: Planes, groups_a_thread: int = 4) -> Launch:
-    """A program for each tile, of 128 threads."""
+    """A program for each tile."""
     vector = _vector(planes, 16)
     whole_plane = max(next_power_of_2(cdiv(planes.size, 8)), WORD // 8)
     if planes.sequence:
         strip = math.gcd(planes.channels, 4)
-        return _launch(planes, vector, strip, 512 // strip, 1, 128, fused=False)
+        return _launch(planes, vector, strip, 4 * _TILE_THREADS // strip, 1, _TILE_THREADS, fused=False)
     if planes.interleaved:
-        room = 128 * max(vector, groups_a_thread)
+        room = _TILE_THREADS * max(vector, groups_a_thread)
         strip = max(min(32 * vector, 2 * _LINE // planes.itemsize), room // whole_plane)
     else:
-        room = 128 * min(groups_a_thread, 4 * vector)
+        room = _TILE_THREADS * min(groups_a_thread, 4 * vector)
         strip = room // min(whole_plane, 32)
     strip = min(strip, next_power_of_2(planes.channels))
-    return _launch(planes, vector, strip, min(room // strip, whole_plane), 1, 128, fused=False)
+    return _launch(planes, vector, strip, min(room // strip, whole_plane), 1, _TILE_THREADS, fused=False)
 
 
 @lru_cache(maxsize=4096)

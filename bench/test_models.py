@@ -1,0 +1,103 @@
+"""A whole model's training step with each contender after its blocks, beside the step with none."""
+
+import copy
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
+
+import pytest
+import timm.layers
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import Tensor, nn
+from transformers import RobertaConfig, RobertaForSequenceClassification
+
+import structdrop as sd
+from structdrop._naive import naive_prob_drop_block
+
+from .contenders import Layer, by_heads, naive_attention_dropout
+from .timing import Step, measure
+
+P, BLOCK = 0.1, 5
+NAIVE = partial(naive_prob_drop_block, p=P, block_size=BLOCK)
+
+
+def _hook(layer: Layer, model: nn.Module) -> None:
+    """Put another library's layer wherever `attach` would put one of ours."""
+    sites = sd.attach(model, sd.Dropout())
+    sd.detach(model)
+    for site in sites:
+        model.get_submodule(site).register_forward_hook(lambda module, inputs, output: layer(output))
+
+
+def _naive_tokens(x: Tensor) -> Tensor:
+    return naive_attention_dropout(x, torch.full_like(x[0, 0], 0.03), P)
+
+
+SHARED: dict[str, Callable[[nn.Module], object]] = {
+    "none": lambda model: None,
+    "ProbDropBlock": partial(sd.attach, layer=sd.ProbDropBlock(P, BLOCK)),
+    "DropBlock": partial(sd.attach, layer=sd.DropBlock(P, BLOCK)),
+    "F.dropout": partial(_hook, nn.Dropout(P)),
+}
+CONTENDERS = {
+    "ResNet-50": SHARED
+    | {
+        "torchvision": partial(_hook, torchvision.ops.DropBlock2d(P, BLOCK)),
+        "timm": partial(_hook, timm.layers.DropBlock2d(P, BLOCK, couple_channels=False)),
+        "naive": partial(_hook, NAIVE),
+    },
+    "RoBERTa-base": SHARED
+    | {
+        "ProbDropBlock, attention too": partial(sd.attach, layer=sd.ProbDropBlock(P, BLOCK), attention=True),
+        "AttentionDropout": partial(sd.attach, layer=sd.AttentionDropout(768, P)),
+        "naive": partial(_hook, partial(by_heads, NAIVE)),
+        "naive Attention Dropout": partial(_hook, _naive_tokens),
+    },
+}
+
+
+@lru_cache(maxsize=1)
+def _model_and_input(name: str, batch: int, device: str) -> tuple[nn.Module, Tensor]:
+    with torch.device(device):
+        if name == "ResNet-50":
+            images = torch.randn(batch if device == "cuda" else batch // 2, 3, 224, 224)
+            model, x = (
+                each.to(memory_format=torch.channels_last) for each in (torchvision.models.resnet50(), images)
+            )
+            return model, x
+        config = RobertaConfig(
+            max_position_embeddings=514, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0
+        )
+        ids = torch.randint(3, config.vocab_size, (32 if device == "cuda" else 1, 512))
+        return RobertaForSequenceClassification(config), ids
+
+
+def _training_step(model: nn.Module, x: Tensor) -> Step:
+    optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+    labels = torch.zeros(len(x), dtype=torch.int64, device=x.device)
+
+    def step() -> None:
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=x.is_cuda):
+            output = model(x)
+            loss = F.cross_entropy(getattr(output, "logits", output), labels)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+@pytest.mark.parametrize(
+    ("name", "contender"), [(name, each) for name in CONTENDERS for each in CONTENDERS[name]]
+)
+def test_model(
+    benchmark: Any, record: Any, pytestconfig: pytest.Config, device: str, name: str, contender: str
+) -> None:
+    plain, x = _model_and_input(name, pytestconfig.getoption("batch"), device)
+    model = copy.deepcopy(plain)
+    CONTENDERS[name][contender](model)
+    benchmark.group = name
+    if results := measure(benchmark, _training_step(model.to(device), x), _training_step(plain, x), device):
+        record("Models", f"{name} {'x'.join(map(str, x.shape))}", contender, **results)

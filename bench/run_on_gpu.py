@@ -1,6 +1,6 @@
 """Everything that needs a GPU, from a bare checkout, with no network and no install, in under 8 minutes.
 
-    python bench/run_on_gpu.py RESULTS_FOLDER
+    python bench/run_on_gpu.py RESULTS_FOLDER [STAGE ...]
 
 A step that fails or runs out of time is noted, and the next one starts. Where torch sees no GPU, this is
 a rehearsal: the same steps run on the CPU, at small sizes.
@@ -20,6 +20,11 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 PYTEST = (sys.executable, "-m", "pytest", "-p", "no:cacheprovider")
+GPU_BACKENDS = ("triton", "cuda")
+SECONDS = 460
+
+# Each tensor is then an allocation: an overrun lands outside all of them, and workers hoard no memory.
+UNCACHED = ("env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1")
 
 
 class Step(NamedTuple):
@@ -27,42 +32,42 @@ class Step(NamedTuple):
     command: tuple[str, ...]
 
 
-def stages(out: Path, gpu: bool) -> list[tuple[int, list[Step]]]:
-    """Seconds from the start by which each stage must end, and its steps, which run side by side."""
+class Stage(NamedTuple):
+    share: int  # of the time; what a stage does not use goes to the next
+    steps: list[Step]  # they run side by side
+
+
+def stages(out: Path, gpu: bool) -> dict[str, Stage]:
     # A worker holds a CUDA context. The tests that hold gigabytes are a group, and take turns.
     workers = ("-n", str(min(os.cpu_count() or 1, 12)))
     chosen = ("-m", "gpu") if gpu else ("tests/test_agreement.py", "-k", "test_each_path and (7x7 or volume)")
-    bench = (*PYTEST, "bench", "--benchmark-columns=median,iqr", *(() if gpu else ("--batch=2",)))
-    # Compiling takes longer than timing, so the caches are filled first, by several processes at once.
-    warm = (
-        *bench,
-        *workers,
-        "--benchmark-disable",
-        "--dist=load",
-        "-k",
-        "triton or compiled" if gpu else "7x7 and cpu",
-    )
-    return [
-        (
-            200,
-            [
-                Step("check", (sys.executable, "-m", "structdrop", "check")),
-                Step("tests", (*PYTEST, *workers, "--dist=loadgroup", *chosen, "-v")),
-            ],
-        ),
-        (
-            290,
-            [
-                Step("warm", warm),
-                *(
-                    _sanitizer(tool, name, gpu)
-                    for tool in ("memcheck", "racecheck")
-                    for name in ("triton", "cuda")
-                ),
-            ],
-        ),
-        (460, [Step("bench", (*bench, f"--csv={out / 'speed.csv'}", *(() if gpu else ("-k", "7x7"))))]),
+    tests = [
+        Step("check", (sys.executable, "-m", "structdrop", "check")),
+        Step("tests", (*PYTEST, *workers, "--dist=loadgroup", *chosen, "-v")),
     ]
+    sanitizers = [_sanitizer(tool, name, gpu) for tool in ("memcheck", "racecheck") for name in GPU_BACKENDS]
+
+    # Compiling takes longer than timing, so the caches are filled first, by several processes at once.
+    slow_to_compile = "triton or compiled or test_setting" if gpu else "7x7 and cpu"
+    warm = (*UNCACHED, *_bench(gpu, "bench"), *workers, "--benchmark-disable", "-k", slow_to_compile)
+
+    def timed(name: str, rehearsed: str, *prefix: str) -> list[Step]:
+        command = (*_bench(gpu, f"bench/test_{name}.py"), f"--csv={out / name}.csv")
+        return [Step(name, command if gpu else (*prefix, *command, "-k", rehearsed))]
+
+    one_case = "7x7 and channels_last and bfloat16"
+    return {
+        "tests": Stage(32, tests),
+        "sanitizers": Stage(8, sanitizers),
+        "warm": Stage(20, [Step("warm", warm)]),
+        "settings": Stage(7, timed("settings", f"{one_case} and not SD_", "env", "TRITON_INTERPRET=1")),
+        "layers": Stage(23, timed("layers", one_case)),
+        "models": Stage(10, timed("models", "ResNet and ProbDropBlock")),
+    }
+
+
+def _bench(gpu: bool, path: str) -> tuple[str, ...]:
+    return (*PYTEST, path, "--benchmark-columns=median,iqr", *(() if gpu else ("--batch=2",)))
 
 
 def _sanitizer(tool: str, backend: str, gpu: bool) -> Step:
@@ -71,14 +76,13 @@ def _sanitizer(tool: str, backend: str, gpu: bool) -> Step:
     if not gpu:  # there the tests skip, which shows at least that they are found
         return Step(f"{tool}-{backend}", tests)
     program = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
-    # Without torch's caching allocator each tensor is an allocation, so an overrun lands outside all of them.
     options = (
         f"--tool={tool}",
         "--error-exitcode=1",
         "--kernel-name",
         "regex=(fused|mean|share|seed|dilate|scale|apply|padding|tokens)_kernel",
     )
-    return Step(f"{tool}-{backend}", ("env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", program, *options, *tests))
+    return Step(f"{tool}-{backend}", (*UNCACHED, program, *options, *tests))
 
 
 def run_stage(steps: list[Step], out: Path, deadline: float) -> dict[str, str]:
@@ -116,15 +120,22 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("out", type=Path, help="the folder for log.txt and speed.csv")
-    out = parser.parse_args().out.resolve()
+    parser.add_argument("out", type=Path, help="the folder for log.txt and the CSV files")
+    parser.add_argument("stages", nargs="*", help="give all the time to these stages")
+    arguments = parser.parse_args()
+    out, start, gpu = arguments.out.resolve(), time.monotonic(), torch.cuda.is_available()
+    every = stages(out, gpu)
+    if unknown := set(arguments.stages) - set(every):
+        parser.error(f"there is no stage {min(unknown)!r}; choose from {', '.join(every)}")
+    chosen = [stage for name, stage in every.items() if name in (arguments.stages or every)]
     out.mkdir(parents=True, exist_ok=True)
-    start, gpu = time.monotonic(), torch.cuda.is_available()
     summary = [torch.cuda.get_device_name() if gpu else "No GPU: a rehearsal on the CPU"]
     passed = True
     with open(out / "log.txt", "w") as log:
-        for seconds, steps in stages(out, gpu):
-            for name, result in run_stage(steps, out, start + seconds).items():
+        deadline = start
+        for stage in chosen:
+            deadline += SECONDS * stage.share / sum(each.share for each in chosen)
+            for name, result in run_stage(stage.steps, out, deadline).items():
                 part = out / f"{name}.log"
                 print(f"===== {name} =====\n{part.read_text(errors='replace')}", file=log, flush=True)
                 part.unlink()

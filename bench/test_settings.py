@@ -1,8 +1,9 @@
 """ProbDropBlock under other launch settings, so that one run on a GPU is enough to choose the defaults.
 
-With no GPU this is a rehearsal on small inputs: Triton runs in its interpreter, and CUDA is only built.
+With no GPU, TRITON_INTERPRET=1 rehearses it on small inputs: Triton is interpreted, and CUDA is only built.
 """
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -68,13 +69,15 @@ def _cuda(setting: dict[str, int], device: str) -> Iterator[None]:
     backend = Native(build.load(recipe._replace(sources=((source, step), bindings))))
     if device != "cuda":
         pytest.skip("it builds, and needs a GPU to run")
-    with mock.patch("structdrop._backends.try_load", lambda *_: backend):
+    with mock.patch("structdrop._backends.try_load", return_value=backend):
         yield
 
 
 def test_setting(
     benchmark: Any, record: Any, device: str, workload: Workload, backend: str, setting: dict[str, int]
 ) -> None:
+    if device != "cuda" and not os.environ.get("TRITON_INTERPRET"):
+        pytest.skip("it needs a GPU")
     x, layer = workload.activations(device), sd.ProbDropBlock(workload.p, workload.block)
     dy = torch.randn_like(x)
     step, floor = (forward_and_backward(each, x, dy) for each in (layer, lambda x: x * 2))

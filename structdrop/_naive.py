@@ -1,4 +1,4 @@
-"""ProbDropBlock as a competent user would write it for NCHW or NCDHW. It is only ever a baseline for timing."""
+"""ProbDropBlock as a competent user would write it for NCHW or NCDHW. It is only a baseline for timing."""
 
 import torch
 import torch.nn.functional as F

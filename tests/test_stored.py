@@ -7,6 +7,8 @@ import torch
 
 import structdrop as sd
 
+from .attach_models import MASK, calls_in, dropped, on_tokens, tokens
+
 STORED = Path(__file__).parent / "stored"
 
 
@@ -26,3 +28,33 @@ def test_version_1():
     schedule.load_state_dict(json.loads((STORED / "schedule-1.json").read_text()))
     schedule.step()
     assert [layer.p for layer in model] == [0.05, 0.1, 0.15, 0.2]
+
+
+def test_version_1_of_token_layers():
+    layers = torch.load(STORED / "tokens-1.pt", weights_only=False)["layers"]
+    built = [
+        sd.ProbDropBlock(0.3, layout=sd.Tokens(2)),
+        sd.DropBlock(0.3, 2, layout=sd.TokenGrid((3, 3), 1)),
+        sd.BatchDropBlock(0.3, layout=sd.AttentionMap()),
+        sd.AttentionDropout(16, 0.3, prefix=1),
+    ]
+    for layer, expected, x in zip(layers, built, (tokens(), tokens(), tokens()[None], tokens()), strict=True):
+        assert repr(layer) == repr(expected)
+        assert (layer(x) == 0).any()
+    assert torch.equal(layers[3].weight, torch.arange(16) / 16)
+
+
+def test_version_1_of_an_attached_model():
+    stored = torch.load(STORED / "tokens-1.pt", weights_only=False)
+    calls = calls_in(stored["attached"], on_tokens)
+    assert len(calls) == 3
+    for call in calls:
+        assert dropped(call) > 0
+        assert torch.equal(call.mask, MASK == 1)
+    sd.detach(stored["attached"])
+    assert not calls_in(stored["attached"], on_tokens)
+
+    layer, fused, config = stored["stand-ins"]
+    assert (bool(fused), config._attn_implementation) == (False, "structdrop")
+    layer.eval()
+    assert (bool(fused), config._attn_implementation) == (True, "sdpa")

@@ -1,0 +1,1 @@
+"""Draws the docs' tables and charts from the CSV files in bench/results."""

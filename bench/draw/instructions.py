@@ -1,0 +1,26 @@
+"""Tables of what the GPU kernels would issue."""
+
+from .results import Row, pivot, read
+
+
+def _table(rows: list[Row]) -> str:
+    cells = []
+    for row in rows:
+        workload, backend = row["workload"], {"triton": "Triton", "cuda": "CUDA"}[row["backend"]]
+        cells.append((workload, f"{backend} {row['direction']}", row["instructions_an_element"]))
+        if row["direction"] == "forward":
+            cells += [(workload, column, row[column]) for column in ("launches", "registers", "coalescing")]
+    merged: dict[tuple[str, str], list[str]] = {}
+    for workload, column, text in sorted(cells, key=lambda cell: cell[1].islower()):
+        merged.setdefault((workload, column[0].upper() + column[1:]), []).append(text)
+    return pivot((*place, " / ".join(texts)) for place, texts in merged.items())
+
+
+def tables() -> dict[str, str]:
+    rows = read("instructions.csv")
+    shown = [row for row in rows if "bfloat16" in row["workload"]]
+    return {
+        "compilers": "; ".join(dict.fromkeys(row["compiler"] for row in rows))
+        + f". The most that any kernel spills is {max(int(row['spilled_bytes']) for row in rows)} bytes.",
+        "instructions": _table(shown),
+    }

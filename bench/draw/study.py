@@ -1,0 +1,88 @@
+"""Tables of the study."""
+
+import math
+import statistics
+from typing import NamedTuple
+
+from .results import Row, pivot, read
+
+NAMES = {
+    "none": "None",
+    "dropout": "Dropout",
+    "batchdropblock": "BatchDropBlock",
+    "dropblock": "DropBlock",
+    "probdropblock": "ProbDropBlock",
+    "attentiondropout": "Attention Dropout",
+}
+
+# Student's t at 97.5%, by the number of seeds.
+_T = {3: 4.303, 5: 2.776}
+
+# CIFAR-10 with ResNet-50, in "Revisiting Structured Dropout": the mean and standard deviation of 3 seeds.
+PAPER = {
+    "None": (94.37, 0.32),
+    "Dropout, fixed": (94.50, 0.04),
+    "Dropout, scheduled": (94.70, 0.14),
+    "BatchDropBlock, fixed": (93.11, 0.22),
+    "BatchDropBlock, scheduled": (94.77, 0.29),
+    "DropBlock, scheduled": (95.05, 0.21),
+    "ProbDropBlock, scheduled": (94.73, 0.19),
+}
+
+
+class Interval(NamedTuple):
+    mean: float
+    reach: float
+
+    def __format__(self, sign: str) -> str:
+        return f"{self.mean:{sign}.1f} ± {self.reach:.1f}"
+
+
+def interval(runs: list[Row], column: str, baseline: list[Row] | None = None) -> Interval:
+    """The mean over seeds in percent, with its 95% interval. A baseline is subtracted seed by seed."""
+    less = {run["seed"]: float(run[column]) for run in baseline or ()}
+    values = [100 * (float(run[column]) - (less[run["seed"]] if baseline else 0)) for run in runs]
+    return Interval(
+        statistics.mean(values), _T[len(values)] * statistics.stdev(values) / math.sqrt(len(values))
+    )
+
+
+def image_arms() -> dict[str, list[Row]]:
+    return _arms([row for row in read("study_images.csv") if row["split"] == "test"])
+
+
+def text_arms() -> dict[str, list[Row]]:
+    return _arms(read("study_texts.csv"))
+
+
+def _arms(rows: list[Row]) -> dict[str, list[Row]]:
+    arms: dict[str, list[Row]] = {}
+    for row in rows:
+        schedule = f", {row['schedule']}" if "schedule" in row and row["method"] != "none" else ""
+        arms.setdefault(NAMES[row["method"]] + schedule, []).append(row)
+    return arms
+
+
+def _scores(arms: dict[str, list[Row]], arm: str, columns: dict[str, str]) -> Row:
+    scores = {"On training data": f"{interval(arms[arm], 'training').mean:.1f}"}
+    for column, title in columns.items():
+        scores[title] = f"{interval(arms[arm], column)}"
+        if arm != "None":
+            scores[f"{title}, less none"] = f"{interval(arms[arm], column, arms['None']):+}"
+    return scores
+
+
+def tables() -> dict[str, str]:
+    images, texts, image_cells = image_arms(), text_arms(), []
+    for arm, (run, *_) in images.items():
+        cells = {"`p`": run["p"], "Block": run["block_size"]} if arm != "None" else {}
+        cells |= _scores(images, arm, {"as_trained": "Test", "recalibrated": "Recalibrated"})
+        if arm in PAPER:
+            cells["The paper, CIFAR-10"] = "{:.2f} ± {:.2f}".format(*PAPER[arm])
+        image_cells += [(arm, *cell) for cell in cells.items()]
+    return {
+        "images": pivot(image_cells),
+        "texts": pivot(
+            (arm, *cell) for arm in texts for cell in _scores(texts, arm, {"test": "Test"}).items()
+        ),
+    }

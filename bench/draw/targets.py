@@ -1,0 +1,82 @@
+"""The CPU's targets, each held against every result that it covers."""
+
+import math
+from collections.abc import Callable, Iterator
+
+from .results import pivot
+from .speed import NAIVE, Contenders, figure, ratio, times_floor, workloads
+
+# The text, the most that a ratio may be, and each case's ratio.
+Target = tuple[str, float, dict[str, float]]
+
+LAYERS = ("ProbDropBlock", "DropBlock")
+SIZED = ("ResNet-50", "CIFAR", "Tokens and large maps", "Blocks and rates", "Ten times the size")
+
+
+def _is_large(workload: str) -> bool:
+    elements = math.prod(map(int, workload.split()[0].split("x")))
+    return elements * (4 if "float32" in workload else 2) >= 2**25
+
+
+def _cases(
+    measure: Callable[[Contenders, str], float],
+    chosen: Callable[[str], bool] = bool,
+    layers: tuple[str, ...] = LAYERS,
+    groups: tuple[str, ...] = SIZED,
+) -> dict[str, float]:
+    return {
+        f"{layer}, {workload}": measure(contenders, layer)
+        for workload, contenders in workloads(*groups).items()
+        for layer in layers
+        if chosen(workload) and layer in contenders
+    }
+
+
+def _over(*others: str) -> Callable[[Contenders, str], float]:
+    return lambda contenders, layer: ratio(contenders, layer, *others)
+
+
+def _over_floor(contenders: Contenders, layer: str) -> float:
+    return times_floor(contenders[layer])
+
+
+def _over_block_4(ending: str) -> dict[str, float]:
+    (base,) = (each for name, each in workloads("Blocks and rates").items() if name.endswith("B=4"))
+    return _cases(
+        lambda contenders, layer: times_floor(contenders[layer]) / times_floor(base[layer]),
+        lambda name: name.endswith(ending),
+    )
+
+
+def _targets() -> Iterator[Target]:
+    small = _cases(_over_floor, lambda name: "float32" in name and not _is_large(name))
+    yield "float32 under 32 MB, over the floor", 2.5, small
+    yield "32 MB and more, over the floor", 1.25, _cases(_over_floor, _is_large)
+    yield "Over `F.dropout`", 1, _cases(_over("F.dropout"))
+    yield "Over the better naive layer", 0.2, _cases(_over(*NAIVE))
+    yield "Over torchvision", 0.2, _cases(_over("torchvision"), groups=("ResNet-50",))
+    shared = _cases(_over("timm, shared mask"), lambda name: "NCDHW" not in name, ("BatchDropBlock",))
+    yield "BatchDropBlock over timm's shared mask", 1, shared
+    tokens = ("AttentionDropout", "AttentionDropout, learning")
+    yield "Attention Dropout over the floor", 2, _cases(_over_floor, layers=tokens)
+    yield (
+        "Attention Dropout over the naive one",
+        1,
+        _cases(_over("naive Attention Dropout"), layers=tokens[:1]),
+    )
+    yield "A tiny tensor, over `F.dropout`", 2, _cases(_over("F.dropout"), groups=("Tiny",))
+    yield "A block of 31 over one of 4", 2, _over_block_4("B=31")
+    yield "`p = 0.5` over `p = 0.1`", 2, _over_block_4("p=0.5")
+
+
+def table() -> str:
+    cells = []
+    for text, limit, ratios in _targets():
+        worst = max(ratios, key=ratios.__getitem__)
+        cells += [
+            (text, "At most", str(limit)),
+            (text, "Holds on", f"{sum(each <= limit for each in ratios.values())} of {len(ratios)}"),
+            (text, "Worst", figure(ratios[worst])),
+            (text, "Where", worst),
+        ]
+    return pivot(cells, "Time")

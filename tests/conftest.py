@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Workers share the cores, and OpenMP threads that spin while they wait would slow them tenfold.
@@ -12,6 +13,12 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 from . import targets
+
+
+def pytest_collection_finish():
+    """Triton's interpreter and torch's compiler set off many collections, which need not walk the imports."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

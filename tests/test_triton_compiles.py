@@ -12,7 +12,9 @@ KERNELS |= {"padding_kernel", "copy_tokens_kernel", "choose_tokens_kernel"}
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles_with_no_spills_and_the_fused_path_is_one_launch(capability):
-    out, _ = python("-m", "tests.triton_launches", capability, TRITON_INTERPRET=None)
+    out, _ = python(
+        "-m", "tests.triton_launches", capability, TRITON_INTERPRET=None, TRITON_DISABLE_LINE_INFO=1
+    )
     cases = json.loads(out)
     assert {name for case in cases.values() for name, _ in case["launches"]} == KERNELS
     assert [name for name, case in cases.items() if any(stack for _, stack in case["launches"])] == []

@@ -4,15 +4,16 @@
 #include "../padding.h"
 #include "dilation.h"
 #include "interleaved.h"
+#include "pages.h"
 #include "planar.h"
 #include "tokens.h"
 
 namespace structdrop {
 namespace {
 
-// Fills the masks and scales, and y too if `apply`.
+// Fills the masks and scales, and y too if the job has one.
 template <class Steps>
-void make_masks(const Job& job, const Method& method, const std::vector<Pass>& passes, bool apply) {
+void make_masks(const Job& job, const Method& method, const std::vector<Pass>& passes) {
   using W = typename Steps::W;
   const Tiling tiling(job, method.salient || !passes.empty() || method.rescale == Rescale::kPlane);
   const Steps steps(job, tiling);
@@ -39,7 +40,7 @@ void make_masks(const Job& job, const Method& method, const std::vector<Pass>& p
     } else {
       *totals[thread] += std::accumulate(dropped, dropped + tile.channels, int64_t{0});
     }
-    if (apply) Steps::apply_mask(job, tile);
+    if (job.y.data) Steps::apply_mask(job, tile);
   });
 
   if (method.rescale == Rescale::kBatch) {
@@ -61,19 +62,30 @@ template <class Body> void with_steps(const Job& job, Body body) {
   });
 }
 
+void prepare(const Job& job) {
+  with_dtype(job.dtype, [&](auto element) {
+    prepare_output(job.x, job.y, job.samples * job.channels * job.size * sizeof(element));
+  });
+}
+
 }  // namespace
 
 int64_t drop(const Job& whole, const Method& method, const std::vector<Pass>& passes, void*) {
   const bool in_one_sweep = !method.shared() && method.rescale != Rescale::kBatch;
-  const Job job = merge_samples(method.shared() ? shared_masks(whole) : whole);
-  with_steps(job,
-             [&](auto tag) { make_masks<typename decltype(tag)::type>(job, method, passes, in_one_sweep); });
+  Job job = method.shared() ? shared_masks(whole) : whole;
+  if (in_one_sweep)
+    prepare(job);
+  else
+    job.y = View{};
+  job = merge_samples(job);
+  with_steps(job, [&](auto tag) { make_masks<typename decltype(tag)::type>(job, method, passes); });
   if (!in_one_sweep) apply_mask(whole);
   return 0;
 }
 
 void apply_mask(const Job& whole) {
   const Job job = merge_samples(whole);
+  prepare(job);
   with_steps(job, [&](auto tag) {
     Tiling(job, false).for_each([&](const Tile& tile, int) { decltype(tag)::type::apply_mask(job, tile); });
   });
@@ -90,7 +102,10 @@ void find_padding(const PaddingJob& job) {
 }
 
 void copy_tokens(const TokenJob& job, const Products& products, const bool* dropped) {
-  with_dtype(job.dtype, [&](auto element) { copy_tokens<decltype(element)>(job, products, dropped); });
+  with_dtype(job.dtype, [&](auto element) {
+    prepare_output(job.x, job.y, job.samples * job.tokens * job.channels * sizeof(element));
+    copy_tokens<decltype(element)>(job, products, dropped);
+  });
 }
 
 void choose_tokens(const TokenJob& job, const Lottery& lottery) {

@@ -1,6 +1,8 @@
 // The steps on tiles that are planar or by rows, with a vector's lanes along a plane.
 //
 // Each step takes a span of every plane before the next span, which for rows is the order of memory.
+// Steps work on copies of the job and the tile. A store might change the originals, for all that the
+// compiler knows, so it would read them again for each plane.
 #pragma once
 
 #include "../rates.h"
@@ -37,15 +39,16 @@ template <class Plane> class Planar {
   }
 
   // `plane` is the first one's number among the draws. With no `inverses`, all elements are alike.
-  void seeds(const Tile& tile, uint64_t key, int64_t plane, float threshold, const W* inverses,
+  void seeds(const Tile tile, uint64_t key, int64_t plane, float threshold, const W* inverses,
              uint32_t* bits) const {
+    const Job job = job_;
     alignas(64) uint32_t words[4 * (kMostGroups + 2 * kLanes)];
     for (int64_t done = 0; done < tile.size; done += span_) {
       const int64_t first = tile.first + done, size = std::min(span_, tile.size - done);
       draw(tile, key, plane, first / kGroup, (tile.channels - 1) * groups_ + divide_up<int64_t>(size, kGroup),
            words);
       for (int64_t c = 0; c < tile.channels; ++c) {
-        const Plane x = input(tile, c);
+        const Plane x(job, job.x, tile.sample, tile.channel + c);
         uint32_t* seeds = bits + c * tile.words + done / kWord;
         if (inverses) {
           const W inverse = inverses[c];
@@ -63,11 +66,12 @@ template <class Plane> class Planar {
   }
 
   // Stores the mask, and counts what it drops from each plane.
-  void keep_mask(const Tile& tile, const uint32_t* bits, uint32_t everything, int64_t* dropped) const {
+  void keep_mask(const Tile tile, const uint32_t* bits, uint32_t everything, int64_t* dropped) const {
+    const View masks = job_.mask;
     const uint32_t last = within_plane(tile.word + tile.words - 1, job_.size);
     const Plane x = input(tile, 0);
     for (int64_t c = 0; c < tile.channels; ++c, bits += tile.words) {
-      uint32_t* mask = job_.mask.at<uint32_t>(tile.sample, tile.channel + c, tile.word);
+      uint32_t* mask = masks.at<uint32_t>(tile.sample, tile.channel + c, tile.word);
       int64_t count = 0;
       for (int64_t w = 0; w < tile.words; ++w) {
         mask[w] =
@@ -78,7 +82,7 @@ template <class Plane> class Planar {
     }
   }
 
-  static void apply_mask(const Job& job, const Tile& tile) {
+  static void apply_mask(const Job job, const Tile tile) {
     const int64_t span = span_for(job, tile.channels), end = tile.first + tile.size;
     for (int64_t first = tile.first; first < end; first += span) {
       for (int64_t c = tile.channel; c < tile.channel + tile.channels; ++c) {

@@ -33,8 +33,9 @@ template <class Plane> class Planar {
     double means[Tiling::kMostPlanes];
     std::fill_n(means, tile.channels, 0);
     for (int64_t first = 0; first < job_.size; first += span_)
-      for (int64_t c = 0; c < tile.channels; ++c)
-        means[c] += share_of_mean(input(tile, c), first, std::min(span_, job_.size - first), weight);
+      for_planes(tile, std::min(span_, job_.size - first), [&](int64_t c, int64_t size) SD_LAMBDA {
+        means[c] += share_of_mean(input(tile, c), first, size, weight);
+      });
     for (int64_t c = 0; c < tile.channels; ++c) inverses[c] = inverse_mean(static_cast<W>(means[c]));
   }
 
@@ -47,7 +48,7 @@ template <class Plane> class Planar {
       const int64_t first = tile.first + done, size = std::min(span_, tile.size - done);
       draw(tile, key, plane, first / kGroup, (tile.channels - 1) * groups_ + divide_up<int64_t>(size, kGroup),
            words);
-      for (int64_t c = 0; c < tile.channels; ++c) {
+      for_planes(tile, size, [&](int64_t c, int64_t size) SD_LAMBDA {
         const Plane x(job, job.x, tile.sample, tile.channel + c);
         uint32_t* seeds = bits + c * tile.words + done / kWord;
         if (inverses) {
@@ -61,7 +62,7 @@ template <class Plane> class Planar {
         }
         if (Plane::kPadded)
           for (int64_t i = 0; i < size; i += kWord) seeds[i / kWord] &= ~x.padding(first + i);
-      }
+      });
     }
   }
 
@@ -72,12 +73,12 @@ template <class Plane> class Planar {
     const Plane x = input(tile, 0);
     for (int64_t c = 0; c < tile.channels; ++c, bits += tile.words) {
       uint32_t* mask = masks.at<uint32_t>(tile.sample, tile.channel + c, tile.word);
-      int64_t count = 0;
-      for (int64_t w = 0; w < tile.words; ++w) {
-        mask[w] =
-            (bits[w] | everything) & (w + 1 < tile.words ? ~0u : last) & ~x.padding(tile.first + w * kWord);
-        count += __builtin_popcount(mask[w]);
-      }
+      const auto keep = [=](int64_t w, uint32_t within) SD_LAMBDA {
+        return __builtin_popcount(mask[w] =
+                                      (bits[w] | everything) & within & ~x.padding(tile.first + w * kWord));
+      };
+      int64_t count = keep(tile.words - 1, last);
+      for (int64_t w = 0; w < tile.words - 1; ++w) count += keep(w, ~0u);
       dropped[c] = count;
     }
   }
@@ -85,11 +86,12 @@ template <class Plane> class Planar {
   static void apply_mask(const Job job, const Tile tile) {
     const int64_t span = span_for(job, tile.channels), end = tile.first + tile.size;
     for (int64_t first = tile.first; first < end; first += span) {
-      for (int64_t c = tile.channel; c < tile.channel + tile.channels; ++c) {
+      for_planes(tile, std::min(span, end - first), [&](int64_t c, int64_t size) SD_LAMBDA {
+        c += tile.channel;
         const Plane x(job, job.x, tile.sample, c), y(job, job.y, tile.sample, c);
         const uint32_t* mask = job.mask.at<uint32_t>(tile.sample, c, first / kWord);
         const W scale = *job.scale.at<W>(tile.sample, c);
-        for_vectors(std::min(span, end - first), [=](uint64_t i, int count) SD_LAMBDA {
+        for_vectors(size, [=](uint64_t i, int count) SD_LAMBDA {
           Vector<W> factor = Vector<W>{} + scale;
           if (Plane::kPadded) {
             const uint32_t padding = x.padding(first + i);
@@ -98,7 +100,7 @@ template <class Plane> class Planar {
           y.write(first + i, zero_bits(mask[i / kWord] >> i % kWord, x.read(first + i, count) * factor),
                   count);
         });
-      }
+      });
     }
   }
 
@@ -107,6 +109,14 @@ template <class Plane> class Planar {
 
   static int64_t span_for(const Job& job, int64_t planes) {
     return std::min(job.size, Tiling::kMostPlanes / planes * kWord);
+  }
+
+  // Calls body(c, size) for each plane. A map of one vector, such as 4x4, gets code with no inner loop.
+  template <class Body> static SD_INLINE void for_planes(const Tile& tile, int64_t size, Body body) {
+    if (!Plane::kPadded && size == kLanes)
+      for (int64_t c = 0; c < tile.channels; ++c) body(c, kLanes);
+    else
+      for (int64_t c = 0; c < tile.channels; ++c) body(c, size);
   }
 
   SD_INLINE Plane input(const Tile& tile, int64_t c) const {

@@ -138,7 +138,8 @@ template <class T> SD_INLINE auto load(const T* from, int count = kLanes) {
   return widen(count == kLanes ? load_raw<Bits>(bits_of(from), kLanes) : load_raw(bits_of(from), count), T{});
 }
 
-template <class T, class V, class = std::enable_if_t<std::is_arithmetic_v<T>>> SD_INLINE void store(T* to, V v, int count = kLanes) {
+template <class T, class V, class = std::enable_if_t<std::is_arithmetic_v<T>>>
+SD_INLINE void store(T* to, V v, int count = kLanes) {
   count == kLanes ? store_raw<T>(to, v, kLanes) : store_raw(to, v, count);
 }
 SD_INLINE void store(Float16* to, Floats v, int count = kLanes) { store(&to->bits, to_float16(v), count); }

@@ -17,7 +17,8 @@ inline int threads_for(int64_t elements, int most) {
 // Calls body(index, thread) for every index below `count`. Each thread gets one run of them.
 template <class Body> void in_parallel(int threads, int64_t count, Body body) {
   const auto run = [&](int thread, int team) __attribute__((noinline)) {
-    for (int64_t index = count * thread / team; index < count * (thread + 1) / team; ++index) body(index, thread);
+    for (int64_t index = count * thread / team; index < count * (thread + 1) / team; ++index)
+      body(index, thread);
   };
   // Even a team of one makes a system call.
   if (threads == 1) return run(0, 1);

@@ -27,6 +27,9 @@ BINDINGS = "bindings.cpp"
 # Optimising the bindings takes seconds and gains nothing that a call would show.
 _WITH_BINDINGS = (BINDINGS, Step("c++", (*_COMMON, "-O1")))
 
+# These are the parts of -O3 that the kernels gain from. The rest only lengthens the build.
+_OPTIMISED = ("-O2", "-ftree-vectorize", "-fpeel-loops")
+
 # Named features, never -march=native, so that the key says exactly where the binary can run.
 _AVX2 = ("-mavx2", "-mfma", "-mf16c", "-mpopcnt")
 _VECTOR_FLAGS = {
@@ -47,7 +50,7 @@ def cpu(target: str | None = None) -> Recipe:
         capability = torch.backends.cpu.get_cpu_capability().lower()
         target = capability if capability in cpu_targets() else "portable"
     # -Wno-psabi: wide vectors pass only between inlined functions, so their calling convention is moot.
-    flags = (*_COMMON, "-O3", "-fopenmp", "-Wno-psabi", *_VECTOR_FLAGS[target])
+    flags = (*_COMMON, *_OPTIMISED, "-fopenmp", "-Wno-psabi", *_VECTOR_FLAGS[target])
     sources = (("cpu/backend.cpp", Step("c++", flags)), _WITH_BINDINGS)
     return Recipe("cpu", target, sources, Step("c++", ("-shared", "-fopenmp")))
 

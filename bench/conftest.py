@@ -51,6 +51,10 @@ def _machine(device: str) -> dict[str, str]:
 
 @pytest.fixture(scope="session")
 def record(pytestconfig: pytest.Config, device: str) -> Any:
+    if pytestconfig.getoption("csv") and pytestconfig._benchmarksession.disabled:
+        pytest.exit(
+            "timing is off, so --csv would stay empty; leave out -n, --dist and --benchmark-disable", 4
+        )
     rows, machine = [], _machine(device)
 
     def add(group: str, workload: object, contender: str, **results: float) -> None:

@@ -41,10 +41,7 @@ def stages(out: Path, gpu: bool) -> dict[str, Stage]:
     # A worker holds a CUDA context. The tests that hold gigabytes are a group, and take turns.
     workers = ("-n", str(min(os.cpu_count() or 1, 12)))
     chosen = ("-m", "gpu") if gpu else ("tests/test_agreement.py", "-k", "test_each_path and (7x7 or volume)")
-    tests = [
-        Step("check", (sys.executable, "-m", "structdrop", "check")),
-        Step("tests", (*PYTEST, *workers, "--dist=loadgroup", *chosen, "-v")),
-    ]
+    tests = (*PYTEST, *workers, "--dist=loadgroup", *chosen, "-v")
     sanitizers = [_sanitizer(tool, name, gpu) for tool in ("memcheck", "racecheck") for name in GPU_BACKENDS]
 
     # Compiling takes longer than timing, so the caches are filled first, by several processes at once.
@@ -57,9 +54,10 @@ def stages(out: Path, gpu: bool) -> dict[str, Stage]:
 
     one_case = "7x7 and channels_last and bfloat16"
     return {
-        "tests": Stage(32, tests),
+        "tests": Stage(30, [Step("tests", tests)]),
+        "check": Stage(5, [Step("check", (sys.executable, "-m", "structdrop", "check"))]),
         "sanitizers": Stage(8, sanitizers),
-        "warm": Stage(20, [Step("warm", warm)]),
+        "warm": Stage(17, [Step("warm", warm)]),
         "settings": Stage(7, timed("settings", f"{one_case} and not SD_", "env", "TRITON_INTERPRET=1")),
         "layers": Stage(23, timed("layers", one_case)),
         "models": Stage(10, timed("models", "ResNet and ProbDropBlock")),

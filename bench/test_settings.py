@@ -6,6 +6,7 @@ With no GPU, TRITON_INTERPRET=1 rehearses it on small inputs: Triton is interpre
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 from unittest import mock
 
@@ -22,8 +23,8 @@ from .workloads import Workload, workloads
 # Triton's are constants in its tiling.py, and CUDA's are macros in tiling.h.
 SETTINGS = [
     ("triton", {}),
-    ("triton", {"_LEAST_THREADS": 64, "_SWEEP_THREADS": 512, "_TILE_THREADS": 256}),
-    ("triton", {"_LEAST_THREADS": 128, "_SWEEP_THREADS": 128, "_TILE_THREADS": 64}),
+    ("triton", {"_LEAST_THREADS": 64, "_SWEEP_THREADS": 256, "_TILE_THREADS": 256}),
+    ("triton", {"_LEAST_THREADS": 128, "_SWEEP_THREADS": 512, "_TILE_THREADS": 64}),
     ("triton", {"_MOST_CHUNKS": 4}),
     ("cuda", {}),
     ("cuda", {"SD_THREADS": 64}),
@@ -56,8 +57,8 @@ def _label(backend: str, setting: dict[str, int]) -> str:
 def _triton(setting: dict[str, int], device: str) -> Iterator[None]:
     from structdrop._backends.triton import tiling
 
-    uncached = {name: getattr(tiling, name).__wrapped__ for name in ("fused", "tiled")}
-    with mock.patch.multiple(tiling, **uncached, **setting):
+    empty_caches = {name: cache(getattr(tiling, name).__wrapped__) for name in ("fused", "tiled")}
+    with mock.patch.multiple(tiling, **empty_caches, **setting):
         yield
 
 
@@ -69,7 +70,11 @@ def _cuda(setting: dict[str, int], device: str) -> Iterator[None]:
     backend = Native(build.load(recipe._replace(sources=((source, step), bindings))))
     if device != "cuda":
         pytest.skip("it builds, and needs a GPU to run")
-    with mock.patch("structdrop._backends.try_load", return_value=backend):
+
+    def load(*_: object) -> Native:  # a Mock's own time would be measured
+        return backend
+
+    with mock.patch("structdrop._backends.try_load", load):
         yield
 
 

@@ -32,9 +32,12 @@ template <class Index> struct Move {
   int bits;
 
   SD_INLINE explicit Move(Index shift) : offset(-shift >> 5), bits(static_cast<int>(-shift & 31)) {}
-  // Two shifts of `high`, since one of 32 is undefined.
   SD_INLINE uint32_t join(uint32_t low, uint32_t high) const {
-    return low >> bits | high << 1 << (31 - bits);
+#ifdef __CUDA_ARCH__
+    return __funnelshift_r(low, high, bits);
+#else
+    return low >> bits | high << 1 << (31 - bits);  // two shifts of `high`, since one of 32 is undefined
+#endif
   }
 };
 

@@ -37,8 +37,8 @@ def parse_arguments(argv: list[str] | None) -> Options:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument_group("the data").add_argument
     add("data", help=f"a CSV file with a header, or one of {', '.join(text_data.TASKS)}")
-    add("--text-column", default="text", help="its name in the header (default: text)")
-    add("--label-column", default="label", help="its name in the header (default: label)")
+    add("--text-column", help="its name in the header (default: text)")
+    add("--label-column", help="its name in the header (default: label)")
     add("--labels", nargs="+", help="the labels that are allowed; by default, any that occurs twice")
     add("--encoding", help="needed only if the file is in neither Unicode nor Windows-1252")
     add("--data-root", type=Path, help="a local copy of a task's repository on Hugging Face")
@@ -54,15 +54,19 @@ def parse_arguments(argv: list[str] | None) -> Options:
     add("--save", type=Path, help="a folder for the last run's model, which then loads without structdrop")
     add_shared(parser, METHODS)
     options = parser.parse_args(argv)
-    complete(parser, options, recipe(options))
+    unused = (
+        ["labels", "encoding", "text_column", "label_column"]
+        if options.data in text_data.TASKS
+        else ["data_root"]
+    )
+    for name in unused + ([] if options.model == BARE_BERT else ["layers", "hidden_size"]):
+        if getattr(options, name) is not None:
+            parser.error(f"{flag(name)} does not go with this model on {options.data}; leave it out")
+    complete(parser, options, recipe(options) | {"text_column": "text", "label_column": "label"})
     if options.attention and options.method in ("attentiondropout", "none"):
         parser.error(f"--attention does not go with --method {options.method}; choose another method")
     if options.own_dropout == "replace" and options.method == "attentiondropout":
         parser.error("--own-dropout replace does not go with --method attentiondropout; use off")
-    unused = ["labels", "encoding"] if options.data in text_data.TASKS else ["data_root"]
-    for name in unused + ([] if options.model == BARE_BERT else ["layers", "hidden_size"]):
-        if getattr(options, name):
-            parser.error(f"{flag(name)} does not go with {options.model} on {options.data}; leave it out")
     if tidy(options.text_column).casefold() == tidy(options.label_column).casefold():
         parser.error(f"--text-column and --label-column are both {options.text_column!r}; name two columns")
     return options

@@ -73,8 +73,11 @@ def reviews() -> tuple[list[text_data.Sample], list[text_data.Sample]]:
 
 
 def image_run(folder: Path, run: Row) -> Row:
-    flags = "--method {method} --p {p} --block-size {block_size} --seed {seed} ".format(**run) + IMAGE_RECIPE
-    options = train_vision.parse_arguments((flags + " --fixed" * (run["schedule"] == "fixed")).split())
+    flags = (
+        IMAGE_RECIPE + " --method {method} --p {p} --seed {seed}" + " --fixed" * (run["schedule"] == "fixed")
+    )
+    flags += " --block-size {block_size}" * run["method"].endswith("block")
+    options = train_vision.parse_arguments(flags.format(**run).split())
     data = fashion(folder)
     model = image_models.build(options, Images(data["train"], data["test"], 1, 28, 10))
     train(model, data["train"], options)

@@ -32,14 +32,18 @@ def parse_arguments(argv: list[str] | None) -> Options:
     add = parser.add_argument
     add("--model", choices=image_models.MODELS, default="small")
     add("--data", default="digits", help=f"{', '.join(image_data.NAMES)}, or a folder with train/ and val/")
-    add("--data-root", type=Path, default="data", help="where torchvision keeps what it downloads")
+    add("--data-root", type=Path, help="where torchvision keeps what it downloads (default: data)")
     add("--image-size", type=int, help="default: 16 for the digits, 224 for a folder, and otherwise 32")
     add("--recalibrate", action="store_true", help="estimate BatchNorm's statistics again before the test")
     add_shared(parser, METHODS)
     options = parser.parse_args(argv)
     is_pvt = options.model == "pvt_v2_b1"
     side = 224 if options.data not in image_data.NAMES else 32 if options.data != "digits" or is_pvt else 16
-    complete(parser, options, RECIPES[options.model] | {"image_size": side})
+    if options.data_root and options.data not in image_data.DOWNLOADS:
+        parser.error(
+            f"--data-root does not go with --data {options.data}, which is no download; leave it out"
+        )
+    complete(parser, options, RECIPES[options.model] | {"image_size": side, "data_root": Path("data")})
     if is_pvt and options.image_size < 32:
         parser.error(f"--image-size is {options.image_size}; pvt_v2_b1 needs 32 or more")
     if is_pvt and options.recalibrate:

@@ -6,7 +6,7 @@ from torch import nn
 
 from ._modules import Layer
 from ._schedule import rate_name
-from ._spec import check_model
+from ._spec import check_model, full_name
 from .compat import dropblock, timm, torchvision
 
 # By name, so that none of these libraries is imported.
@@ -28,9 +28,9 @@ def accelerate(model: nn.Module) -> dict[str, nn.Module]:
     """
     found = {}
     for name, layer in check_model(model).named_modules():
-        if _full_name(type(layer)) in _TWINS:
+        if full_name(type(layer)) in _TWINS:
             found[name] = layer
-        elif any(_full_name(base) in _TWINS for base in type(layer).__mro__):
+        elif any(full_name(base) in _TWINS for base in type(layer).__mro__):
             warnings.warn(
                 f"{name!r} is not swapped, since its class {type(layer).__name__} may compute something else "
                 "than its base; derive it from the class in structdrop.compat instead",
@@ -48,12 +48,8 @@ def accelerate(model: nn.Module) -> dict[str, nn.Module]:
     return found
 
 
-def _full_name(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"
-
-
 def _twin(name: str, layer: nn.Module) -> Layer:
-    kind = _TWINS[_full_name(type(layer))]
+    kind = _TWINS[full_name(type(layer))]
     if missing := [option for option in kind._options if not hasattr(layer, option)]:
         raise ValueError(
             f"{name!r} lacks {missing}, so it is from a release that draws other masks; "

@@ -63,8 +63,16 @@ def check_flag(name: str, value: bool) -> bool:
     return value
 
 
+def full_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, float) or (isinstance(value, Real) and not isinstance(value, bool))
+
+
 def check_p(p: float) -> float:
-    if not isinstance(p, float) and (isinstance(p, bool) or not isinstance(p, Real)):
+    if not is_number(p):
         raise TypeError(f"p={p!r} is not a number; pass a float from 0 to 1")
     if not 0 <= p <= 1:
         raise ValueError(f"p={p!r} is not a probability; pass a float from 0 to 1")

@@ -1,7 +1,6 @@
 import copy
 import pickle
 
-import dropblock
 import pytest
 import timm
 import torch
@@ -9,6 +8,8 @@ import torchvision.ops
 from torch import nn
 
 import structdrop as sd
+
+dropblock = pytest.importorskip("dropblock")
 
 
 def test_timms_resnet50():

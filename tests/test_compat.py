@@ -5,21 +5,17 @@ import itertools
 from contextlib import contextmanager
 from unittest import mock
 
-import dropblock
 import pytest
-import timm.layers
 import torch
-import torchvision.ops
 
 import structdrop as sd
 from structdrop import _layer
 from structdrop._backends.reference.draws import draws
 
-from . import drop_shares
 from .processes import ROOT, python
 from .targets import channels_last
 
-PEERS = {"torchvision": torchvision.ops, "timm": timm.layers, "dropblock": dropblock}
+PEERS = {"torchvision": "torchvision.ops", "timm": "timm.layers", "dropblock": "dropblock"}
 NAMES = [f"{library}.{member}" for library in PEERS for member in getattr(sd.compat, library).__all__]
 TORCHVISION, TIMM, DROPBLOCK = sd.compat.torchvision, sd.compat.timm, sd.compat.dropblock
 
@@ -27,7 +23,7 @@ TORCHVISION, TIMM, DROPBLOCK = sd.compat.torchvision, sd.compat.timm, sd.compat.
 def pair(name):
     """Ours and the peer's."""
     library, member = name.split(".")
-    return getattr(getattr(sd.compat, library), member), getattr(PEERS[library], member)
+    return getattr(getattr(sd.compat, library), member), getattr(pytest.importorskip(PEERS[library]), member)
 
 
 @contextmanager
@@ -215,6 +211,7 @@ def test_switched_off_the_composed_layers_return_their_input_and_an_even_block_p
 @pytest.mark.parametrize(("start", "stop", "steps"), [(0, 0.25, 7), (0.3, 0, 11), (0.1, 0.2, 1), (0, 1, 0)])
 def test_the_linear_scheduler_gives_the_peers_rates(start, stop, steps):
     ours = DROPBLOCK.LinearScheduler(DROPBLOCK.DropBlock2D(0.5, 3), start, stop, float(steps))
+    dropblock = pytest.importorskip("dropblock")
     theirs = dropblock.LinearScheduler(dropblock.DropBlock2D(0.5, 3), start, stop, steps)
     assert ours.drop_values == list(theirs.drop_values)
     for _ in range(steps + 2):
@@ -284,6 +281,8 @@ def test_no_peer_or_framework_is_imported():
 
 
 def test_the_migration_page_has_the_measured_table():
+    from . import drop_shares
+
     page = (ROOT / "docs/migration.md").read_text()
     for label, shares in drop_shares.rows(elements=2**19):
         (row,) = (line for line in page.splitlines() if line.startswith(f"| {label} |"))

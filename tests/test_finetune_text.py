@@ -185,6 +185,7 @@ def test_bad_files_are_named_before_a_model_is_loaded(content, options, message,
         ("--label-column Text", "both"),
         ("--layers 2", "--layers does not go with"),
         ("--own-dropout replace", "use off"),
+        ("--block-size 3", "drops no blocks"),
         ("--resume", "needs --checkpoints"),
     ],
 )

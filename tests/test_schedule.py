@@ -1,6 +1,5 @@
 import json
 
-import dropblock
 import pytest
 import torch
 from timm.layers import DropPath
@@ -8,6 +7,8 @@ from torch import nn
 from torchvision.ops import StochasticDepth
 
 import structdrop as sd
+
+dropblock = pytest.importorskip("dropblock")
 
 
 def new_model():

@@ -72,6 +72,7 @@ def _folder(root, name):
         (_cifar, "cifar10", "--model resnet50 --method batchdropblock --fixed", 16, 23.5),
         (_cifar, "cifar100", "--model wideresnet28 --method dropblock --image-size 8", 12, 36.5),
         (_idx, "fashion-mnist", "--model pvt_v2_b1 --method probdropblock --precision bfloat16", 8, 0.8),
+        (_idx, "fashion-mnist", "--model resnet50 --method dropout --image-size 72", 16, 23.5),
         (_folder, "photos", "--model pvt_v2_b1 --method dropout --image-size 72", 8, 13.5),
     ],
 )
@@ -80,7 +81,8 @@ def test_recipe(write, data, options, blocks, millions, tmp_path, monkeypatch, c
     # The checksums are those of the whole data sets.
     monkeypatch.setattr("torchvision.datasets.cifar.check_integrity", lambda *_: True)
     write(tmp_path, data)
-    shared = f"--data {data} --data-root . --epochs 1 --train-size 4 --batch-size 2 --device cpu "
+    shared = f"--data {data} --epochs 1 --train-size 4 --batch-size 2 --device cpu "
+    shared += "" if write is _folder else "--data-root . "
     with mock.patch.object(train_vision, "train", wraps=train_vision.train) as train:
         train_vision.main((shared + options).split())
     model = train.call_args.args[0]

@@ -1,6 +1,8 @@
 // The steps of the definition, as one thread takes them.
 #pragma once
 
+#include <type_traits>
+
 #include "../rates.h"
 #include "tile.cuh"
 
@@ -29,19 +31,20 @@ template <class Tile> SD_DEVICE uint32_t seeds(const Tile& tile, int group, cons
                                                uint64_t key, const Odds& odds, typename Tile::W inverse) {
   uint32_t words[4];
   philox_at(key, (tile.first >> 3) + group, method.draws_for(tile.plane()), words);
-  uint32_t byte = odds.everything;
-  if (method.salient) {
+  uint32_t byte = 0;
+  // Shifting in a sign takes one instruction, where compare, select and OR take three.
+  const auto add = [&](int k, float weight) {
+    byte = byte << 1 | __float_as_uint(static_cast<float>(draw_of(words, k)) - weight * odds.threshold) >> 31;
+  };
+  if (!method.salient) {
+    for (int k = kGroup - 1; k >= 0; --k) add(k, 1);
+  } else {
     typename Tile::W x[kGroup];
     tile.read(group, x);
-    for (int k = 0; k < kGroup; ++k)
-      if (static_cast<float>(draw_of(words, k)) <
-          static_cast<float>(magnitude(x[k]) * inverse) * odds.threshold)
-        byte |= 1u << k;
-  } else {
-    for (int k = 0; k < kGroup; ++k)
-      if (static_cast<float>(draw_of(words, k)) < odds.threshold) byte |= 1u << k;
+    for (int k = kGroup - 1; k >= 0; --k) add(k, static_cast<float>(magnitude(x[k]) * inverse));
+    byte = inverse > 0 ? byte : 0;  // x may then hold a NaN, whose sign says nothing
   }
-  return byte & lowest(tile.size - group * kGroup) & ~tile.padding_of_group(group) & 0xFF;
+  return (byte | odds.everything) & lowest(tile.size - group * kGroup) & ~tile.padding_of_group(group) & 0xFF;
 }
 
 // One plane's mask, in shared or global memory.
@@ -54,22 +57,29 @@ template <class Index> struct Bits {
     return reinterpret_cast<uint8_t*>(&(*this)[group >> 2])[group & 3];
   }
   SD_DEVICE uint32_t or_zero(Index word) const {
-    return word >= 0 && word < words_in(size) ? (*this)[word] : 0;
+    using Unsigned = std::make_unsigned_t<Index>;
+    return static_cast<Unsigned>(word) < static_cast<Unsigned>(words_in(size)) ? (*this)[word] : 0;
   }
 
   // One word after one pass.
   SD_DEVICE uint32_t dilated(Index word, const Pass& pass) const {
-    const Lines<Index> lines(word, static_cast<Index>(pass.period));
-    const Index margin = static_cast<Index>(pass.margin);
-    uint32_t grown = (*this)[word] & (margin ? lines.reached(0, margin) : ~0u);
+    const Index period = static_cast<Index>(pass.period), margin = static_cast<Index>(pass.margin);
+    // On the outermost axis a plane is one line, and zeros stand beyond its ends already.
+    if (period == size && !margin) return grow((*this)[word], word, pass, [](Index) { return ~0u; });
+    const Lines<Index> lines(word, period);
+    return grow((*this)[word] & (margin ? lines.reached(0, margin) : ~0u), word, pass,
+                [&](Index shift) { return lines.reached(shift, margin); });
+  }
+
+  template <class Reached>
+  SD_DEVICE uint32_t grow(uint32_t grown, Index word, const Pass& pass, Reached reached) const {
     // Unrolled, since an index unknown to the compiler would move the shifts to local memory.
 #pragma unroll
     for (int i = 0; i < kMostShifts; ++i) {
       if (i == pass.count) break;
       const Index shift = static_cast<Index>(pass.shifts[i]);
       const Move<Index> move(shift);
-      grown |= move.join(or_zero(word + move.offset), or_zero(word + move.offset + 1)) &
-               lines.reached(shift, margin);
+      grown |= move.join(or_zero(word + move.offset), or_zero(word + move.offset + 1)) & reached(shift);
     }
     return grown & within_plane(word, size);
   }

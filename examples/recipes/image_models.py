@@ -43,8 +43,11 @@ def resnet50(images: Images) -> nn.Module:
     import torchvision
 
     model = torchvision.models.resnet50(num_classes=images.classes)
+    model.conv1 = nn.Conv2d(
+        images.channels, 64, 7, 1 if images.side <= SMALL_SIDE else 2, padding=3, bias=False
+    )
+    nn.init.kaiming_normal_(model.conv1.weight, mode="fan_out")  # as torchvision does
     if images.side <= SMALL_SIDE:
-        model.conv1 = nn.Conv2d(images.channels, 64, 7, stride=1, padding=3, bias=False)
         model.maxpool = nn.Identity()
     return model
 
@@ -57,6 +60,7 @@ def wide_resnet28(images: Images) -> nn.Module:
     shape = {
         "layers": (4, 4, 4),
         "channels": (160, 320, 640),
+        "in_chans": images.channels,
         "stem_chs": 16,
         "basic": True,
         "bottle_ratio": 1,

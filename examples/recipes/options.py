@@ -10,7 +10,7 @@ from torch import nn
 
 import structdrop as sd
 
-from .ranks import RANKS
+from .ranks import RANKS, take_device
 
 Options = argparse.Namespace
 
@@ -57,23 +57,25 @@ def add_shared(parser: argparse.ArgumentParser, methods: Sequence[str]) -> None:
     add("--resume", action="store_true", help="go on from what is in --checkpoints")
 
 
-def complete(parser: argparse.ArgumentParser, options: Options, recipe: dict[str, Any]) -> Options:
+def complete(parser: argparse.ArgumentParser, options: Options, recipe: dict[str, Any]) -> None:
     """Fill in the recipe's defaults, and exit on an option that cannot work."""
+    about_blocks = options.block_size is not None or options.rate == "seed"
     vars(options).update({name: value for name, value in recipe.items() if getattr(options, name) is None})
     for name, value in vars(options).items():
         may_be_zero = name in ("p", "seed", "workers")
         if type(value) in (int, float) and not (value > 0 or (may_be_zero and value == 0)):
             parser.error(f"{flag(name)} is {value}; use {'0 or more' if may_be_zero else 'more than 0'}")
+    if about_blocks and options.method and not options.method.endswith("block"):
+        parser.error(f"--method {options.method} drops no blocks; leave out --block-size and --rate")
     if options.batch_size % RANKS:
         parser.error(f"--batch-size is {options.batch_size}; use a multiple of the {RANKS} processes")
     if options.resume and not options.checkpoints:
         parser.error("--resume needs --checkpoints, with the folder of the run to go on with")
     try:
         sd.DropBlock(options.p, options.block_size)
-        torch.zeros(1, device=options.device)
+        take_device(options.device)
     except (ValueError, RuntimeError, AssertionError) as error:
         parser.error(str(error))
-    return options
 
 
 def flag(name: str) -> str:

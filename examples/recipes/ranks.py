@@ -11,11 +11,16 @@ RANK = int(os.environ.get("RANK", 0))
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 
 
+def take_device(device: str) -> None:
+    """Give each process its own GPU, and raise if the device does not work."""
+    if RANKS > 1 and torch.device(device).type == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    torch.zeros(1, device=device)
+
+
 @contextmanager
 def joined(device: str) -> Iterator[None]:
     if RANKS > 1:
-        if torch.device(device).type == "cuda":
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         dist.init_process_group(dist.get_default_backend_for_device(device))
     yield
     if RANKS > 1:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from .._modules import Layer
-from .._spec import check_flag, check_model
+from .._spec import check_flag, check_model, full_name
 from . import changes
 from .causality import check_causality
 from .fitting import check_hidden_size
@@ -78,7 +78,7 @@ def _undo(model: nn.Module) -> bool:
 
 def _check_layer(layer: object) -> None:
     if not isinstance(layer, Layer):
-        given = f"the class {layer.__name__}" if isinstance(layer, type) else f"a {_full_name(layer)}"
+        given = f"the class {layer.__name__}" if isinstance(layer, type) else f"a {full_name(type(layer))}"
         raise TypeError(f"layer is {given}; pass a structdrop layer, such as structdrop.DropBlock(0.1)")
     if layer.inplace:
         raise ValueError("inplace=True would overwrite outputs that backward needs; pass inplace=False")
@@ -99,7 +99,3 @@ def _check_model(model: nn.Module, layer: Layer) -> None:
             raise ValueError(
                 "DDP would never average the new layer vectors; attach before wrapping the model"
             )
-
-
-def _full_name(value: object) -> str:
-    return f"{type(value).__module__}.{type(value).__name__}"

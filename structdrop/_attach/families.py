@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import nn
 
+from .._spec import full_name
+
 # What a block returns, beside the layouts that are strings: (N, T, C), as a sequence or as patches.
 SEQUENCE = "sequence"
 PATCHES = "patches"
@@ -138,7 +140,7 @@ _BY_CLASS = {block: family for family in FAMILIES for block in family.blocks}
 
 def class_names(module: nn.Module) -> list[str]:
     """Of the module's class, and then of its bases."""
-    return [f"{kind.__module__}.{kind.__qualname__}" for kind in type(module).__mro__]
+    return [full_name(kind) for kind in type(module).__mro__]
 
 
 def libraries(module: nn.Module) -> set[str]:

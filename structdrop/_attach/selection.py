@@ -20,7 +20,11 @@ def select(root: Place, after: Selector | Iterable[Selector] | None) -> list[Pla
                 "pass after=, with the class or the names of its blocks"
             )
     else:
-        selectors = list(after) if isinstance(after, (list, tuple, set)) else [after]
+        selectors = (
+            list(after)
+            if isinstance(after, Iterable) and not isinstance(after, (str, nn.Module))
+            else [after]
+        )
         found = {place for selector in selectors for place in _matches(root, selector)}
         chosen = [place for place in root.downwards() if place in found]
     return _distinct(chosen)

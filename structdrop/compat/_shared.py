@@ -1,12 +1,11 @@
 """What the three libraries' layers have in common."""
 
 import math
-from numbers import Real
 
 from torch import Tensor
 
 from .._modules import Layer
-from .._spec import check_count, check_input
+from .._spec import check_count, check_input, is_number
 
 LAYOUTS = {2: "NCHW", 3: "NCDHW"}
 
@@ -36,7 +35,7 @@ def check_side(block_size: int) -> int:
 
 
 def check_amount(name: str, value: float) -> float:
-    if not isinstance(value, float) and (isinstance(value, bool) or not isinstance(value, Real)):
+    if not is_number(value):
         raise TypeError(f"{name}={value!r} is not a number; pass a float, 0 or more")
     if not 0 <= value < math.inf:
         raise ValueError(f"{name}={value!r} is out of range; pass a finite float, 0 or more")

@@ -81,6 +81,7 @@ inline void run_block(bool reversed) {
 using shim::blockDim, shim::blockIdx, shim::threadIdx;
 
 inline void __syncthreads() { shim::stop_at(shim::State::kAtBarrier); }
+inline uint32_t __float_as_uint(float x) { return __builtin_bit_cast(uint32_t, x); }
 inline int __popc(uint32_t word) { return __builtin_popcount(word); }
 template <class T> T atomicAdd(T* to, T value) { return (*to += value) - value; }
 

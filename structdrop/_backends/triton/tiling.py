@@ -26,7 +26,7 @@ _SECTOR, _LINE = 32, 128  # bytes: the least that memory delivers, and what one 
 
 # What `bench/test_settings.py` varies: the threads of a fused program whose strip is in registers, and of one
 # that sweeps it; those of a tiled program; and the groups that a thread of the first kind holds.
-_LEAST_THREADS, _SWEEP_THREADS, _TILE_THREADS, _MOST_CHUNKS = 32, 256, 128, 8
+_LEAST_THREADS, _SWEEP_THREADS, _TILE_THREADS, _MOST_CHUNKS = 32, 128, 128, 8
 
 
 class Planes(NamedTuple):
@@ -83,7 +83,7 @@ def fused(planes: Planes) -> Launch:
     """A program for each strip. A thread takes several groups, so that its fixed costs are spread."""
     groups = cdiv(planes.size, 8)
     if planes.sequence:
-        threads = min(_bucket(planes) // 32, _SWEEP_THREADS)
+        threads = min(_bucket(planes) // 32, 2 * _SWEEP_THREADS)
         return _launch(planes, _vector(planes, 16), 1, threads, 4, threads, fused=True)
     if not planes.interleaved:
         vector = _vector(planes, 16)

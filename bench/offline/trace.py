@@ -40,7 +40,7 @@ def trace(launch: Launch) -> Counts:
         guard = threads.read(instruction.guard)
         place[here] = at + 1
         if instruction.opcode in ("BRA", "EXIT"):
-            _branch(instruction, at, threads, here, place)
+            _branch(code, at, threads, here, place)
         elif (active := here & (guard != 0)).any():
             if instruction.opcode in _GLOBAL:
                 width, asked, sectors = _access(instruction, threads, active)
@@ -54,7 +54,8 @@ def trace(launch: Launch) -> Counts:
     return Counts(_WARP * issued * scale, loaded * scale, stored * scale, fetched * scale, width)
 
 
-def _branch(instruction: Instruction, at: int, threads: "_Threads", here: Values, place: Values) -> None:
+def _branch(code: list[Instruction], at: int, threads: "_Threads", here: Values, place: Values) -> None:
+    instruction = code[at]
     if "DIV" in instruction.flags:  # taken only by a warp that has diverged at a shuffle
         return
     *conditions, last = instruction.operands
@@ -63,7 +64,8 @@ def _branch(instruction: Instruction, at: int, threads: "_Threads", here: Values
     values = np.array([threads.read(name) for name in names])
     possible = here & (values != 0).all(0)
     unknown = possible & (values < 0).any(0)
-    if unknown.any() and not at < target < at + _LONGEST_GUESS:
+    ends_soon = target == _DONE and ("PT", "EXIT") in [each[:2] for each in code[at : at + _LONGEST_GUESS]]
+    if unknown.any() and not (ends_soon or at < target < at + _LONGEST_GUESS):
         raise ValueError(f"cannot tell where the branch at {16 * at:#x} goes")
     place[possible & ~unknown] = target
 

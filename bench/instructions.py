@@ -9,6 +9,7 @@ import math
 import sys
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -50,7 +51,7 @@ def rows(workload: Workload, backend: str) -> Iterator[dict[str, Any]]:
         "forward": lambda: outputs.append(layer(x)),
         "backward": lambda: torch.autograd.grad(outputs, x, x),
     }
-    version = f"Triton {triton.__version__}" if backend == "triton" else toolchain.version("nvcc")
+    version = f"Triton {triton.__version__}" if backend == "triton" else Path(toolchain.version("nvcc")).name
     for direction, call in calls.items():
         row = {"group": workload.group, "workload": workload, "backend": backend, "direction": direction}
         yield row | describe(COMPILERS[backend](call), math.prod(workload.shape)) | {"compiler": version}

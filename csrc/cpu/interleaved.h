@@ -69,6 +69,8 @@ template <class T> class Interleaved {
     const W* scales = job.scale.at<W>(tile.sample, tile.channel);
     const bool own_masks = job.mask.channel, own_scales = job.scale.channel;
     const Vector<W> one_scale = Vector<W>{} + *scales;
+    const int64_t rows_ahead = divide_up<int64_t>(2048 / sizeof(T), tile.channels);
+    const int64_t x_ahead = rows_ahead * job.x.step, y_ahead = rows_ahead * job.y.step;
     for (int64_t i = tile.first; i < tile.first + tile.size; ++i) {
       const T* x = job.x.at<T>(tile.sample, tile.channel, i);
       T* y = job.y.at<T>(tile.sample, tile.channel, i);
@@ -76,6 +78,11 @@ template <class T> class Interleaved {
       const uint32_t bit = 1u << i % kWord;
       const Words one_mask = Words{} + *mask;
       for_vectors(tile.channels, [=](int64_t c, int count) SD_LAMBDA {
+        // Wide elements wait on memory here. Narrow ones wait on their conversions, and would only lose.
+        if (sizeof(T) > 2) {
+          __builtin_prefetch(x + x_ahead + c);
+          __builtin_prefetch(y + y_ahead + c);
+        }
         const Words words = own_masks ? load(mask + c, count) : one_mask;
         const Vector<W> scale = own_scales ? load(scales + c, count) : one_scale;
         store(y + c, zero_where(words & bit, load(x + c, count) * scale), count);

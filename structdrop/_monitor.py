@@ -85,7 +85,8 @@ class _Meter:
             return
         options = dict(kwargs)
         x, *rest = args or [options.pop("x" if "x" in options else "input")]
-        with torch.no_grad():
+        # Within inference mode, torch 2.11's jvp would try to save the mask for backward.
+        with torch.inference_mode(False), torch.no_grad():
             y, dropped = _rehearse(layer, x, rest, options)
             counted = _real_elements(layer, x, rest[0] if rest else options.get("attention_mask"))
             masses = x.abs().where(counted, 0), x.abs().where(dropped, 0), y.abs().where(counted, 0)

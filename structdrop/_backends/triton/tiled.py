@@ -44,7 +44,8 @@ def seed_kernel(
     bits.store_bytes(masks, live, size, start, (seeds[0] & within,), TILING)
     if y is not None:
         scale = steps.scale_of(None, None, rate, RESCALE, scales.dtype.element_ty)
-        tl.store(scales + plane, scale, (plane == 0) & (start == 0))
+        # One comparison, since Triton 3.9's interpreter refuses a mask made from a scalar one.
+        tl.store(scales + plane, scale, (plane | start) == 0)
         y = tiles.view(y, y_samples, y_stride, sample, channel, TILING)
         steps.apply_mask(y, live, size, start, seeds, padding, tile, scale, TILING)
 

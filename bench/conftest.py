@@ -3,13 +3,13 @@
 import csv
 import ctypes
 import platform
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import pytest
 import torch
-from cpuinfo import get_cpu_info
+
+from .machine import describe
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -39,23 +39,13 @@ def device(pytestconfig: pytest.Config) -> str:
     return pytestconfig.getoption("device")
 
 
-def _machine(device: str) -> dict[str, str]:
-    if device == "cuda":
-        hardware = torch.cuda.get_device_name()
-    else:
-        vectors, threads = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
-        hardware = f"{get_cpu_info().get('brand_raw', 'CPU')}, {vectors}, {threads} threads"
-    versions = " ".join(f"{name}={version(name)}" for name in ("torch", "triton", "torchvision", "timm"))
-    return {"hardware": hardware, "versions": versions}
-
-
 @pytest.fixture(scope="session")
 def record(pytestconfig: pytest.Config, device: str) -> Any:
     if pytestconfig.getoption("csv") and pytestconfig._benchmarksession.disabled:
         pytest.exit(
             "timing is off, so --csv would stay empty; leave out -n, --dist and --benchmark-disable", 4
         )
-    rows, machine = [], _machine(device)
+    rows, machine = [], describe(device)
 
     def add(group: str, workload: object, contender: str, **results: float) -> None:
         rows.append({"group": group, "workload": workload, "contender": contender} | results | machine)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import triton
 
-from structdrop._backends import toolchain
+from structdrop._backends.native import toolchain
 
 from .contenders import ours
 from .offline import cuda_kernels, triton_kernels

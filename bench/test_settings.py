@@ -14,8 +14,8 @@ import pytest
 import torch
 
 import structdrop as sd
-from structdrop._backends import build, recipes
-from structdrop._backends.native import Native
+from structdrop._backends.native import build, recipes
+from structdrop._backends.native.binding import Native
 
 from .timing import forward_and_backward, measure
 from .workloads import Workload, workloads

@@ -1,10 +1,13 @@
 // The Python module of a native backend. It is linked with either the CPU kernels or the CUDA ones.
+//
+// It reads the records of structdrop/_backends/interface.py by their fields' names. Of a tensor it asks only
+// for its address, shape and strides, through Python, so that no binary depends on torch.
 #include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
 
-#include <array>
+#include <initializer_list>
 #include <stdexcept>
-#include <tuple>
+#include <string>
+#include <utility>
 
 #include "job.h"
 
@@ -13,122 +16,228 @@ using namespace structdrop;
 
 namespace {
 
-template <size_t kCount> using Ints = std::array<int64_t, kCount>;
-using RateArgument = std::pair<double, int64_t>;
-using FrameArgument = std::tuple<int64_t, int64_t, int64_t, bool, int64_t, bool, Ints<3>, Ints<3>>;
-using JobArgument = std::tuple<Ints<4>, FrameArgument, Ints<6>, Ints<3>, Ints<2>>;
-using MethodArgument = std::tuple<int64_t, RateArgument, bool, bool, int, int>;
-using PassArgument = std::tuple<int, int64_t, int64_t, int64_t, std::vector<int64_t>>;
-using TokenJobArgument = std::tuple<Ints<4>, Ints<3>, Ints<4>, Ints<4>>;
+using Record = py::handle;
 
-template <class T = void> T* to_pointer(int64_t address) { return reinterpret_cast<T*>(address); }
+int64_t number(Record record, const char* name) { return record.attr(name).cast<int64_t>(); }
+bool flag(Record record, const char* name) { return record.attr(name).cast<bool>(); }
+int64_t item(const py::object& tuple, int index) { return tuple[py::int_(index)].cast<int64_t>(); }
 
-Call to_call(const Ints<4>& call) {
-  return {static_cast<Dtype>(call[0]), static_cast<int>(call[1]), static_cast<int>(call[2]),
-          to_pointer(call[3])};
+// A field that is one of a closed set, by how Python prints it.
+template <class T>
+T choice(Record record, const char* name, std::initializer_list<std::pair<const char*, T>> choices) {
+  const std::string given = py::str(record.attr(name));
+  for (const auto& [text, value] : choices)
+    if (given == text) return value;
+  throw std::invalid_argument(std::string(name) + " is " + given + ", which the kernels do not know");
 }
 
-Rate to_rate(const RateArgument& rate) { return {rate.first, to_pointer<double>(rate.second)}; }
-
-View to_view(int64_t address, const Ints<3>& strides) {
-  return {to_pointer(address), strides[0], strides[1], strides[2]};
+// The address of a tensor, or null for None.
+template <class T = void> T* address(Record record, const char* name) {
+  const py::object tensor = record.attr(name);
+  return tensor.is_none() ? nullptr : reinterpret_cast<T*>(tensor.attr("data_ptr")().cast<uintptr_t>());
 }
 
-View to_view(const Ints<4>& view) { return {to_pointer(view[0]), view[1], view[2], view[3]}; }
+Dtype read_dtype(Record record) {
+  return choice<Dtype>(record, "dtype",
+                       {{"torch.float32", Dtype::kFloat32},
+                        {"torch.bfloat16", Dtype::kBFloat16},
+                        {"torch.float16", Dtype::kFloat16},
+                        {"torch.float64", Dtype::kFloat64}});
+}
 
-// A dense mask or scale, which is broadcast along its axes of length 1.
-View to_dense(int64_t address, const Ints<3>& shape, bool interleaved) {
-  const auto [samples, channels, words] = shape;
-  return {to_pointer(address), samples > 1 ? channels * words : 0,
-          channels == 1 ? 0
-          : interleaved ? 1
-                        : words,
+Chance read_chance(Record record, const char* name) {
+  const py::object chance = record.attr(name);
+  if (py::isinstance<py::float_>(chance)) return {chance.cast<double>(), nullptr};
+  return {0, address<double>(record, name)};
+}
+
+View read_strides(Record strides) {
+  return {nullptr, number(strides, "sample"), number(strides, "channel"), number(strides, "step")};
+}
+
+// Dense masks or scales, which are broadcast along their axes of length 1.
+View dense(int64_t samples, int64_t channels, int64_t words, bool interleaved) {
+  const int64_t channel_stride = interleaved ? 1 : words;
+  return {nullptr, samples > 1 ? channels * words : 0, channels > 1 ? channel_stride : 0,
           interleaved ? channels : 1};
 }
 
-Job to_job(const JobArgument& argument) {
-  const auto& [call, frame, addresses, mask_shape, scale_shape] = argument;
-  const auto& [samples, channels, size, interleaved, row, sequence, x_strides, y_strides] = frame;
-  const auto [x, y, mask, scale, padding, counts] = addresses;
-  Job job{to_call(call), interleaved, samples, channels, size, row};
-  job.x = to_view(x, x_strides);
-  job.y = to_view(y, y_strides);
+Job read_job(Record record) {
+  const py::object frame = record.attr("frame"), masks = record.attr("masks"), scales = record.attr("scales");
+  Job job{};
+  job.dtype = read_dtype(record);
+  job.interleaved = flag(frame, "interleaved");
+  job.samples = number(frame, "samples");
+  job.channels = number(frame, "channels");
+  job.size = number(frame, "size");
+  job.row = number(frame, "row");
+  job.relu = choice<bool>(record, "source", {{"x", false}, {"relu(x)", true}, {"relu(x + residual)", true}});
+  job.x = read_strides(frame.attr("x"));
+  job.y = read_strides(frame.attr("y"));
   // Rows that lie end to end are a planar plane.
-  if (row == size || (job.x.step == row && job.y.step == row)) job.row = 0, job.x.step = job.y.step = 1;
-  job.mask = to_dense(mask, mask_shape, interleaved);
-  job.scale = to_dense(scale, {scale_shape[0], scale_shape[1], 1}, false);
-  job.padding = to_pointer<uint32_t>(padding);
-  job.counts = to_pointer<int64_t>(counts);
+  if (job.row == job.size || (job.x.step == job.row && job.y.step == job.row)) {
+    job.row = 0;
+    job.x.step = job.y.step = 1;
+  }
+  const int64_t words = words_in(job.size);
+  job.mask = dense(number(masks, "samples"), number(masks, "channels"), words, job.interleaved);
+  job.scale = dense(number(scales, "samples"), number(scales, "channels"), 1, false);
+  if (job.relu) job.gate = dense(job.samples, job.channels, words, job.interleaved);
   return job;
 }
 
-Method to_method(const MethodArgument& argument) {
-  const auto& [key, rate, salient, fraction, rescale, share] = argument;
-  return {to_pointer<uint64_t>(key), to_rate(rate), salient, fraction, static_cast<Rescale>(rescale),
-          static_cast<Share>(share)};
+Method read_method(Record spec) {
+  Method method{};
+  method.salient = flag(spec, "salient");
+  method.fraction = flag(spec, "fraction");
+  method.rescale = choice<Rescale>(spec, "rescale",
+                                   {{"plane", Rescale::kPlane},
+                                    {"batch", Rescale::kBatch},
+                                    {"none", Rescale::kNone},
+                                    {"expected", Rescale::kExpected}});
+  method.share = choice<Share>(
+      spec, "share", {{"none", Share::kNone}, {"channels", Share::kChannels}, {"batch", Share::kBatch}});
+  return method;
 }
 
-std::vector<Pass> to_passes(const std::vector<PassArgument>& arguments) {
-  std::vector<Pass> passes;
-  for (const auto& [axis, stride, period, margin, shifts] : arguments) {
-    if (shifts.size() > kMostShifts) throw std::length_error("a pass has more shifts than kMostShifts");
-    Pass pass{period, margin * stride, 0, {}};
-    for (int64_t shift : shifts) pass.shifts[pass.count++] = shift * stride;
-    passes.push_back(pass);
+Pass read_pass(Record record) {
+  const int64_t stride = number(record, "stride");
+  Pass pass{number(record, "period"), number(record, "margin") * stride, 0, {}};
+  for (const py::handle shift : record.attr("shifts")) {
+    if (pass.count == kMostShifts) throw std::length_error("a pass has more shifts than kMostShifts");
+    pass.shifts[pass.count++] = shift.cast<int64_t>() * stride;
   }
-  return passes;
+  return pass;
 }
 
-TokenJob to_token_job(const TokenJobArgument& argument) {
-  const auto& [call, shape, x, y] = argument;
-  return {to_call(call), shape[0], shape[1], shape[2], to_view(x), to_view(y)};
+// One of Python's jobs, read once. Each call adds its operands.
+class Prepared {
+ public:
+  explicit Prepared(Record job) : job_(read_job(job)) {
+    const py::object geometry = job.attr("geometry");
+    if (geometry.is_none()) return;
+    method_ = read_method(geometry.attr("spec"));
+    for (const Record pass : geometry.attr("passes")) passes_.push_back(read_pass(pass));
+  }
+
+  int64_t drop(const Place& place, Record operands, uintptr_t workspace, bool applies) const {
+    Job job = with(place, operands);
+    job.counts = address<int64_t>(operands, "counts");
+    if (job.relu) {
+      job.residual = address(operands, "residual");
+      job.gate.data = address(operands, "gate");
+    }
+    if (!applies) job.y = View{};
+    Method method = method_;
+    method.key = address<uint64_t>(operands, "key");
+    method.seed_rate = read_chance(operands, "seed_rate");
+    method.first_plane = number(operands, "first_plane");
+    const py::gil_scoped_release others_may_run;
+    return structdrop::drop(job, method, passes_, reinterpret_cast<void*>(workspace));
+  }
+
+  void apply_mask(const Place& place, Record operands) const {
+    const Job job = with(place, operands);
+    const py::gil_scoped_release others_may_run;
+    structdrop::apply_mask(job);
+  }
+
+ private:
+  Job with(const Place& place, Record operands) const {
+    Job job = job_;
+    job.place = place;
+    job.x.data = address(operands, "x");
+    job.y.data = address(operands, "y");
+    job.mask.data = address(operands, "mask");
+    job.scale.data = address(operands, "scale");
+    job.padding = address<uint32_t>(operands, "padding");
+    return job;
+  }
+
+  const Job job_;
+  Method method_{};
+  std::vector<Pass> passes_;
+};
+
+void call_find_padding(const Place& place, Record record) {
+  const py::object geometry = record.attr("geometry");
+  PaddingJob job{};
+  job.place = place;
+  job.samples = py::len(record.attr("real"));
+  job.tokens = item(geometry.attr("map"), 0);
+  job.row = item(geometry.attr("map"), 1);
+  job.square = flag(record, "square");
+  for (int axis = 0; axis < 2; ++axis) {
+    const py::object reach = geometry.attr("reaches")[py::int_(axis)];
+    job.reaches[axis] = {number(reach, "before"), number(reach, "after")};
+  }
+  job.row_cover = geometry.attr("covers")[py::int_(1)].cast<double>();
+  job.fraction = flag(geometry.attr("spec"), "fraction");
+  job.p = read_chance(record, "p");
+  job.real = address<bool>(record, "real");
+  job.padding = address<uint32_t>(record, "padding");
+  job.counts = address<int64_t>(record, "counts");
+  job.seed_rates = address<double>(record, "seed_rates");
+  const py::gil_scoped_release others_may_run;
+  find_padding(job);
 }
 
-int64_t call_drop(const JobArgument& job, const MethodArgument& method,
-                  const std::vector<PassArgument>& passes, int64_t workspace) {
-  return drop(to_job(job), to_method(method), to_passes(passes), to_pointer(workspace));
+// An (N, T, C) tensor, or None.
+View read_tokens(Record record, const char* name) {
+  if (record.attr(name).is_none()) return {};
+  const py::object strides = record.attr(name).attr("stride")();
+  return {address(record, name), item(strides, 0), item(strides, 1), item(strides, 2)};
 }
 
-void call_apply_mask(const JobArgument& job) { apply_mask(to_job(job)); }
-
-void call_find_padding(const Ints<4>& call, const Ints<3>& shape, bool square,
-                       const std::array<Ints<2>, 2>& reaches, double row_cover, bool fraction,
-                       const RateArgument& p, const Ints<4>& addresses) {
-  find_padding({to_call(call),
-                shape[0],
-                shape[1],
-                shape[2],
-                square,
-                {{reaches[0][0], reaches[0][1]}, {reaches[1][0], reaches[1][1]}},
-                row_cover,
-                fraction,
-                to_rate(p),
-                to_pointer<bool>(addresses[0]),
-                to_pointer<uint32_t>(addresses[1]),
-                to_pointer<int64_t>(addresses[2]),
-                to_pointer<double>(addresses[3])});
+TokenJob read_token_job(const Place& place, Record record, const char* input) {
+  const py::object y = record.attr("y"), shape = y.attr("shape");
+  TokenJob job{};
+  job.dtype = read_dtype(y);
+  job.place = place;
+  job.samples = item(shape, 0);
+  job.tokens = item(shape, 1);
+  job.channels = item(shape, 2);
+  job.x = read_tokens(record, input);
+  job.y = read_tokens(record, "y");
+  return job;
 }
 
-void call_copy_tokens(const TokenJobArgument& job, const Ints<4>& other, bool wide, int64_t dots,
-                      int64_t dropped) {
-  copy_tokens(to_token_job(job), {to_view(other), wide, to_pointer(dots)}, to_pointer<bool>(dropped));
+void call_copy_tokens(const Place& place, Record record) {
+  const TokenJob job = read_token_job(place, record, "x");
+  Products products{};
+  products.other = read_tokens(record, "other");
+  products.wide = products.other.data && read_dtype(py::object(record.attr("other"))) != job.dtype;
+  products.dots = address(record, "dots");
+  const bool* dropped = address<bool>(record, "dropped");
+  const py::gil_scoped_release others_may_run;
+  copy_tokens(job, products, dropped);
 }
 
-void call_choose_tokens(const TokenJobArgument& job, int64_t prefix, const RateArgument& p,
-                        const Ints<5>& addresses) {
-  const auto [scores, real, key, dropped, logits] = addresses;
-  choose_tokens(to_token_job(job),
-                {to_pointer(scores), to_pointer<bool>(real), prefix, to_pointer<uint64_t>(key), to_rate(p),
-                 to_pointer<bool>(dropped), to_pointer(logits)});
+void call_choose_tokens(const Place& place, Record record) {
+  const TokenJob job = read_token_job(place, record, "y");
+  Lottery lottery{};
+  lottery.scores = address(record, "scores");
+  lottery.real = address<bool>(record, "real");
+  lottery.prefix = number(record, "prefix");
+  lottery.key = address<uint64_t>(record, "key");
+  lottery.p = read_chance(record, "p");
+  lottery.dropped = address<bool>(record, "dropped");
+  lottery.logits = address(record, "logits");
+  const py::gil_scoped_release others_may_run;
+  choose_tokens(job, lottery);
 }
 
 }  // namespace
 
+// The classes are local to the module, since one process may load several backends.
 PYBIND11_MODULE(SD_MODULE, module) {
-  const py::call_guard<py::gil_scoped_release> without_gil;
-  module.def("drop", call_drop, without_gil);
-  module.def("apply_mask", call_apply_mask, without_gil);
-  module.def("find_padding", call_find_padding, without_gil);
-  module.def("copy_tokens", call_copy_tokens, without_gil);
-  module.def("choose_tokens", call_choose_tokens, without_gil);
+  py::class_<Place>(module, "Place", py::module_local())
+      .def(py::init<int, int, uintptr_t>(), py::arg("threads"), py::arg("device"), py::arg("stream"));
+  py::class_<Prepared>(module, "Prepared", py::module_local())
+      .def(py::init<Record>())
+      .def("drop", &Prepared::drop)
+      .def("apply_mask", &Prepared::apply_mask);
+  module.def("find_padding", call_find_padding);
+  module.def("copy_tokens", call_copy_tokens);
+  module.def("choose_tokens", call_choose_tokens);
 }

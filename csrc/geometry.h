@@ -5,11 +5,7 @@
 
 namespace structdrop {
 
-constexpr int kWord = 32;
-
 template <class Index> SD_INLINE Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
-
-template <class Index> SD_INLINE Index words_in(Index size) { return (size + kWord - 1) >> 5; }
 
 // `bits << count` for any count from 0 up, where a plain shift is undefined past 31.
 template <class Index> SD_INLINE uint32_t shift_up(uint32_t bits, Index count) {

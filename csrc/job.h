@@ -12,7 +12,10 @@
 
 namespace structdrop {
 
-// These three are numbered as in structdrop/_backends/native.py.
+constexpr int kWord = 32;  // elements in one word of a mask
+
+template <class Index> SD_INLINE Index words_in(Index size) { return (size + kWord - 1) >> 5; }
+
 enum class Dtype { kFloat32, kBFloat16, kFloat16, kFloat64 };
 enum class Rescale { kPlane, kBatch, kNone, kExpected };
 enum class Share { kNone, kChannels, kBatch };
@@ -43,37 +46,46 @@ struct View {
   }
 };
 
-// What every job says: its element type, and where it runs.
-struct Call {
-  Dtype dtype;
-  int threads;   // of a CPU
-  int device;    // the GPU,
-  void* stream;  // and its stream
+// Where a job runs.
+struct Place {
+  int threads;       // of a CPU
+  int device;        // the GPU,
+  uintptr_t stream;  // and its stream
 };
 
 // A p or a seed rate, given by value unless `live` points to it.
-struct Rate {
+struct Chance {
   double fixed;
   const double* live;
 
   SD_INLINE double value(int64_t index = 0) const { return live ? live[index] : fixed; }
 };
 
-// The orders are those of structdrop/_frames.py.
-struct Job : Call {
+// The orders are those of structdrop/_core/frames.py.
+struct Job {
+  Place place;
+  Dtype dtype;
   bool interleaved;  // channels are adjacent in x, y and mask
   int64_t samples, channels, size;
   int64_t row;  // if not 0, a plane is rows of this length, and the step of x and y is from row to row
   View x, y, mask, scale;
+  bool relu;             // whether the layer's input is relu(x + residual). Such a job has no rows or padding.
+  const void* residual;  // if any, it lies as x does
+  View gate;             // with a ReLU: gets the mask's bits, and those of the input's zeros. It may be the mask.
   const uint32_t* padding;  // if any: a plane's bits for each sample. Such a job is not interleaved.
   const int64_t* counts;    // with padding, when dropping: the real elements in a sample's planes
 
   SD_INLINE int64_t count(int64_t sample) const { return counts ? counts[sample] : size; }
+
+  // The residual's element that goes with one of x's, or null.
+  template <class T> SD_INLINE const T* residual_of(const T* element) const {
+    return residual ? static_cast<const T*>(residual) + (element - static_cast<const T*>(x.data)) : nullptr;
+  }
 };
 
 constexpr int kMostShifts = 8;
 
-// One step of dilation, as in structdrop/_plan.py. The margin and the shifts are in bits.
+// One step of dilation, as in structdrop/_core/geometry.py. The margin and the shifts are in bits.
 struct Pass {
   int64_t period, margin;
   int count;
@@ -82,31 +94,40 @@ struct Pass {
 
 struct Method {
   const uint64_t* key;
-  Rate rate;  // the seed rate; with padding, one for each sample
+  Chance seed_rate;     // with padding, one for each sample
+  int64_t first_plane;  // the number, among the draws, of the job's first plane
   bool salient, fraction;
   Rescale rescale;
   Share share;
 
   SD_INLINE bool shared() const { return share != Share::kNone; }
   // Padded samples that share a mask each have their own, made from the same draws.
-  SD_INLINE int64_t draws_for(int64_t plane) const { return share == Share::kBatch ? 0 : plane; }
+  SD_INLINE int64_t draws_for(int64_t plane) const { return share == Share::kBatch ? 0 : first_plane + plane; }
 };
 
-struct PaddingJob : Call {
+// How far a block runs from its seed, on one axis.
+struct Reach {
+  int64_t before, after;
+};
+
+struct PaddingJob {
+  Place place;
   int64_t samples, tokens, row;
   bool square;            // whether columns are tokens, as rows are
-  int64_t reaches[2][2];  // for each axis, before and after a seed
+  Reach reaches[2];
   double row_cover;       // the cover along a row, unless square
   bool fraction;
-  Rate p;
+  Chance p;
   const bool* real;  // (N, T)
-  uint32_t* bits;
+  uint32_t* padding;
   int64_t* counts;
-  double* rates;
+  double* seed_rates;
 };
 
 // Attention Dropout's input and output. Their channels are adjacent.
-struct TokenJob : Call {
+struct TokenJob {
+  Place place;
+  Dtype dtype;
   int64_t samples, tokens, channels;
   View x, y;
 };
@@ -124,13 +145,14 @@ struct Lottery {
   const bool* real;
   int64_t prefix;
   const uint64_t* key;
-  Rate p;
+  Chance p;
   bool* dropped;
   void* logits;
 };
 
-// Each backend defines these, as structdrop/_backends/interface.py describes them. If `drop` needs a
-// workspace and is given none, it does nothing but return the size in bytes. Otherwise it returns 0.
+// Each backend defines these, as structdrop/_backends/interface.py describes them. With no y, `drop` stops
+// at the mask. If it needs a workspace and is given none, it does nothing but return the size in bytes.
+// Otherwise it returns 0.
 int64_t drop(const Job& job, const Method& method, const std::vector<Pass>& passes, void* workspace);
 void apply_mask(const Job& job);
 void find_padding(const PaddingJob& job);
@@ -139,7 +161,7 @@ void choose_tokens(const TokenJob& job, const Lottery& lottery);
 
 // The same job with one sample of N * C channels, where strides allow, so that strips of planes stay full.
 inline Job merge_samples(Job job) {
-  View* views[] = {&job.x, &job.y, &job.mask, &job.scale};
+  View* views[] = {&job.x, &job.y, &job.mask, &job.scale, &job.gate};
   if (job.interleaved || job.row || job.padding) return job;
   for (View* view : views) {
     if (job.channels == 1) view->channel = view->sample;
@@ -156,7 +178,8 @@ inline Job shared_masks(Job job) {
   job.samples = job.mask.sample ? job.samples : 1;
   job.channels = 1;
   job.row = 0;
-  job.x = job.y = View{};
+  job.relu = false;
+  job.x = job.y = job.gate = View{};
   return job;
 }
 

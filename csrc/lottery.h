@@ -9,8 +9,8 @@ namespace structdrop {
 
 SD_INLINE int64_t tokens_to_drop(double p, int64_t real) {
   // 0.29 * 100 is 28.999999999999996.
-  const int64_t share = static_cast<int64_t>(p * static_cast<double>(real) * (1 + 0x1p-40));
-  return p > 0 && share < 1 ? 1 : share;
+  const int64_t wanted = static_cast<int64_t>(p * static_cast<double>(real) * (1 + 0x1p-40));
+  return p > 0 && wanted < 1 ? 1 : wanted;
 }
 
 // Minus the score, plus Gumbel noise. A token whose score is NaN comes last.

@@ -17,7 +17,7 @@ SD_INLINE void count_token(const PaddingJob& job, int64_t sample, int64_t token,
   if (!real[token]) return;
   ++census.real;
   for (int axis = 0; axis < 2; ++axis) {
-    const int64_t first = token - job.reaches[axis][1], last = token + job.reaches[axis][0];
+    const int64_t first = token - job.reaches[axis].after, last = token + job.reaches[axis].before;
     for (int64_t seed = first < 0 ? 0 : first; seed <= last && seed < job.tokens; ++seed)
       census.reaching[axis] += real[seed];
   }
@@ -27,7 +27,7 @@ SD_INLINE void store_count_and_rate(const PaddingJob& job, int64_t sample, const
   const double real = static_cast<double>(census.real), p = job.p.value();
   const double across = job.square ? census.reaching[1] / real : job.row_cover;
   job.counts[sample] = census.real * (job.square ? census.real : job.row);
-  job.rates[sample] = job.fraction && census.real ? 1 - pow(1 - p, real / (census.reaching[0] * across)) : p;
+  job.seed_rates[sample] = job.fraction && census.real ? 1 - pow(1 - p, real / (census.reaching[0] * across)) : p;
 }
 
 // A word is filled a run at a time, one for each row that it meets.
@@ -45,7 +45,7 @@ SD_INLINE void store_padding(const PaddingJob& job, int64_t sample, int64_t word
     }
     bit += run;
   }
-  job.bits[sample * words_in(size) + word] = bits;
+  job.padding[sample * words_in(size) + word] = bits;
 }
 
 }  // namespace structdrop

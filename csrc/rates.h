@@ -8,14 +8,14 @@
 namespace structdrop {
 
 struct Odds {
-  double rate;
+  double seed_rate;
   float threshold;      // the seed rate, on the scale of a draw
   uint32_t everything;  // all ones if p == 1, which drops even what could not be a seed
 
   SD_INLINE Odds(const Job& job, const Method& method, int64_t sample)
-      : rate(method.rate.value(job.padding ? sample : 0)),
-        threshold(static_cast<float>(rate) * 4294967296.0f),
-        everything(method.fraction && rate == 1 ? ~0u : 0u) {}
+      : seed_rate(method.seed_rate.value(job.padding ? sample : 0)),
+        threshold(static_cast<float>(seed_rate) * 4294967296.0f),
+        everything(method.fraction && seed_rate == 1 ? ~0u : 0u) {}
 };
 
 // Zero, which gives no seeds, where the mean is zero or not finite. A subnormal one counts as the least
@@ -38,10 +38,10 @@ SD_INLINE int64_t total_count(const Job& job) {
 }
 
 template <class W, class Index>
-SD_INLINE W scale_of(Rescale rescale, Index count, Index dropped, double rate) {
+SD_INLINE W scale_of(Rescale rescale, Index count, Index dropped, double seed_rate) {
   if (is_counted(rescale))
     return static_cast<W>(count) / static_cast<W>(count > dropped ? count - dropped : 1);
-  return rescale == Rescale::kExpected && rate < 1 ? 1 / static_cast<W>(1 - rate) : 1;
+  return rescale == Rescale::kExpected && seed_rate < 1 ? 1 / static_cast<W>(1 - seed_rate) : 1;
 }
 
 }  // namespace structdrop

@@ -1,6 +1,6 @@
 """Structured dropout for PyTorch at the cost of a copy."""
 
-from . import compat, functional
+from . import compat, functional, fused
 from ._accelerate import accelerate
 from ._attach import attach, detach
 from ._backends import backend_for, use_backend
@@ -28,6 +28,7 @@ __all__ = [
     "compat",
     "detach",
     "functional",
+    "fused",
     "monitor",
     "recalibrate",
     "use_backend",

@@ -4,9 +4,9 @@ import warnings
 
 from torch import nn
 
+from ._checks import check_model, full_name
 from ._modules import Layer
 from ._schedule import rate_name
-from ._spec import check_model, full_name
 from .compat import dropblock, timm, torchvision
 
 # By name, so that none of these libraries is imported.
@@ -24,7 +24,18 @@ def accelerate(model: nn.Module) -> dict[str, nn.Module]:
     """Swap torchvision's, timm's and `dropblock`'s layers in `model` for those of `structdrop.compat`.
 
     Each layer stays the same object and changes its class, so its hooks, its mode and every reference to it
-    hold. Returns the swapped layers by name. If one cannot be swapped, none is.
+    hold. If one cannot be swapped, none is.
+
+    Args:
+        model: a module that holds such layers, or is one. It is changed in place.
+
+    Returns:
+        The swapped layers, by name.
+
+    Example:
+        >>> import torchvision
+        >>> list(sd.accelerate(torch.nn.Sequential(torchvision.ops.DropBlock2d(0.1, 3))))
+        ['0']
     """
     found = {}
     for name, layer in check_model(model).named_modules():

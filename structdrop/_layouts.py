@@ -1,89 +1,225 @@
-"""How a tensor is seen as planes, `(N, C, *map)`. Always a view, never a copy."""
+"""How a tensor is seen as planes, `(N, C, *map)`, and which of their elements are padding.
+
+Pickles name the public classes here. Their methods are private to the package.
+"""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from ._spec import check_choice, check_count, check_sizes
+from ._checks import as_int, check_choice, check_count, check_sizes
+from ._torch import PLAIN, is_transforming
+
+
+class Layout:
+    """The base of all layouts. By itself it takes a tensor that is planes already."""
+
+    # Whether a map's first axis is a sequence, which may be padded and whose length changes between calls.
+    _is_sequence: ClassVar[bool] = False
+    # Whether the planes' rows take turns in memory, as heads do.
+    _by_rows: ClassVar[bool] = False
+    # Whether a map's columns are tokens, as its rows are, and so are padded with them.
+    _pads_columns: ClassVar[bool] = False
+
+    def _planes(self, x: Tensor) -> Tensor:
+        """`x` as `(N, C, *map)`. Always a view, never a copy."""
+        return x
+
+    def _prefix(self) -> int:
+        """How many of the first tokens lie outside the planes, and pass through."""
+        return 0
+
+    def _map_axes(self) -> int:
+        return 2
+
+    def _check_input(self, x: Tensor) -> None:
+        """Raise unless `x` can be seen in this layout."""
+
+    def _real_elements(self, real: Tensor) -> Tensor:
+        """Flags that broadcast against the input, from the `(N, T)` flags of its real tokens."""
+        return real[:, :, None]
+
+    def _for_operators(self) -> tuple[str, tuple[int, ...]]:
+        """A name and numbers, from which `layout_from` makes this layout again."""
+        return "planes", ()
 
 
 @dataclass(frozen=True)
-class Tokens:
-    """For `(N, T, C)`. A plane is `T x C / heads`: one head of one sample."""
+class Tokens(Layout):
+    """The layout of a sequence, `(N, T, C)`. A plane is `T x C / heads`: one head of one sample.
+
+    Args:
+        heads: how many planes the channels are split into. It divides C.
+
+    Example:
+        >>> layer = sd.DropBlock(0.1, layout=sd.Tokens(heads=4))
+        >>> y = layer(torch.randn(2, 10, 64), attention_mask=torch.ones(2, 10, dtype=torch.bool))
+    """
 
     heads: int = 1
+
+    _is_sequence = True
+    _by_rows = True
 
     def __post_init__(self) -> None:
         check_count("heads", self.heads, 1)
 
+    def _planes(self, x: Tensor) -> Tensor:
+        return x.unflatten(2, (self.heads, x.shape[2] // self.heads)).transpose(1, 2)
+
+    def _check_input(self, x: Tensor) -> None:
+        _check_axes(self, x, 3)
+        if x.shape[2] % self.heads:
+            raise ValueError(
+                f"layout={self!r} cannot split {x.shape[2]} channels; pass heads that divide them"
+            )
+
+    def _for_operators(self) -> tuple[str, tuple[int, ...]]:
+        return "tokens", (as_int(self.heads),)
+
 
 @dataclass(frozen=True)
-class TokenGrid:
-    """For `(N, prefix + H * W, C)`. A plane is one channel on the grid, and prefix tokens pass through.
+class TokenGrid(Layout):
+    """The layout of an image's patches, `(N, prefix + H * W, C)`. A plane is one channel on the grid.
 
-    `size` is `(H, W)`, or an int for a square. A grid of 1 or 3 axes is a tuple of that length.
+    Args:
+        size: `(H, W)`, or an int for a square. A grid of 1 or 3 axes is a sequence of that length.
+        prefix: how many tokens come before the grid, such as a class token. They pass through.
+
+    Example:
+        >>> y = sd.DropBlock(0.1, layout=sd.TokenGrid((14, 14), prefix=1))(torch.randn(2, 197, 64))
     """
 
     size: int | tuple[int, ...]
     prefix: int = 0
 
     def __post_init__(self) -> None:
-        check_sizes("size", self.size)
+        sides = check_sizes("size", self.size)
         check_count("prefix", self.prefix, 0)
-        if isinstance(self.size, list):
-            object.__setattr__(self, "size", tuple(self.size))
+        if isinstance(self.size, Sequence) and type(self.size) is not tuple:
+            object.__setattr__(self, "size", sides)
+
+    def _sides(self) -> tuple[int, ...]:
+        return check_sizes("size", self.size if isinstance(self.size, tuple) else (self.size, self.size))
+
+    def _planes(self, x: Tensor) -> Tensor:
+        sides = self._sides()
+        return x[:, -math.prod(sides) :].unflatten(1, sides).movedim(-1, 1)
+
+    def _prefix(self) -> int:
+        return as_int(self.prefix)
+
+    def _map_axes(self) -> int:
+        return len(self._sides())
+
+    def _check_input(self, x: Tensor) -> None:
+        _check_axes(self, x, 3)
+        tokens = self.prefix + math.prod(self._sides())
+        if x.shape[1] != tokens:
+            raise ValueError(
+                f"layout={self!r} needs {tokens} tokens, but x has shape {tuple(x.shape)}; "
+                "pass the grid's size, and the tokens before it as prefix"
+            )
+
+    def _for_operators(self) -> tuple[str, tuple[int, ...]]:
+        return "grid", (self._prefix(), *self._sides())
 
 
 @dataclass(frozen=True)
-class AttentionMap:
-    """For `(N, heads, T, T)`. A plane is one head's probabilities."""
+class AttentionMap(Layout):
+    """The layout of attention probabilities, `(N, heads, T, T)`. A plane is one head's.
+
+    Example:
+        >>> y = sd.DropBlock(0.1, layout=sd.AttentionMap())(torch.randn(2, 4, 10, 10).softmax(-1))
+    """
+
+    _is_sequence = True
+    _pads_columns = True
+
+    def _check_input(self, x: Tensor) -> None:
+        _check_axes(self, x, 4)
+
+    def _real_elements(self, real: Tensor) -> Tensor:
+        return real[:, None, :, None] & real[:, None, None, :]
+
+    def _for_operators(self) -> tuple[str, tuple[int, ...]]:
+        return "attention", ()
 
 
-LayoutOption = str | Tokens | TokenGrid | AttentionMap | None
+class _Spelled(Layout):
+    """A layout that users give as a string of its axes, such as "NCHW"."""
+
+    def __init__(self, axes: str) -> None:
+        self.axes = axes
+
+    def __repr__(self) -> str:
+        return repr(self.axes)
+
+    def _planes(self, x: Tensor) -> Tensor:
+        return x.movedim(self.axes.index("C"), 1)
+
+    def _map_axes(self) -> int:
+        return len(self.axes) - 2
+
+    def _check_input(self, x: Tensor) -> None:
+        _check_axes(self, x, len(self.axes))
+
+    def _for_operators(self) -> tuple[str, tuple[int, ...]]:
+        return self.axes, ()
 
 
-class Layout(NamedTuple):
-    """A layout as operators take it."""
+class _Elements(Layout):
+    """Dropout's layout, for any shape. It is not offered to the block layers."""
 
-    name: str
-    numbers: tuple[int, ...] = ()  # the heads of "tokens"; the prefix and then the sides of a "grid"
+    # A tensor keeps its own planes, so that kernels can follow its memory format. But a plane's mask is
+    # whole 32-bit words, so below this size the whole tensor is one plane instead.
+    _SMALLEST_PLANE = 16
 
+    def _planes(self, x: Tensor) -> Tensor:
+        planes = x.shape[0] * x.shape[1] if x.dim() > 2 else x.numel()
+        if x.numel() < self._SMALLEST_PLANE * max(planes, 1):
+            return torch.atleast_1d(x)[None, None]
+        return x
 
-# Dropout's layout, for any shape. It is not offered to the block layers.
-ELEMENTS = Layout("elements")
-
-# The layouts whose first axis is a sequence: it may be padded, and its length differs from call to call.
-SEQUENCES = ("tokens", "attention")
-
-_SPELLED = {name: Layout(name) for name in ("NCL", "NCHW", "NCDHW", "NHWC")}
-
-# Dropout keeps a tensor's own planes, so that kernels can follow its memory format. But a plane's mask
-# is whole 32-bit words, so below this size the whole tensor is one plane instead.
-_SMALLEST_DROPOUT_PLANE = 16
+    def _for_operators(self) -> tuple[str, tuple[int, ...]]:
+        return "elements", ()
 
 
-def check_layout(option: LayoutOption, block: tuple[int, ...]) -> tuple[Layout, int]:
-    """Check what can be known before there is an input. Returns the layout, and that input's axes."""
-    if isinstance(option, Tokens):
-        layout, axes, map_axes = Layout("tokens", (int(option.heads),)), 3, 2
-    elif isinstance(option, TokenGrid):
-        sides = check_sizes("size", option.size if isinstance(option.size, tuple) else (option.size,) * 2)
-        layout, axes, map_axes = Layout("grid", (int(option.prefix), *sides)), 3, len(sides)
-    elif isinstance(option, AttentionMap):
-        layout, axes, map_axes = Layout("attention"), 4, 2
+LayoutOption = str | Layout | None
+
+PLANES = Layout()
+ELEMENTS = _Elements()
+
+_SPELLED = {axes: _Spelled(axes) for axes in ("NCL", "NCHW", "NCDHW", "NHWC")}
+_WITHOUT_NUMBERS = {"planes": PLANES, "elements": ELEMENTS, "attention": AttentionMap(), **_SPELLED}
+
+
+def layout_from(name: str, numbers: Sequence[int]) -> Layout:
+    if name == "tokens":
+        return Tokens(*numbers)
+    if name == "grid":
+        prefix, *sides = numbers
+        return TokenGrid(tuple(sides), prefix)
+    return _WITHOUT_NUMBERS[name]
+
+
+def check_layout(option: LayoutOption, block: tuple[int, ...]) -> Layout:
+    """Check what can be known before there is an input."""
+    if isinstance(option, Layout):
+        layout = option
     else:
-        check_choice("layout", option, tuple(_SPELLED), ", or Tokens(), TokenGrid(size) or AttentionMap()")
-        layout = _SPELLED[str(option)]
-        axes, map_axes = len(layout.name), len(layout.name) - 2
-    if len(block) not in (1, map_axes):
+        others = ", or Tokens(), TokenGrid(size) or AttentionMap()"
+        layout = _SPELLED[check_choice("layout", option, tuple(_SPELLED), others)]
+    if len(block) != 1 and len(block) != layout._map_axes():
         raise ValueError(
-            f"block_size={block} has {len(block)} axes, but a map in layout {option!r} has {map_axes}; "
-            "pass an int, or one int an axis"
+            f"block_size={block} has {len(block)} axes, but a map in layout {option!r} has "
+            f"{layout._map_axes()}; pass an int, or one int an axis"
         )
-    return layout, axes
+    return layout
 
 
 def resolve_layout(option: LayoutOption, block: tuple[int, ...], x: Tensor) -> Layout:
@@ -99,28 +235,17 @@ def resolve_layout(option: LayoutOption, block: tuple[int, ...], x: Tensor) -> L
         if x.dim() not in (4, 5):
             raise ValueError(f"x has shape {tuple(x.shape)}; pass (N, C, *map), with a map of 1 to 3 axes")
         option = "NCHW" if x.dim() == 4 else "NCDHW"
-    layout, axes = check_layout(option, block)
-    if x.dim() != axes:
-        raise ValueError(
-            f"layout={option!r} needs {axes} axes, but x has shape {tuple(x.shape)}; "
-            "pass the layout that spells its axes"
-        )
-    if layout.name == "tokens" and x.shape[2] % layout.numbers[0]:
-        raise ValueError(f"layout={option!r} cannot split {x.shape[2]} channels; pass heads that divide them")
-    if layout.name == "grid" and x.shape[1] != (tokens := layout.numbers[0] + math.prod(layout.numbers[1:])):
-        raise ValueError(
-            f"layout={option!r} needs {tokens} tokens, but x has shape {tuple(x.shape)}; "
-            "pass the grid's size, and the tokens before it as prefix"
-        )
+    layout = check_layout(option, block)
+    layout._check_input(x)
     return layout
 
 
 def check_attention_mask(attention_mask: Tensor, x: Tensor, layout: Layout) -> None:
-    if layout.name not in SEQUENCES:
+    if not layout._is_sequence:
         raise ValueError("attention_mask needs a layout with padding; pass layout=Tokens() or AttentionMap()")
     if not isinstance(attention_mask, Tensor):
         raise TypeError(f"attention_mask is a {type(attention_mask).__name__}; pass a tensor of (N, T)")
-    if layout.name == "attention" and x.shape[2] != x.shape[3]:
+    if layout._pads_columns and x.shape[2] != x.shape[3]:
         raise ValueError(f"attention_mask needs square maps, but x has shape {tuple(x.shape)}; pass none")
     expected = (x.shape[0], x.shape[-2])
     if attention_mask.shape != expected:
@@ -132,18 +257,29 @@ def check_attention_mask(attention_mask: Tensor, x: Tensor, layout: Layout) -> N
         raise ValueError(f"attention_mask is on {attention_mask.device}; move it to {x.device}, where x is")
 
 
-def as_planes(x: Tensor, layout: Layout) -> Tensor:
-    name, numbers = layout
-    if name == "NHWC":
-        return x.permute(0, 3, 1, 2)
-    if name == "tokens":
-        return x.unflatten(2, (numbers[0], x.shape[2] // numbers[0])).transpose(1, 2)
-    if name == "grid":
-        return x[:, -math.prod(numbers[1:]) :].unflatten(1, numbers[1:]).movedim(-1, 1)
-    if name == ELEMENTS.name and x.numel() < _SMALLEST_DROPOUT_PLANE * max(_leading_planes(x), 1):
-        return torch.atleast_1d(x)[None, None]
-    return x
+def real_tokens(attention_mask: Tensor) -> Tensor:
+    """Contiguous flags. Only a floating-point mask is looked at, so no other waits for a GPU."""
+    if attention_mask.is_floating_point() and _has_readable_values(attention_mask):
+        least, most = torch.stack(attention_mask.aminmax()).tolist()
+        if least < 0 or most == 0:
+            raise ValueError(
+                "attention_mask has negative values or only zeros, as an additive mask does; pass nonzero "
+                "for a real token and 0 for padding, as in attention_mask == 0"
+            )
+    return attention_mask.bool().contiguous()
 
 
-def _leading_planes(x: Tensor) -> int:
-    return x.shape[0] * x.shape[1] if x.dim() > 2 else x.numel()
+def _has_readable_values(tensor: Tensor) -> bool:
+    if torch.compiler.is_compiling() or type(tensor) not in PLAIN or is_transforming():
+        return False
+    if tensor.is_meta or tensor.numel() == 0:
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _check_axes(layout: Layout, x: Tensor, axes: int) -> None:
+    if x.dim() != axes:
+        raise ValueError(
+            f"layout={layout!r} needs {axes} axes, but x has shape {tuple(x.shape)}; "
+            "pass the layout that spells its axes"
+        )

@@ -1,25 +1,22 @@
 """The layers as modules. But for a layer vector, they add nothing to a `state_dict`."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ._layer import check_tokens, run_attention_dropout, run_layer
-from ._layouts import LayoutOption, check_layout
-from ._spec import (
-    DROPOUT,
-    PLAIN,
-    BlockSize,
-    Spec,
-    block_spec,
-    check_count,
-    check_flag,
-    check_p,
-    shared_spec,
-    wide_dtype,
-)
+from ._checks import BlockSize, check_count, check_flag, check_p
+from ._core.spec import DROPOUT, Spec, block_spec, shared_spec, wide_dtype
+from ._layouts import ELEMENTS, LayoutOption, check_layout, real_tokens
+from ._ops.blocks import Call, drop_blocks
+from ._ops.draw import Odds
+from ._ops.token_drop import check_tokens, drop_tokens
+from ._torch import PLAIN, hooks_of
+
+# The devices whose work can be captured in a graph, and replayed without Python.
+_WITH_GRAPHS = ("cuda",)
 
 
 class Layer(nn.Module):
@@ -51,36 +48,62 @@ class Layer(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_live_p": {}}
 
-    def _run(
-        self, x: Tensor, spec: Spec, layout: LayoutOption, attention_mask: Tensor | None = None
-    ) -> Tensor:
-        live_p = self._p_to_capture(x)
-        return run_layer(x, self._p, spec, layout, self.training, self.inplace, None, live_p, attention_mask)
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """torch calls this to move a module, which is when a layer learns of a GPU."""
+        self._keep_p_on(fn(torch.empty(0, device="cpu")).device)
+        return super()._apply(fn, recurse)
 
-    def _p_to_capture(self, x: Tensor) -> Tensor | None:
-        """`p` in device memory, while a CUDA graph is being captured."""
-        if torch.compiler.is_compiling() or not (self.training and type(x) in PLAIN and x.is_cuda):
-            return None
-        capturing = torch.cuda.is_current_stream_capturing()
-        if x.device not in self._live_p:
-            if capturing:
-                raise RuntimeError("run the model once in training mode before capturing it in a CUDA graph")
+    def _call(self, x: Tensor) -> Call:
+        """What `forward` asks of `drop_blocks`, in the layers for which that is all it does."""
+        raise NotImplementedError
+
+    def _keep_p_on(self, device: torch.device) -> None:
+        if device.type in _WITH_GRAPHS and device not in self._live_p:
             with torch.inference_mode(False):
-                self._live_p[x.device] = torch.full((), self._p, dtype=torch.float64, device=x.device)
-        return self._live_p[x.device] if capturing else None
+                self._live_p[device] = torch.full((), self._p, dtype=torch.float64, device=device)
+
+    def _odds(self, x: Tensor) -> Odds:
+        """With `p` in device memory too, if this call may become part of a CUDA graph."""
+        if not (self.training and isinstance(x, Tensor) and x.device.type in _WITH_GRAPHS):
+            return Odds(self._p)
+        if torch.compiler.is_compiling():
+            live_p = self._live_p.get(x.device)
+            return Odds(self._p) if live_p is None else Odds(0.0, live_p)
+        if type(x) not in PLAIN:
+            return Odds(self._p)
+        if not torch.cuda.is_current_stream_capturing():
+            self._keep_p_on(x.device)
+            return Odds(self._p)
+        if x.device not in self._live_p:
+            raise RuntimeError("run the model once in training mode before capturing it in a CUDA graph")
+        return Odds(self._p, self._live_p[x.device])
 
 
 class Dropout(Layer):
-    """Drops each element with chance `p`, and multiplies the rest by `1 / (1 - p)`. The input has any shape.
+    """Drops each element with chance `p`, and multiplies the rest by `1 / (1 - p)`.
 
-    It is `torch.nn.Dropout` with one bit an element kept for backward.
+    It is `torch.nn.Dropout` with one bit an element kept for backward. From Srivastava et al., "Dropout: A
+    Simple Way to Prevent Neural Networks from Overfitting" (2014).
+
+    Args:
+        p: the chance that an element is dropped.
+        inplace: overwrite the input.
+
+    Shape:
+        Any. The output has the input's.
+
+    Example:
+        >>> y = sd.Dropout(0.1)(torch.randn(8, 768))
     """
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__(p, inplace)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._run(x, DROPOUT, None)
+        return drop_blocks(x, self._call(x))
+
+    def _call(self, x: Tensor) -> Call:
+        return Call(DROPOUT, ELEMENTS, self._odds(x), self.training, self.inplace)
 
 
 class BlockLayer(Layer):
@@ -102,17 +125,23 @@ class BlockLayer(Layer):
         self, x: Tensor, attention_mask: Tensor | None = None, *, _layout: LayoutOption = None
     ) -> Tensor:
         """`attention_mask`, `(N, T)`, is nonzero for a real token. It needs `Tokens` or `AttentionMap`."""
-        return self._run(x, self._spec(), self.layout if _layout is None else _layout, attention_mask)
+        return drop_blocks(x, self._call(x, _layout), attention_mask)
+
+    def _call(self, x: Tensor, layout: LayoutOption = None) -> Call:
+        layout = self.layout if layout is None else layout
+        return Call(self._spec(), layout, self._odds(x), self.training, self.inplace)
 
     def _spec(self) -> Spec:
         return block_spec(self.block_size, self.rate, self.rescale)
 
 
 class ProbDropBlock(BlockLayer):
-    """Drops blocks from each plane of `(N, C, *map)`, more often where `|x|` is large.
+    """Drops blocks from each plane, more often where `|x|` is large.
+
+    From Zhao et al., "Revisiting Structured Dropout" (2024), https://arxiv.org/abs/2210.02570.
 
     Args:
-        p: the share of a flat map that is dropped.
+        p: the fraction of a flat map that is dropped.
         block_size: an int, or one int for each axis of the map. It may be even, or larger than the map.
         layout: `"NCL"`, `"NCHW"`, `"NCDHW"`, `"NHWC"`, or a `Tokens`, `TokenGrid` or `AttentionMap`.
             4-D and 5-D inputs need none.
@@ -120,6 +149,13 @@ class ProbDropBlock(BlockLayer):
         rescale: multiply what is kept by `count / kept`, counted over the `"plane"` or the `"batch"`;
             or `"none"`.
         inplace: overwrite the input.
+
+    Shape:
+        `(N, C, *map)`, with a map of 1 to 3 axes, or what `layout` says. The output has the input's. With
+        `Tokens` or `AttentionMap`, a second argument of `(N, T)` marks the real tokens.
+
+    Example:
+        >>> y = sd.ProbDropBlock(p=0.1, block_size=4)(torch.randn(8, 64, 14, 14))
     """
 
     def __init__(
@@ -139,7 +175,22 @@ class ProbDropBlock(BlockLayer):
 
 
 class DropBlock(BlockLayer):
-    """Drops blocks from each plane of `(N, C, *map)`, anywhere alike. For arguments, see `ProbDropBlock`."""
+    """Drops blocks from each plane, anywhere alike.
+
+    From Ghiasi et al., "DropBlock: A regularization method for convolutional networks" (2018),
+    https://arxiv.org/abs/1810.12890.
+
+    Args:
+        p: the fraction of the map that is dropped.
+        block_size: an int, or one int for each axis of the map. It may be even, or larger than the map.
+        layout, rate, rescale, inplace: as in `ProbDropBlock`.
+
+    Shape:
+        `(N, C, *map)`, with a map of 1 to 3 axes, or what `layout` says. The output has the input's.
+
+    Example:
+        >>> y = sd.DropBlock(p=0.1, block_size=7)(torch.randn(8, 64, 14, 14))
+    """
 
     def __init__(
         self,
@@ -155,7 +206,23 @@ class DropBlock(BlockLayer):
 
 
 class BatchDropBlock(BlockLayer):
-    """`DropBlock` with one mask for a sample (`share="channels"`) or for all of them (`share="batch"`)."""
+    """Drops the same blocks from every channel of a sample, or of the whole batch.
+
+    After Dai et al., "Batch DropBlock Network for Person Re-identification and Beyond" (2019),
+    https://arxiv.org/abs/1811.07130.
+
+    Args:
+        p: the fraction of the map that is dropped.
+        block_size: an int, or one int for each axis of the map. It may be even, or larger than the map.
+        share: `"channels"` for one mask a sample, or `"batch"` for one in all.
+        layout, rate, rescale, inplace: as in `ProbDropBlock`.
+
+    Shape:
+        `(N, C, *map)`, with a map of 1 to 3 axes, or what `layout` says. The output has the input's.
+
+    Example:
+        >>> y = sd.BatchDropBlock(0.3, (6, 8), share="batch")(torch.randn(8, 64, 24, 8))
+    """
 
     _options = (*BlockLayer._options, "share")
 
@@ -180,11 +247,19 @@ class BatchDropBlock(BlockLayer):
 class AttentionDropout(Layer):
     """Zeroes whole tokens of `(N, T, C)`, more often those that its layer vector attends to least.
 
+    From Gebotys, "Improving Dropout with Attention".
+
     Args:
         hidden_size: C, the length of the layer vector, `weight`.
         p: of each sample's real tokens, `max(floor(p * count), 1)` are dropped. Nothing is rescaled.
         prefix: how many of the first real tokens, such as a class token, are never dropped.
         learn: train `weight` by a straight-through estimate, which keeps the input for backward.
+
+    Shape:
+        `(N, T, C)`, and the output has the same. A second argument of `(N, T)` marks the real tokens.
+
+    Example:
+        >>> y = sd.AttentionDropout(64, p=0.2, prefix=1)(torch.randn(2, 10, 64))
     """
 
     _options = ("hidden_size", "p", "prefix", "learn")
@@ -213,16 +288,30 @@ class AttentionDropout(Layer):
     def forward(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """`attention_mask`, `(N, T)`, is nonzero for a real token."""
         weight = self.weight if self._learn else self.weight.detach()
-        return run_attention_dropout(
-            x, weight, attention_mask, self._p, self.prefix, self.training, None, self._p_to_capture(x)
-        )
+        odds = self._odds(x)
+        return drop_tokens(x, weight, attention_mask, odds=odds, prefix=self.prefix, training=self.training)
 
     def attention(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """`(N, T)`: the softmax of `x @ weight` over each sample's real tokens, and 0 at its padding."""
         check_tokens(x, self.weight, attention_mask)
         with torch.autocast(x.device.type, enabled=False):
-            scores = x.to(wide_dtype(x)) @ self.weight.to(wide_dtype(x))
+            scores = x.to(wide_dtype(x.dtype)) @ self.weight.to(wide_dtype(x.dtype))
         if attention_mask is None:
             return scores.softmax(1)
-        padding = attention_mask == 0
+        padding = ~real_tokens(attention_mask)
         return scores.masked_fill(padding, -math.inf).softmax(1).masked_fill(padding, 0)
+
+
+class Observer:
+    """A forward pre-hook that only looks at a layer's input. Fused functions call it, and stay fused."""
+
+    def __call__(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+
+def observers_if_fusable(layer: nn.Module) -> list[Observer] | None:
+    """The layer's observers, or None if calling it would do anything else that its `_call` does not say."""
+    if type(layer).forward not in (BlockLayer.forward, Dropout.forward) or "forward" in vars(layer):
+        return None
+    hooks = hooks_of(layer)
+    return hooks if all(isinstance(hook, Observer) for hook in hooks) else None

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ._layouts import AttentionMap
-from ._modules import Layer
-from ._spec import check_model, wide_dtype
+from ._checks import check_model
+from ._core.spec import wide_dtype
+from ._layouts import Tokens
+from ._modules import Layer, Observer
 
 
 class Effect(NamedTuple):
@@ -62,6 +63,18 @@ def monitor(model: nn.Module) -> Iterator[Report]:
     """Within the block, measure each structdrop layer of `model`. Masks, outputs and gradients are unchanged.
 
     Each layer then runs twice, and compiled code runs eagerly. Nothing stays on the model afterwards.
+
+    Args:
+        model: a module that holds the layers, or is one.
+
+    Yields:
+        A mapping from each layer's name to its `dropped`, `mass_dropped` and `shift`. It prints as a table.
+
+    Example:
+        >>> layer = sd.ProbDropBlock(0.1)
+        >>> with sd.monitor(layer) as report:
+        ...     y = layer(torch.randn(8, 16, 14, 14))
+        >>> logged = report.as_dict()
     """
     layers = {name: each for name, each in check_model(model).named_modules() if isinstance(each, Layer)}
     if not layers:
@@ -71,16 +84,16 @@ def monitor(model: nn.Module) -> Iterator[Report]:
         # A graph that is already compiled would ignore the hooks.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         for name, layer in layers.items():
-            stack.enter_context(layer.register_forward_pre_hook(meters[name].measure, with_kwargs=True))
+            stack.enter_context(layer.register_forward_pre_hook(meters[name], with_kwargs=True))
         yield Report(meters)
 
 
-class _Meter:
+class _Meter(Observer):
     def __init__(self) -> None:
         # On each device that the layer ran on, so that a call waits for none.
         self.sums: dict[torch.device, Tensor] = {}
 
-    def measure(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __call__(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not layer.training:
             return
         options = dict(kwargs)
@@ -90,7 +103,7 @@ class _Meter:
             y, dropped = _rehearse(layer, x, rest, options)
             counted = _real_elements(layer, x, rest[0] if rest else options.get("attention_mask"))
             masses = x.abs().where(counted, 0), x.abs().where(dropped, 0), y.abs().where(counted, 0)
-            sums = torch.stack([each.sum(dtype=wide_dtype(x)) for each in (counted, dropped, *masses)])
+            sums = torch.stack([each.sum(dtype=wide_dtype(x.dtype)) for each in (counted, dropped, *masses)])
         self.sums[x.device] = self.sums.get(x.device, 0) + sums
 
     def effect(self) -> Effect:
@@ -115,7 +128,7 @@ def _rehearse(layer: nn.Module, x: Tensor, args: list[Any], kwargs: dict[str, An
 
 
 def _real_elements(layer: nn.Module, x: Tensor, attention_mask: Tensor | None) -> Tensor:
-    real = x.new_ones((), dtype=torch.bool) if attention_mask is None else attention_mask[:, :, None] != 0
-    if attention_mask is not None and isinstance(getattr(layer, "layout", None), AttentionMap):
-        real = (real & real.mT)[:, None]
-    return real.expand_as(x)
+    if attention_mask is None:
+        return x.new_ones((), dtype=torch.bool).expand_as(x)
+    layout = getattr(layer, "layout", Tokens())  # Attention Dropout has none
+    return layout._real_elements(attention_mask != 0).expand_as(x)

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.swa_utils import update_bn
 
-from ._spec import check_model
+from ._checks import check_model
+from ._torch import BatchNorm
 
 
 def recalibrate(model: nn.Module, loader: Iterable[Any]) -> None:
@@ -21,9 +21,13 @@ def recalibrate(model: nn.Module, loader: Iterable[Any]) -> None:
         model: a module with BatchNorm layers. Any that eval mode does not run keep their statistics.
         loader: batches of training data. Each is a tensor, a tuple or list that begins with the input, or
             a dict of keyword arguments. Tensors are moved to the model's device.
+
+    Example:
+        >>> model = torch.nn.Sequential(sd.ProbDropBlock(0.3), torch.nn.BatchNorm2d(3))
+        >>> sd.recalibrate(model, torch.randn(64, 3, 8, 8).split(16))
     """
     modes = {module: module.training for module in check_model(model).modules()}
-    norms = [each for each in modes if isinstance(each, _BatchNorm) and each.track_running_stats]
+    norms = [each for each in modes if isinstance(each, BatchNorm) and each.track_running_stats]
     if not norms:
         raise ValueError(f"{type(model).__name__} has no BatchNorm with running statistics; leave this out")
     if isinstance(loader, Tensor):
@@ -48,7 +52,7 @@ def recalibrate(model: nn.Module, loader: Iterable[Any]) -> None:
 class _OnlyNormsTrain(nn.Module):
     """What `update_bn` sees. It would put every module in training mode, and so turn the layers on."""
 
-    def __init__(self, model: nn.Module, norms: list[_BatchNorm]) -> None:
+    def __init__(self, model: nn.Module, norms: list[BatchNorm]) -> None:
         super().__init__()
         self.model, self.norms = model, norms
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from ._checks import check_model, check_p
 from ._modules import Layer
-from ._spec import check_model, check_p
 
 _FORMAT = 1
 
@@ -25,6 +25,13 @@ class LinearSchedule:
         start_step: the step up to which the rates stay at 0. The ramp runs from there to `total_steps`.
         include: classes of layer to drive besides structdrop's, such as `nn.Dropout`, `nn.Dropout2d`,
             torchvision's `StochasticDepth` or timm's `DropPath`. Each keeps its rate in `p` or `drop_prob`.
+
+    Example:
+        >>> layer = sd.DropBlock(p=0.2)
+        >>> schedule = sd.LinearSchedule(layer, total_steps=4)
+        >>> schedule.step()
+        >>> layer.p
+        0.05
     """
 
     def __init__(
@@ -39,8 +46,14 @@ class LinearSchedule:
         self._layers = _find_layers(check_model(model), check_classes(include))
         self._targets = [check_p(getattr(layer, rate_name(layer))) for layer in self._layers]
         self._move_to(0)
+        # A compiled graph that is captured can follow only a p that is on the GPU before it is compiled.
+        for device in {weight.device for weight in model.parameters()}:
+            for layer in self._layers:
+                if isinstance(layer, Layer):
+                    layer._keep_p_on(device)
 
     def step(self) -> None:
+        """Move every rate one step along the ramp."""
         self._move_to(self._step + 1)
 
     def state_dict(self) -> dict[str, Any]:

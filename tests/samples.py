@@ -7,8 +7,7 @@ import torch
 from hypothesis import strategies as st
 
 from structdrop import AttentionMap, TokenGrid, Tokens
-from structdrop._layer import run_layer
-from structdrop._spec import Spec
+from structdrop.compat.torchvision import drop_block2d
 from structdrop.functional import attention_dropout, batch_drop_block, drop_block, dropout, prob_drop_block
 
 from .targets import channels_last
@@ -39,8 +38,7 @@ def padded(layer, axis=1):
 
 
 def _interior(block_size):
-    spec = Spec(False, (block_size,), "none", "torchvision", "batch")
-    return partial(run_layer, p=0.3, spec=spec, layout=None, training=True, inplace=False)
+    return partial(drop_block2d, p=0.3, block_size=block_size)
 
 
 def _whole_tokens(learn, **options):

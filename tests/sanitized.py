@@ -5,8 +5,8 @@ import os
 import torch
 
 import structdrop as sd
-from structdrop._backends import build, recipes
-from structdrop._backends.native import Native
+from structdrop._backends.native import build, recipes
+from structdrop._backends.native.binding import Native
 
 from . import shim
 from .samples import PATHS, path_input

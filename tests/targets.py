@@ -1,62 +1,20 @@
 """The ways in which each backend can run, and how to compare one with the reference."""
 
-import warnings
 from collections.abc import Callable
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from typing import NamedTuple
-from unittest import mock
 
 import pytest
 import torch
 
 import structdrop as sd
-from structdrop import _backends
+from bench.offline.triton_kernels import standing_in
+from structdrop._commands.comparison import channels_last as channels_last
 
-from . import shim
+from . import ptx, shim
 
 HAS_GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="torch sees no GPU")
-
-
-@contextmanager
-def standing_in(name, backend):
-    """Within it, the backend called `name` is `backend`."""
-    real = _backends.try_load
-    with mock.patch.object(
-        _backends, "try_load", lambda asked, device: backend if asked == name else real(asked, device)
-    ):
-        yield
-
-
-@contextmanager
-def _interpreter():
-    """Triton's interpreter patches its language anew on each call of a helper, which is most of its time."""
-    from triton.runtime import interpreter
-
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-    builder = interpreter.interpreter_builder
-
-    def patch_once(function):
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
-            return patch(function)
-        return None
-
-    def launch_afresh(*arguments, **options):
-        patched.clear()
-        return launch(*arguments, **options)
-
-    with (
-        mock.patch.object(interpreter, "_patch_lang", patch_once),
-        mock.patch.object(interpreter.GridExecutor, "__call__", launch_afresh),
-        mock.patch.object(
-            builder, "options", replace(builder.options, sanitize_overflow=False)
-        ),  # as launched
-        warnings.catch_warnings(),
-    ):
-        warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about the infinities and NaNs under test
-        yield
 
 
 class Target(NamedTuple):
@@ -87,7 +45,7 @@ class Target(NamedTuple):
 ALL = {
     "reference": Target("reference", "cpu"),
     "cpu": Target("cpu", "cpu"),
-    "triton-interpreted": Target("triton", "cpu", _interpreter),
+    "triton-ptx": Target("triton", "cpu", ptx.running),
     "cuda-on-fibers": Target("cuda", "cpu", lambda: standing_in("cuda", shim.backend())),
     "reference-gpu": Target("reference", "cuda"),
     "triton-gpu": Target("triton", "cuda"),
@@ -97,8 +55,8 @@ ALL = {
 
 def parameter(name):
     marks = [needs_gpu, pytest.mark.gpu] if ALL[name].device == "cuda" else []
-    if name == "triton-interpreted":
-        marks = [pytest.mark.skipif(HAS_GPU, reason="Triton runs on the GPU instead")]
+    if name == "triton-ptx":  # each new kernel takes seconds to compile
+        marks = [pytest.mark.slow]
     return pytest.param(name, marks=marks)
 
 
@@ -131,7 +89,3 @@ def assert_agrees(layer, x, dy=None):
             msg=lambda text, name=name: f"{name}: {text}",
         )
     return actual
-
-
-def channels_last(x):
-    return x.movedim(1, -1).contiguous().movedim(-1, 1)

@@ -6,8 +6,8 @@ import pytest
 import torch
 from hypothesis import given, seed, settings
 
-from structdrop._backends import build, recipes
-from structdrop._backends.native import Native
+from structdrop._backends.native import build, recipes
+from structdrop._backends.native.binding import Native
 from structdrop.functional import drop_block, prob_drop_block
 
 from .samples import PATHS, STRIDES, path_input, random_case

@@ -1,6 +1,7 @@
-"""Bad arguments get an error that names the argument, the value and the cure, in any mode."""
+"""Bad arguments get an error that names the argument, the value and the cure."""
 
 import math
+from collections import UserList
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ import torch
 
 import structdrop as sd
 from structdrop import functional
+
+from .every_layer import KINDS
 
 BLOCK_LAYERS = [
     (sd.ProbDropBlock, functional.prob_drop_block),
@@ -70,7 +73,6 @@ def test_bad_share():
         sd.BatchDropBlock(share="none")
 
 
-@pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize(
     ("x", "options", "error", "message"),
     [
@@ -93,9 +95,41 @@ def test_bad_share():
         (np.ones((1, 1, 4, 4)), {}, TypeError, "x is a ndarray; pass a tensor"),
     ],
 )
-def test_bad_input(x, options, error, message, training):
+def test_bad_input(x, options, error, message):
+    layer = sd.ProbDropBlock(**options)
     with pytest.raises(error, match=message):
-        sd.ProbDropBlock(**options).train(training)(x)
+        layer(x)
+    if isinstance(x, torch.Tensor):
+        assert layer.eval()(x) is x
+    else:
+        with pytest.raises(error, match=message):
+            layer.eval()(x)
+
+
+@pytest.mark.filterwarnings("ignore:.*quantized")
+@pytest.mark.parametrize("name", KINDS)
+def test_an_eval_layer_refuses_no_tensor(name):
+    quantised = torch.quantize_per_tensor(torch.ones(2, 8, 4, 4), 0.1, 0, torch.quint8)
+    for x in (quantised, torch.ones(3, dtype=torch.int64)):
+        assert KINDS[name].make().eval()(x) is x
+
+
+@pytest.mark.parametrize("sides", [UserList([2, 3]), range(2, 4), torch.Size([2, 3])], ids=type)
+def test_sizes_are_any_sequence_of_ints(sides):
+    x = torch.ones(2, 8, 6, 7)
+    results = [
+        functional.drop_block(x, 0.3, each, generator=torch.Generator().manual_seed(0))
+        for each in (sides, (2, 3))
+    ]
+    assert torch.equal(*results)
+    assert sd.TokenGrid(sides) == sd.TokenGrid((2, 3))
+
+
+@pytest.mark.parametrize("hidden", [-math.inf, -1e4, 0.0])
+@pytest.mark.parametrize("layer", [sd.DropBlock(layout=sd.Tokens()), sd.AttentionDropout(4)], ids=type)
+def test_an_additive_mask(layer, hidden):
+    with pytest.raises(ValueError, match=r"additive mask .* attention_mask == 0"):
+        layer(torch.ones(1, 3, 4), torch.tensor([[0, 0, hidden]]))
 
 
 def test_numpy_numbers_and_lists_serve():

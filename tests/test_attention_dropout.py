@@ -9,7 +9,7 @@ import torch
 from torch.autograd import forward_ad
 
 import structdrop as sd
-from structdrop import _ops
+from structdrop._ops import token_drop
 from structdrop.functional import attention_dropout
 
 from .samples import DTYPES
@@ -107,8 +107,8 @@ def test_gradcheck_and_opcheck(on_hardware):
     assert torch.autograd.gradcheck(run, x, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(run, x)
     real = x.detach()[..., 0] > -1
-    torch.library.opcheck(_ops.drop_tokens, (x, weight.requires_grad_(), real, key, 0.3, None, None, 1))
-    torch.library.opcheck(_ops.mask_tokens, (x.detach(), real, x.detach() * 2, None))
+    torch.library.opcheck(token_drop.operator, (x, weight.requires_grad_(), real, key, 0.3, None, None, 1))
+    torch.library.opcheck(token_drop.mask_operator, (x.detach(), real, x.detach() * 2, None))
 
 
 def test_the_vector_learns_to_attend_to_the_tokens_that_matter():

@@ -6,8 +6,10 @@ import pytest
 import torch
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
-from structdrop import _ops
-from structdrop._spec import DROPOUT, block_spec, shared_spec
+from structdrop._core.spec import DROPOUT, block_spec, shared_spec
+from structdrop._layouts import layout_from
+from structdrop._ops import blocks, mask
+from structdrop._ops.method import Method
 from structdrop.functional import batch_drop_block, drop_block, dropout, prob_drop_block
 
 from .samples import STRIDES
@@ -81,24 +83,26 @@ def test_opcheck(on_hardware, spec, layout, arrange):
     x = arrange(on_hardware.randn(2, 8, 8, 8)).requires_grad_()
     key, live_p = torch.tensor(7, device=x.device), torch.tensor(0.3, dtype=torch.float64, device=x.device)
     real = x.detach()[..., 0] > 0 if layout[0] == "tokens" else None
-    torch.library.opcheck(_ops.drop, (x, real, key, 0.0, live_p, None, *layout, *spec))
-    _, *kept = _ops.drop(x, real, key, 0.3, None, None, *layout, *spec)
-    torch.library.opcheck(_ops.apply_mask, (x, *kept, None, *layout))
+    method = Method(spec, layout_from(*layout), None).as_keywords()
+    torch.library.opcheck(blocks.operator, (x, real, key, 0.0, live_p), method)
+    _, *saved = blocks.operator(x, real, key, 0.3, None, **method)
+    torch.library.opcheck(mask.operator, (x, *saved, None, *layout))
 
 
 def test_p_in_memory_drops_as_p_by_value_does(on):
     x, key = on.randn(2, 8, 8, 8), torch.tensor(7, device=on.device)
     salient, real = block_spec(4, "fraction", "plane", salient=True), x[:, 0, 0] > -1
-    for spec, layout, mask in [
+    for spec, layout, attention_mask in [
         (salient, "NCHW", None),
         (DROPOUT, "elements", None),
         (salient, "attention", real),
     ]:
         for p in (0.0, 0.3, 1.0):
             live_p = torch.tensor(p, dtype=torch.float64, device=on.device)
-            by_value = _ops.drop(x, mask, key, p, None, None, layout, (), *spec)
+            method = Method(spec, layout_from(layout, ()), None).as_keywords()
+            by_value = blocks.operator(x, attention_mask, key, p, None, **method)
             torch.testing.assert_close(
-                _ops.drop(x, mask, key, 0.5, live_p, None, layout, (), *spec), by_value, rtol=0, atol=0
+                blocks.operator(x, attention_mask, key, 0.5, live_p, **method), by_value, rtol=0, atol=0
             )
             assert torch.equal(by_value[0], x) == (p == 0)
 

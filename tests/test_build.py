@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from structdrop._backends import build, recipes, toolchain
 from structdrop._backends.interface import Unavailable
+from structdrop._backends.native import build, recipes, toolchain
 
 from .processes import ROOT, finish, python, start
 

@@ -9,7 +9,8 @@ import torch
 
 from bench.offline import sass
 from structdrop import _backends
-from structdrop._backends import native, toolchain
+from structdrop._backends import native
+from structdrop._backends.native import toolchain
 from structdrop._commands import build, check
 
 from .processes import python
@@ -28,7 +29,7 @@ def binaries():
 @pytest.mark.parametrize("target", ["sm80", "sm90"])
 def test_cuda_compiles_and_links_with_no_spills(binaries, target):
     kernels = sass.resources(binaries[f"cuda for {target}"])
-    assert sum("fused_kernel" in name for name in kernels) == 8
+    assert sum("whole_layer_kernel" in name for name in kernels) == 8
     assert [name for name, used in kernels.items() if used.stack] == []
     assert binaries["cpu for portable"].is_file()
 
@@ -92,7 +93,7 @@ def test_check_reports_versions_states_and_times():
 
 def test_check_fails_on_a_mismatch(capsys):
     wrong_backward = mock.Mock(
-        drop=_backends.reference.drop, apply_mask=lambda frame, x, y, *kept: y.copy_(x)
+        drop=_backends.Reference().drop, apply_mask=lambda job: lambda given: given.y.copy_(given.x)
     )
     with standing_in("cpu", wrong_backward):
         assert check.run() == 1

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import structdrop as sd
-from structdrop import _layer
 from structdrop._backends.reference.draws import draws
+from structdrop._ops import draw
 
 from .processes import ROOT, python
 from .targets import channels_last
@@ -32,7 +32,7 @@ def our_draws(key, map):
 
     def uniform(leading):
         planes = torch.Size(leading).numel()
-        return draws(key, planes, map.numel()).view(*leading, *map).double() / 2**32
+        return draws(key, range(planes), map.numel()).view(*leading, *map).double() / 2**32
 
     def bernoulli_(seeds, rate):
         # torchvision draws for the middle of the map only, and pads that.
@@ -60,7 +60,7 @@ def assert_equals_the_peer(name, shape, *arguments, device="cpu", interleaved=Fa
         return y.detach().cpu(), torch.autograd.grad(y, leaf, dy.to(device))[0].cpu()
 
     ours, theirs = pair(name)
-    with mock.patch.object(_layer, "_draw_key", return_value=key.to(device)):
+    with mock.patch.object(draw, "_draw_key", return_value=key.to(device)):
         torch.manual_seed(1)
         actual = run(ours, device)
     with our_draws(key, x.shape[2:]):

@@ -135,7 +135,7 @@ def test_more_planes_than_a_grid_axis_holds(on_kernels):
         assert_agrees(layer, channels_last(on_kernels.randn(66_000, 2, 2, 2)))
 
 
-@pytest.mark.xdist_group("gigabytes")
+@pytest.mark.usefixtures("gigabytes")
 @pytest.mark.parametrize("strides", [(2**31, 64, 8, 1), (64, 2**29 + 64, 8, 1), (8, 1, 2**29, 2**26)])
 def test_offsets_past_2_to_the_31(on_kernels, strides):
     """The memory between the elements is never touched, so a CPU need not even map it."""
@@ -144,7 +144,8 @@ def test_offsets_past_2_to_the_31(on_kernels, strides):
     assert_agrees(partial(prob_drop_block, p=0.3), x, x)
 
 
-@pytest.mark.xdist_group("gigabytes")
+@pytest.mark.slow
+@pytest.mark.usefixtures("gigabytes")
 @pytest.mark.parametrize(
     ("layer", "shape", "format"),
     [

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import structdrop as sd
-from structdrop._backends import build, toolchain
+from structdrop._backends.native import build, toolchain
 
 from . import shim
 from .processes import python

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 import torch
 
-from structdrop._backends import toolchain
+from structdrop._backends.native import toolchain
 from structdrop._backends.reference import draws
 
 from . import targets
@@ -31,13 +31,14 @@ def test_reference(counter, key, answer):
     assert [int(word) for word in draws.philox(as_int64(key), list(torch.tensor(counter)))] == answer
 
 
-@pytest.mark.parametrize("name", [targets.parameter("triton-interpreted"), targets.parameter("triton-gpu")])
+@pytest.mark.parametrize("name", [targets.parameter("triton-ptx"), targets.parameter("triton-gpu")])
 def test_triton(name):
     from .philox_kernel import philox_kernel
 
     for counter, key, answer in KNOWN:
         words = torch.zeros(4, dtype=torch.int64, device=targets.ALL[name].device)
-        philox_kernel[(1,)](as_int64(key + counter).to(words.device), words, enable_fp_fusion=True)
+        with targets.ALL[name].active():
+            philox_kernel[(1,)](as_int64(key + counter).to(words.device), words, enable_fp_fusion=True)
         assert words.tolist() == answer
 
 

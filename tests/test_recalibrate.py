@@ -47,7 +47,7 @@ def test_statistics_are_those_of_eval_mode_and_all_else_stays(form, training):
     [
         ([], ValueError, "neither empty nor used up"),
         (torch.ones(4, 3, 6, 6), TypeError, "one tensor"),
-        ([torch.ones(4, 3, 6, 6), torch.ones(4)], ValueError, "shape"),
+        ([torch.ones(4, 3, 6, 6), torch.ones(4)], RuntimeError, "input of size"),
     ],
 )
 def test_after_an_error_the_model_is_as_it_was(loader, error, message):

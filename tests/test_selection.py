@@ -9,8 +9,8 @@ from torch._subclasses import FakeTensorMode
 
 import structdrop as sd
 from structdrop import _backends
-from structdrop._backends import recipes
 from structdrop._backends.interface import try_a_launch
+from structdrop._backends.native import recipes
 
 from .processes import python
 from .targets import standing_in
@@ -18,7 +18,8 @@ from .targets import standing_in
 
 def forget():
     _backends.try_load.cache_clear()
-    _backends._default.cache_clear()
+    _backends._defaults.clear()
+    _backends._failures.clear()
 
 
 @pytest.fixture
@@ -62,7 +63,7 @@ def test_a_backend_asked_for_by_name_raises(forgetful, monkeypatch, tmp_path):
 
 
 def test_backward_runs_where_forward_did():
-    spy = mock.Mock(wraps=_backends.reference)
+    spy = mock.Mock(wraps=_backends.Reference())
     with standing_in("reference", spy):
         with sd.use_backend("reference"):
             y = sd.Dropout()(torch.ones(9, requires_grad=True))
@@ -93,7 +94,7 @@ def test_a_missing_dependency_is_a_cause_like_any_other():
 
 def test_a_first_launch_from_within_a_transform_or_a_tracer_gets_real_memory():
     pointers = []
-    backend = mock.Mock(drop=lambda frame, x, *_: pointers.append(x.data_ptr()))
+    backend = mock.Mock(drop=lambda job: lambda operands: pointers.append(operands.x.data_ptr()))
 
     def first_call(x):
         try_a_launch(backend, torch.device("cpu"), "")

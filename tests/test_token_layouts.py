@@ -188,4 +188,4 @@ def test_an_empty_input(on, shape):
 )
 def test_bad_arguments(layout, shape, mask, error, message):
     with pytest.raises(error, match=message):
-        sd.ProbDropBlock(layout=layout()).eval()(torch.ones(shape), mask)
+        sd.ProbDropBlock(layout=layout())(torch.ones(shape), mask)

@@ -6,7 +6,7 @@ from .processes import python
 
 
 def test_backward_moves_two_elements_and_one_bit():
-    out, _ = python("-m", "bench.instructions", "Tiny", "triton", TRITON_INTERPRET=None)
+    out, _ = python("-m", "bench.instructions", "Tiny", "triton")
     forward, backward = csv.DictReader(out.splitlines())
     assert forward["launches"] == backward["launches"] == "1"
     # float32 in and out, the mask, and a scale for each plane of 64. Each warp may read the last two again.

@@ -1,31 +1,108 @@
 """The Triton kernels, compiled for real GPUs by Triton's own launcher, with none at hand."""
 
-import json
+import itertools
+import random
+from functools import partial
 
 import pytest
+import torch
 
-from .processes import python
+import structdrop as sd
+from bench.memory import peak_bytes
+from bench.offline.triton_kernels import compile_launches, compiling_nothing
 
-KERNELS = {"fused_kernel", "mean_kernel", "seed_kernel", "dilate_kernel", "scale_kernel", "apply_kernel"}
-KERNELS |= {"padding_kernel", "copy_tokens_kernel", "choose_tokens_kernel"}
+from .samples import PATHS, path_input
+
+KERNELS = {"whole_layer", "partial_mean", "seed", "dilate", "scale", "apply"}
+KERNELS |= {"padding", "copy_tokens", "choose_tokens"}
+ONE_LAUNCH = ["7x7", "14x14", "28x28", "56x56", "64x64, two passes an axis", "ragged"]
+OTHERS = ["uniform", "mask for a sample", "dropout", "tiled volume"]
+TOKENS = ["padded heads", "padded attention", "attention dropout"]
 
 
+def both_ways(layer, x, *arguments):
+    return torch.autograd.grad(layer(x.requires_grad_(), *arguments), x, x)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles_with_no_spills_and_the_fused_path_is_one_launch(capability):
-    out, _ = python(
-        "-m", "tests.triton_launches", capability, TRITON_INTERPRET=None, TRITON_DISABLE_LINE_INFO=1
-    )
-    cases = json.loads(out)
-    assert {name for case in cases.values() for name, _ in case["launches"]} == KERNELS
-    assert [name for name, case in cases.items() if any(stack for _, stack in case["launches"])] == []
-    fused = {name: case for name, case in cases.items() if name.startswith("fused")}
-    assert fused
-    for name, case in fused.items():
-        assert [kernel for kernel, _ in case["launches"]] == ["fused_kernel", "apply_kernel"], name
-        # The output and the gradient, and then only the mask and the scales: no temporary, and no copy.
-        assert case["peak_over_input"] < 2.15, name
+def test_every_kernel_compiles_with_no_spills_and_small_maps_take_one_launch(capability):
+    seen = set()
+    for index, name in enumerate(ONE_LAUNCH + OTHERS + TOKENS):
+        # Compiling is slow, so the architectures take turns with the memory formats.
+        interleaved = name not in TOKENS and (index + capability // 10) % 2 == 0
+        layer, shape, dtype = PATHS[name]
+        x = path_input(shape, dtype, "cpu", interleaved)
+        call = partial(compile_launches, partial(both_ways, layer, x), capability)
+        launches = call()
+        assert [each.name for each in launches if each.resources().stack] == [], name
+        seen |= {each.name.removesuffix("_kernel") for each in launches}
+        if name in ONE_LAUNCH:
+            assert [each.name for each in launches] == ["whole_layer_kernel", "apply_kernel"], name
+            # The output and the gradient, and then only the mask and the scales: no temporary, and no copy.
+            assert peak_bytes(call, "cpu") < 2.15 * x.nbytes, name
+    assert seen == KERNELS
 
 
-def test_all_lengths_up_to_512_take_a_dozen_compilations_at_most():
-    counts = json.loads(python("-m", "tests.triton_compilations", TRITON_INTERPRET=None)[0])
-    assert all(0 < count <= 12 for count in counts.values()), counts
+@pytest.mark.parametrize(
+    "layer",
+    [
+        sd.ProbDropBlock(layout=sd.Tokens(12)),
+        sd.ProbDropBlock(layout=sd.Tokens()),
+        sd.DropBlock(layout=sd.Tokens()),
+        sd.ProbDropBlock(layout=sd.AttentionMap()),
+        sd.BatchDropBlock(layout=sd.AttentionMap()),
+        sd.AttentionDropout(768),
+    ],
+    ids=repr,
+)
+@pytest.mark.slow
+def test_all_lengths_up_to_512_take_a_dozen_compilations_at_most(layer):
+    on_attention = getattr(layer, "layout", None) == sd.AttentionMap()
+    with compiling_nothing() as kernels:
+        for tokens in range(1, 513):
+            shape = (2, 4, tokens, tokens) if on_attention else (2, tokens, 768)
+            both_ways(layer, torch.empty(shape, dtype=torch.bfloat16), torch.ones(2, tokens))
+    assert 0 < len(kernels) <= 12
+
+
+def stages(layer, height, width, format):
+    for stage in range(4):
+        shape = (2, 256 << stage, height >> (stage + 2), width >> (stage + 2))
+        both_ways(layer, torch.empty(shape, dtype=torch.bfloat16, memory_format=format))
+
+
+both_formats = pytest.mark.parametrize("format", [torch.contiguous_format, torch.channels_last], ids=str)
+
+
+@both_formats
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("kind", [sd.ProbDropBlock, sd.DropBlock])
+def test_a_hundred_image_sizes_take_two_dozen_compilations_at_most(kind, seed, format):
+    sizes = list(itertools.product(range(320, 801, 32), range(320, 1345, 32)))
+    with compiling_nothing() as kernels:
+        for height, width in random.Random(seed).sample(sizes, 100):
+            stages(kind(), height, width, format)
+    assert 0 < len(kernels) <= 24
+
+
+@both_formats
+def test_fixed_sizes_get_the_kernels_that_each_would_get_alone(format):
+    """A feature pyramid has as many channels at each of its sizes."""
+
+    def kernels_for(*maps):
+        with compiling_nothing() as kernels:
+            for map in maps * 2:
+                both_ways(sd.ProbDropBlock(), torch.empty(2, 256, *map, memory_format=format))
+        return kernels
+
+    pyramid = [(50, 84), (25, 42), (13, 21), (7, 11)]
+    assert kernels_for(*pyramid) == set().union(*map(kernels_for, pyramid))
+    close = [(25, 42), (25, 36)]
+    alone = set().union(*map(kernels_for, close))
+    assert kernels_for(*close) != alone
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert kernels_for(*close) == alone
+    finally:
+        torch.use_deterministic_algorithms(False)

@@ -9,8 +9,8 @@ from pathlib import Path
 from unittest import mock
 
 import structdrop as sd
-from structdrop._backends import build, recipes, toolchain
-from structdrop._backends.native import Native
+from structdrop._backends.native import build, recipes, toolchain
+from structdrop._backends.native.binding import Native
 
 from .sass import Launch
 

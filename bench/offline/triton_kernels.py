@@ -1,37 +1,45 @@
 """Compiles the Triton kernels that a call would launch, for a GPU that need not be there.
 
-The call goes through Triton's own launcher, so each kernel is specialised as it would be on that GPU.
-This needs a process without TRITON_INTERPRET.
+The call takes the backend's real way to Triton's launcher, so each kernel is specialised as on that GPU.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import triton
-from triton.backends.compiler import GPUTarget
 
 import structdrop as sd
-from structdrop._backends.triton import entries
+from structdrop import _backends
+from structdrop._backends.interface import Backend
+from structdrop._backends.triton.backend import Triton
 
+from .driver import Kernel, OnLaunch, posing_as
 from .sass import Launch
+
+# Triton keeps its kernels by device, and none is ever compiled for this one.
+_UNUSED_CAPABILITY = 89
 
 
 @contextmanager
-def _posing_as(capability: int) -> Iterator[None]:
-    """Within it, CPU tensors go to the Triton backend, and Triton sees a GPU."""
-    # Triton keeps its kernels by device, so each architecture poses as another one.
-    driver = SimpleNamespace(
-        get_current_device=lambda: capability,
-        get_current_stream=lambda _: 0,
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
-    )
+def standing_in(name: str, backend: Backend) -> Iterator[None]:
+    """Within it, the backend called `name` is `backend`."""
+    real = _backends.try_load
+
+    def try_load(asked: str, device: Any) -> Backend | str:
+        return backend if asked == name else real(asked, device)
+
+    with mock.patch.object(_backends, "try_load", try_load):
+        yield
+
+
+@contextmanager
+def on_triton(capability: int, on_launch: OnLaunch) -> Iterator[None]:
+    """Within it, layers run on a new Triton backend on any device, and `on_launch` gets the launches."""
     with (
-        mock.patch.object(type(triton.runtime.driver), "active", driver),
-        mock.patch("structdrop._backends.try_load", return_value=entries),
+        posing_as(capability, on_launch),
+        standing_in("triton", Triton(capability)),
         sd.use_backend("triton"),
     ):
         yield
@@ -39,37 +47,42 @@ def _posing_as(capability: int) -> Iterator[None]:
 
 def compile_launches(call: Callable[[], object], capability: int) -> list[Launch]:
     """Run `call`, on CPU tensors, and compile each kernel in place of launching it."""
-    run, launches = triton.JITFunction.run, []
-
-    def compile_only(function: Any, *arguments: Any, grid: tuple[int], warmup: bool, **options: Any) -> None:
-        kernel = run(function, *arguments, grid=grid, warmup=True, **options)
-        launches.append(_describe(kernel, grid[0], dict(zip(function.arg_names, arguments, strict=True))))
-
-    with _posing_as(capability), mock.patch.object(triton.JITFunction, "run", compile_only):
+    launches = []
+    with on_triton(capability, lambda *launch: launches.append(_describe(*launch))):
         call()
     return launches
 
 
-def count_compilations(call: Callable[[], object]) -> int:
-    """How many kernels `call` would make Triton compile, of those that this process has not."""
+@contextmanager
+def compiling_nothing() -> Iterator[set[tuple[str, str]]]:
+    """Within it, no kernel is compiled or run. It yields a set of those that a new process would compile."""
     keys = set()
 
     def note(function: Any, key: str, *_: Any) -> None:
         keys.add((function.__name__, key))
 
-    with _posing_as(90), mock.patch.object(triton.JITFunction, "_do_compile", note):
-        call()
-    return len(keys)
+    with (
+        on_triton(_UNUSED_CAPABILITY, lambda *_: None),
+        mock.patch.object(triton.JITFunction, "_do_compile", note),
+        mock.patch.object(triton.JITFunction, "warmup", _without_a_kernel(triton.JITFunction.warmup)),
+    ):
+        yield keys
 
 
-def _describe(kernel: Any, programs: int, arguments: dict[str, Any]) -> Launch:
+def _without_a_kernel(warmup: Callable[..., Any]) -> Callable[..., Any]:
+    def run(function: Any, *arguments: Any, grid: Any, **options: Any) -> Any:
+        warmup(function, *arguments, grid=grid, **options)
+        return {grid: lambda *_, **__: None}
+
+    return run
+
+
+def _describe(kernel: Kernel, grid: tuple[int, int, int], arguments: tuple[Any, ...]) -> Launch:
     parameters = b""
-    for name, kind in kernel.src.signature.items():
-        if isinstance(kind, str) and kind != "constexpr":
-            size, value = 4 if kind == "i32" else 8, arguments[name]
-            parameters += bytes(-len(parameters) % size)
-            parameters += (value.data_ptr() if kind[0] == "*" else value).to_bytes(
-                size, "little", signed=True
-            )
-    cubin, about = Path(kernel.metadata_group[f"{kernel.name}.cubin"]), kernel.metadata
-    return Launch(kernel.name, cubin, kernel.name, programs, 32 * about.num_warps, about.shared, parameters)
+    for kind, value in kernel.parameters(arguments):
+        size = 4 if kind == "i32" else 8
+        parameters += bytes(-len(parameters) % size)
+        parameters += (value.data_ptr() if kind[0] == "*" else value).to_bytes(size, "little", signed=True)
+    about, programs = kernel.metadata, grid[0] * grid[1] * grid[2]
+    threads = 32 * about.num_warps
+    return Launch(kernel.name, kernel.file("cubin"), kernel.name, programs, threads, about.shared, parameters)

@@ -21,6 +21,8 @@ SD_INLINE uint32_t bits_below(Floats a, Floats b) {
   return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_LT_OQ));
 }
 
+SD_INLINE uint32_t bits_of_zeros(Floats v) { return _mm256_movemask_ps(Floats(v == 0)); }
+
 SD_INLINE void store_groups(uint32_t* to, const Words (&words)[4]) {
   const __m256i a = __m256i(words[0]), b = __m256i(words[1]), c = __m256i(words[2]), d = __m256i(words[3]);
   const __m256i ab[] = {_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b)};

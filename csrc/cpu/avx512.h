@@ -28,6 +28,7 @@ SD_INLINE void multiply_wide(Words a, uint32_t b, Words& high, Words& low) {
 
 SD_INLINE float sum_lanes(Floats v) { return _mm512_reduce_add_ps(v); }
 SD_INLINE uint32_t bits_below(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ); }
+SD_INLINE uint32_t bits_of_zeros(Floats v) { return _mm512_cmp_ps_mask(v, Floats{}, _CMP_EQ_OQ); }
 SD_INLINE Floats zero_bits(uint32_t dropped, Floats v) { return _mm512_mask_mov_ps(v, dropped, Floats{}); }
 
 SD_INLINE void store_groups(uint32_t* to, const Words (&words)[4]) {

@@ -23,7 +23,7 @@ void make_masks(const Job& job, const Method& method, const std::vector<Pass>& p
   const Scratch<int64_t> counts(tiling.threads, tiling.channels), totals(tiling.threads, 1);
 
   if (!is_counted(method.rescale))
-    *job.scale.at<W>(0, 0) = scale_of<W>(method.rescale, 0, 0, method.rate.value());
+    *job.scale.at<W>(0, 0) = scale_of<W>(method.rescale, 0, 0, method.seed_rate.value());
   tiling.for_each([&](const Tile& tile, int thread) {
     const Odds odds(job, method, tile.sample);
     uint32_t* bits = buffers[thread] + dilation.margin();
@@ -57,7 +57,8 @@ template <class Steps> struct Tag {
 template <class Body> void with_steps(const Job& job, Body body) {
   with_dtype(job.dtype, [&](auto element) {
     using T = decltype(element);
-    if (job.interleaved) return body(Tag<Interleaved<T>>{});
+    if (job.interleaved) return job.relu ? body(Tag<Interleaved<T, true>>{}) : body(Tag<Interleaved<T, false>>{});
+    if (job.relu) return body(Tag<Planar<RectifiedPlane<T>>>{});
     job.row || job.padding ? body(Tag<Planar<SequencePlane<T>>>{}) : body(Tag<Planar<FlatPlane<T>>>{});
   });
 }
@@ -71,7 +72,7 @@ void prepare(const Job& job) {
 }  // namespace
 
 int64_t drop(const Job& whole, const Method& method, const std::vector<Pass>& passes, void*) {
-  const bool in_one_sweep = !method.shared() && method.rescale != Rescale::kBatch;
+  const bool in_one_sweep = whole.y.data && !method.shared() && method.rescale != Rescale::kBatch;
   Job job = method.shared() ? shared_masks(whole) : whole;
   if (in_one_sweep)
     prepare(job);
@@ -79,7 +80,7 @@ int64_t drop(const Job& whole, const Method& method, const std::vector<Pass>& pa
     job.y = View{};
   job = merge_samples(job);
   with_steps(job, [&](auto tag) { make_masks<typename decltype(tag)::type>(job, method, passes); });
-  if (!in_one_sweep) apply_mask(whole);
+  if (!in_one_sweep && whole.y.data) apply_mask(whole);
   return 0;
 }
 
@@ -93,7 +94,7 @@ void apply_mask(const Job& whole) {
 
 void find_padding(const PaddingJob& job) {
   const int64_t size = job.tokens * job.row;
-  in_parallel(threads_for(job.samples * size, job.threads), job.samples, [&](int64_t sample, int) {
+  in_parallel(threads_for(job.samples * size, job.place.threads), job.samples, [&](int64_t sample, int) {
     Census census{};
     for (int64_t token = 0; token < job.tokens; ++token) count_token(job, sample, token, census);
     store_count_and_rate(job, sample, census);

@@ -34,7 +34,7 @@ template <class Plane> class Planar {
     std::fill_n(means, tile.channels, 0);
     for (int64_t first = 0; first < job_.size; first += span_)
       for_planes(tile, std::min(span_, job_.size - first), [&](int64_t c, int64_t size) SD_LAMBDA {
-        means[c] += share_of_mean(input(tile, c), first, size, weight);
+        means[c] += part_of_mean(input(tile, c), first, size, weight);
       });
     for (int64_t c = 0; c < tile.channels; ++c) inverses[c] = inverse_mean(static_cast<W>(means[c]));
   }
@@ -91,14 +91,22 @@ template <class Plane> class Planar {
         const Plane x(job, job.x, tile.sample, c), y(job, job.y, tile.sample, c);
         const uint32_t* mask = job.mask.at<uint32_t>(tile.sample, c, first / kWord);
         const W scale = *job.scale.at<W>(tile.sample, c);
-        for_vectors(size, [=](uint64_t i, int count) SD_LAMBDA {
-          Vector<W> factor = Vector<W>{} + scale;
-          if (Plane::kPadded) {
-            const uint32_t padding = x.padding(first + i);
-            factor = zero_bits(padding, factor) + zero_bits(~padding, Vector<W>{} + 1);
-          }
-          y.write(first + i, zero_bits(mask[i / kWord] >> i % kWord, x.read(first + i, count) * factor),
-                  count);
+        uint32_t* gate = Plane::kRelu ? job.gate.at<uint32_t>(tile.sample, c, first / kWord) : nullptr;
+        for_words(size, [=](int64_t word, int length) SD_LAMBDA {
+          const uint32_t dropped = mask[word];
+          uint32_t zeros = 0;
+          for_vectors(length, [&](int bit, int count) SD_LAMBDA {
+            const int64_t i = first + word * kWord + bit;
+            Vector<W> factor = Vector<W>{} + scale;
+            if (Plane::kPadded) {
+              const uint32_t padding = x.padding(i);
+              factor = zero_bits(padding, factor) + zero_bits(~padding, Vector<W>{} + 1);
+            }
+            const Vector<W> input = x.read(i, count);
+            if (Plane::kRelu) zeros |= bits_of_zeros(input) << bit;
+            y.write(i, zero_bits(dropped >> bit, input * factor), count);
+          });
+          if (Plane::kRelu) gate[word] = dropped | (zeros & lowest(length));
         });
       });
     }
@@ -123,16 +131,16 @@ template <class Plane> class Planar {
     return {job_, job_.x, tile.sample, tile.channel + c};
   }
 
-  static SD_INLINE W share_of_mean(const Plane& x, int64_t first, int64_t size, W weight) {
-    const auto share = [=](int64_t i, int count) SD_LAMBDA {
+  static SD_INLINE W part_of_mean(const Plane& x, int64_t first, int64_t size, W weight) {
+    const auto part = [=](int64_t i, int count) SD_LAMBDA {
       const Vector<W> all = magnitude(x.read(first + i, count));
       return (Plane::kPadded ? zero_bits(x.padding(first + i), all) : all) * weight;
     };
     Vector<W> sums[4] = {};
     int64_t i = 0;
     for (; i + 4 * kLanes <= size; i += 4 * kLanes)
-      for (int k = 0; k < 4; ++k) sums[k] += share(i + k * kLanes, kLanes);
-    for_vectors(size - i, [&](int64_t j, int count) SD_LAMBDA { sums[0] += share(i + j, count); });
+      for (int k = 0; k < 4; ++k) sums[k] += part(i + k * kLanes, kLanes);
+    for_vectors(size - i, [&](int64_t j, int count) SD_LAMBDA { sums[0] += part(i + j, count); });
     return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
   }
 
@@ -150,7 +158,9 @@ template <class Plane> class Planar {
       if (job_.y.data && !job_.row) {
         const int64_t element = (group + i) * kGroup;
         prefetch(job_.y.at<T>(tile.sample, tile.channel, element));
-        prefetch(job_.x.at<T>(tile.sample, tile.channel, element + tile.channels * tile.size));
+        const T* next = job_.x.at<T>(tile.sample, tile.channel, element + tile.channels * tile.size);
+        prefetch(next);
+        if (Plane::kRelu && job_.residual) prefetch(job_.residual_of(next));
       }
     }
     // The last vector of a plane may read on past its words.
@@ -159,15 +169,21 @@ template <class Plane> class Planar {
 
   template <class Chance>
   static SD_INLINE void compare(const uint32_t* words, int64_t size, uint32_t* seeds, Chance chance) {
-    for (int64_t first = 0; first < size; first += kWord) {
-      uint32_t word = 0;
-      const auto add = [&](int64_t i, int count) SD_LAMBDA {
-        word |= bits_below(convert<float>(load_draws(words + (first + i) / 2)), chance(first + i, count))
-                << i;
-      };
-      first + kWord <= size ? for_vectors(kWord, add) : for_vectors(size - first, add);
-      *seeds++ = word;
-    }
+    for_words(size, [=](int64_t word, int length) SD_LAMBDA {
+      uint32_t bits = 0;
+      for_vectors(length, [&](int bit, int count) SD_LAMBDA {
+        const int64_t i = word * kWord + bit;
+        bits |= bits_below(convert<float>(load_draws(words + i / 2)), chance(i, count)) << bit;
+      });
+      seeds[word] = bits;
+    });
+  }
+
+  // Calls body(word, length) for each word of mask. All but the last get a constant length.
+  template <class Body> static SD_INLINE void for_words(int64_t size, Body body) {
+    int64_t word = 0;
+    for (; word < size >> 5; ++word) body(word, kWord);
+    if (size & (kWord - 1)) body(word, static_cast<int>(size & (kWord - 1)));
   }
 
   const Job& job_;

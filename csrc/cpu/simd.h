@@ -67,6 +67,12 @@ template <class V> SD_INLINE uint32_t bits_below(V a, V b) {
   return sum_lanes(Words(a < b) & (1u << lane_numbers()));
 }
 
+// All ones in the lanes that are zero, and a bit for each of those lanes.
+template <class V> SD_INLINE Words lanes_of_zeros(V v) { return convert<uint32_t>(v == 0); }
+template <class V> SD_INLINE uint32_t bits_of_zeros(V v) {
+  return sum_lanes(lanes_of_zeros(v) & (1u << lane_numbers()));
+}
+
 // Zero in the lanes where `dropped` is not.
 SD_INLINE Floats zero_where(Words dropped, Floats v) { return dropped == 0 ? v : Floats{}; }
 SD_INLINE Vector<double> zero_where(Words dropped, Vector<double> v) {
@@ -143,9 +149,22 @@ SD_INLINE void store(T* to, V v, int count = kLanes) {
   count == kLanes ? store_raw<T>(to, v, kLanes) : store_raw(to, v, count);
 }
 SD_INLINE void store(Float16* to, Floats v, int count = kLanes) { store(&to->bits, to_float16(v), count); }
-// Rounds to even. A NaN here came from a bfloat16, so its low half is zero and it cannot round to infinity.
+// The high halves, rounded to even. A NaN here has a low half of zero, so it cannot round to infinity.
+SD_INLINE Words carry_to_bfloat16(Floats v) { return Words(v) + 0x7FFFu + (Words(v) >> 16 & 1); }
 SD_INLINE void store(BFloat16* to, Floats v, int count = kLanes) {
-  store(&to->bits, narrow_words((Words(v) + 0x7FFFu + (Words(v) >> 16 & 1)) >> 16), count);
+  store(&to->bits, narrow_words(carry_to_bfloat16(v) >> 16), count);
+}
+
+// The nearest values that a T can hold.
+template <class V, class T> SD_INLINE V rounded(V v, T) { return v; }
+SD_INLINE Floats rounded(Floats v, Float16) { return from_float16(to_float16(v)); }
+SD_INLINE Floats rounded(Floats v, BFloat16) { return Floats(carry_to_bfloat16(v) & 0xFFFF0000u); }
+
+// relu(x + residual), with the sum rounded as torch's is. The residual may be null. NaN stays NaN.
+template <class T> SD_INLINE auto load_rectified(const T* x, const T* residual, int64_t i, int count) {
+  auto sum = load(x + i, count);
+  if (residual) sum = rounded(sum + load(residual + i, count), T{});
+  return sum < 0 ? decltype(sum){} : sum;
 }
 
 // Calls body(i, count) for each vector of `length` lanes. All but the last get a constant count.

@@ -18,10 +18,10 @@ void check(cudaError_t error) {
 
 class Gpu {
  public:
-  explicit Gpu(const Call& call) : stream_(static_cast<cudaStream_t>(call.stream)) {
+  explicit Gpu(const Place& place) : stream_(reinterpret_cast<cudaStream_t>(place.stream)) {
     // torch has made this device current already, but a new thread may have no context yet.
-    check(cudaSetDevice(call.device));
-    check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, call.device));
+    check(cudaSetDevice(place.device));
+    check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, place.device));
   }
 
   template <class Kernel, class... Arguments>

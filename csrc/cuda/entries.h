@@ -11,18 +11,18 @@ constexpr int kTokenThreads = 256;
 int64_t drop(const Job& job, const Method& method, const std::vector<Pass>& passes, void* workspace) {
   int64_t needed = 0;
   with_dtype(job.dtype, [&](auto element) {
-    needed = Launches<decltype(element), Gpu>(job).drop(job, method, passes, workspace);
+    needed = Launches<decltype(element), Gpu>(job.place).drop(job, method, passes, workspace);
   });
   return needed;
 }
 
 void apply_mask(const Job& job) {
-  with_dtype(job.dtype, [&](auto element) { Launches<decltype(element), Gpu>(job).apply_mask(job); });
+  with_dtype(job.dtype, [&](auto element) { Launches<decltype(element), Gpu>(job.place).apply_mask(job); });
 }
 
 void find_padding(const PaddingJob& job) {
   const int64_t blocks = divide_up<int64_t>(words_in(job.tokens * job.row), kTokenThreads);
-  Gpu(job).launch(padding_kernel<>, job.samples * blocks, kTokenThreads, 0, job, blocks);
+  Gpu(job.place).launch(padding_kernel<>, job.samples * blocks, kTokenThreads, 0, job, blocks);
 }
 
 template <class T, class Other>
@@ -30,7 +30,7 @@ void launch_copy(const TokenJob& job, const Products& products, const bool* drop
   constexpr int kWidth = kAccess / sizeof(T);
   const bool by_vectors = job.channels % kWidth == 0 && is_aligned<T>(job.x) && is_aligned<T>(job.y) &&
                           is_aligned<Other>(products.other);
-  Gpu(job).launch(by_vectors ? copy_tokens_kernel<T, Other, kWidth> : copy_tokens_kernel<T, Other, 1>,
+  Gpu(job.place).launch(by_vectors ? copy_tokens_kernel<T, Other, kWidth> : copy_tokens_kernel<T, Other, 1>,
                   divide_up<int64_t>(job.samples * job.tokens * kWarp, kTokenThreads), kTokenThreads, 0, job,
                   products, dropped);
 }
@@ -44,7 +44,7 @@ void copy_tokens(const TokenJob& job, const Products& products, const bool* drop
 
 void choose_tokens(const TokenJob& job, const Lottery& lottery) {
   with_dtype(job.dtype, [&](auto element) {
-    Gpu(job).launch(choose_tokens_kernel<decltype(element)>, job.samples * words_in(job.tokens),
+    Gpu(job.place).launch(choose_tokens_kernel<decltype(element)>, job.samples * words_in(job.tokens),
                     kTokenThreads, kTokenThreads * sizeof(int), job, lottery);
   });
 }

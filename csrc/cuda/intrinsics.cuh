@@ -8,7 +8,7 @@
 #include "../job.h"
 
 #define SD_DEVICE __device__ __forceinline__
-// No block is larger, and two of them are to share a multiprocessor's registers.
+// No block is larger, and two of them are to part a multiprocessor's registers.
 #define SD_KERNEL __global__ __launch_bounds__(512, 2) void
 
 namespace structdrop {

@@ -24,7 +24,7 @@ SD_DEVICE void add_to_total(Count* total, int dropped) {
 }
 
 // With no y, it stops at the mask. Rescale::kBatch then finds its count added to `total`.
-template <class T, bool kWholeGroups> SD_KERNEL fused_kernel(const Job job, const Method method,
+template <class T, bool kWholeGroups> SD_KERNEL whole_layer_kernel(const Job job, const Method method,
                                                              const Passes passes, const Tiling tiling,
                                                              Count* total) {
   using W = Wide<T>;
@@ -32,7 +32,7 @@ template <class T, bool kWholeGroups> SD_KERNEL fused_kernel(const Job job, cons
   const Odds odds(job, method, tile.sample);
   const uint64_t key = *method.key;
   if (job.x.data) tile.load();
-  const W inverse = method.salient ? inverse_mean(share_of_mean(tile, job.count(tile.sample))) : 0;
+  const W inverse = method.salient ? inverse_mean(part_of_mean(tile, job.count(tile.sample))) : 0;
 
   // Words lie as the threads that work on them do, so that a warp meets each bank once.
   const int words = words_in(tile.size);
@@ -40,12 +40,12 @@ template <class T, bool kWholeGroups> SD_KERNEL fused_kernel(const Job job, cons
   Bits<int> bits{buffer + tile.lane * (kWholeGroups ? words : 1), kWholeGroups ? 1 : tiling.planes(),
                  tile.size};
   uint32_t* spare = bits.first + (words << tiling.planes_log2);
-  store_seeds(tile, bits, [&](int group) { return seeds(tile, group, method, key, odds, inverse); });
+  store_bytes(tile, bits, [&](int group) { return seeds(tile, group, method, key, odds, inverse); });
   __syncthreads();
 
   for (int i = 0; i < passes.count; ++i) {
     const Bits<int> grown{spare, bits.step, bits.size};
-    tile.share(words, [&](int word) { grown[word] = bits.dilated(word, passes.each[i]); });
+    tile.for_own(words, [&](int word) { grown[word] = bits.dilated(word, passes.each[i]); });
     spare = bits.first;
     bits = grown;
     __syncthreads();
@@ -53,38 +53,47 @@ template <class T, bool kWholeGroups> SD_KERNEL fused_kernel(const Job job, cons
 
   const Bits<int64_t> mask = mask_of(job.mask, tile);
   int dropped = 0;
-  tile.share(words, [&](int word) { dropped += __popc(mask[word] = bits[word] & ~tile.padding(word)); });
+  tile.for_own(words, [&](int word) { dropped += __popc(mask[word] = bits[word] & ~tile.padding(word)); });
   dropped = tile.sum(dropped);
 
   const bool speaks_for_plane = tile.live && tile.member == 0;
   if (method.rescale == Rescale::kBatch) return add_to_total(total, speaks_for_plane ? dropped : 0);
-  const W scale = scale_of<W>(method.rescale, static_cast<int>(job.count(tile.sample)), dropped, odds.rate);
+  const W scale = scale_of<W>(method.rescale, static_cast<int>(job.count(tile.sample)), dropped, odds.seed_rate);
   if (speaks_for_plane && (method.rescale == Rescale::kPlane || tile.plane() == 0))
     *job.scale.at<W>(tile.sample, tile.channel) = scale;
 
   if (!job.y.data) return;
-  tile.share(tile.groups(), [&](int group) { mask_group(tile, group, bits.byte(group), scale); });
+  if (job.relu) {
+    __syncthreads();  // every thread has counted its words
+    tile.for_own(tile.groups(), [&](int group) {
+      mask_group(tile, group, bits.byte(group) = gate_of_group(tile, group, bits.byte(group)), scale);
+    });
+    tile.store();
+    // Here the gate is the mask.
+    return tile.for_own(words, [&](int word) { mask[word] = bits[word]; });
+  }
+  tile.for_own(tile.groups(), [&](int group) { mask_group(tile, group, bits.byte(group), scale); });
   tile.store();
 }
 
-// Each tile's share of its planes' means, as [spans, planes].
+// Each tile's part of its planes' means, as [spans, planes].
 template <class T, bool kWholeGroups>
-SD_KERNEL share_kernel(const Job job, const Tiling tiling, Wide<T>* shares) {
+SD_KERNEL partial_mean_kernel(const Job job, const Tiling tiling, Wide<T>* parts) {
   const Tile<T, kWholeGroups> tile(job, tiling);
   tile.load();
-  const Wide<T> share = share_of_mean(tile, job.count(tile.sample));
-  if (tile.live && tile.member == 0) shares[tile.span * job.samples * job.channels + tile.plane()] = share;
+  const Wide<T> part = part_of_mean(tile, job.count(tile.sample));
+  if (tile.live && tile.member == 0) parts[tile.span * job.samples * job.channels + tile.plane()] = part;
 }
 
-// A warp sums each plane's shares, and leaves the inverse of their sum in place of the first.
-template <class W> SD_KERNEL mean_kernel(W* shares, int64_t planes, int64_t spans) {
+// A warp sums each plane's parts, and leaves the inverse of their sum in place of the first.
+template <class W> SD_KERNEL inverse_mean_kernel(W* parts, int64_t planes, int64_t spans) {
   const int64_t plane = thread_in_grid() / kWarp;
   const int member = threadIdx.x % kWarp;
   double mean = 0;
   for (int64_t span = member; plane < planes && span < spans; span += kWarp)
-    mean += shares[span * planes + plane];
+    mean += parts[span * planes + plane];
   mean = sum_over_warp(mean);
-  if (plane < planes && member == 0) shares[plane] = inverse_mean(static_cast<W>(mean));
+  if (plane < planes && member == 0) parts[plane] = inverse_mean(static_cast<W>(mean));
 }
 
 // With y, the seeds are the whole mask and the scale needs no count, so it applies them.
@@ -95,11 +104,13 @@ SD_KERNEL seed_kernel(const Job job, const Method method, const Tiling tiling, c
   const Odds odds(job, method, tile.sample);
   const uint64_t key = *method.key;
   const W inverse = method.salient && tile.live ? inverses[tile.plane()] : 0;
-  const W scale = scale_of<W>(method.rescale, 1, 0, odds.rate);
+  const W scale = scale_of<W>(method.rescale, 1, 0, odds.seed_rate);
   if (job.x.data) tile.load();
-  store_seeds(tile, mask_of(job.mask, tile), [&](int group) {
-    const uint32_t byte = seeds(tile, group, method, key, odds, inverse);
-    if (job.y.data) mask_group(tile, group, byte, scale);
+  store_bytes(tile, mask_of(job.mask, tile), [&](int group) {
+    uint32_t byte = seeds(tile, group, method, key, odds, inverse);
+    if (!job.y.data) return byte;
+    if (job.relu) byte = gate_of_group(tile, group, byte);  // here the gate is the mask
+    mask_group(tile, group, byte, scale);
     return byte;
   });
   if (!is_counted(method.rescale) && thread_in_grid() == 0) *job.scale.at<W>(0, 0) = scale;
@@ -116,7 +127,7 @@ template <class Index, bool kAlongPlanes> SD_KERNEL dilate_kernel(const Job job,
   const Bits<int64_t> grown = mask_of(job.mask, tile);
   const Index first = static_cast<Index>(tile.first >> 5);
   int dropped = 0;
-  tile.share(words_in(tile.size), [&](int word) {
+  tile.for_own(words_in(tile.size), [&](int word) {
     dropped += __popc(grown[word] = bits.dilated(first + word, pass) & ~tile.padding(word));
   });
   if (!counts) return;
@@ -143,10 +154,18 @@ template <class T, bool kWholeGroups> SD_KERNEL apply_kernel(const Job job, cons
     if (tile.live && group < tile.groups()) bytes |= uint64_t{mask.byte(group)} << 8 * i;
   }
   tile.load();
-  tile.share(tile.groups(), [&](int group) {
-    mask_group(tile, group, static_cast<uint32_t>(bytes), scale);
+  const auto apply = [&](int group, uint32_t byte) {
+    mask_group(tile, group, byte, scale);
     bytes >>= 8;
-  });
+    return byte;
+  };
+  if (job.relu) {
+    store_bytes(tile, mask_of(job.gate, tile), [&](int group) {
+      return apply(group, gate_of_group(tile, group, static_cast<uint32_t>(bytes)));
+    });
+  } else {
+    tile.for_own(tile.groups(), [&](int group) { apply(group, static_cast<uint32_t>(bytes)); });
+  }
   tile.store();
 }
 

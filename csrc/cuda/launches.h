@@ -11,7 +11,7 @@ template <class T, class Gpu> class Launches {
  public:
   using W = Wide<T>;
 
-  explicit Launches(const Call& call) : gpu_(call) {}
+  explicit Launches(const Place& place) : gpu_(place) {}
 
   int64_t drop(const Job& whole, const Method& method, const std::vector<Pass>& passes,
                void* workspace) const {
@@ -20,38 +20,38 @@ template <class T, class Gpu> class Launches {
       draw_seeds(applying, method, nullptr);
       return 0;
     }
-    if (!method.shared() && method.rescale != Rescale::kBatch && fuse(applying, method, passes, nullptr))
+    if (!method.shared() && method.rescale != Rescale::kBatch && launch_whole_layer(applying, method, passes, nullptr))
       return 0;
 
     Job masking = whole;
-    masking.y = View{};
+    masking.y = masking.gate = View{};
     if (!method.salient) masking.x = View{};
     masking = merge_samples(method.shared() ? shared_masks(masking) : masking);
     const int64_t planes = masking.samples * masking.channels;
     const int64_t scales = method.rescale == Rescale::kPlane ? planes : 1;
-    const bool tiled = !fits(masking, passes);
-    const int64_t shares = tiled && method.salient ? planes * Tiler<T>(masking).parts().spans : 0;
-    const int64_t spare_words = tiled ? planes * words_in(masking.size) : 0;
-    if (!workspace) return scales * sizeof(Count) + shares * sizeof(W) + spare_words * sizeof(uint32_t);
+    const bool stepwise = !fits(masking, passes);
+    const int64_t parts = stepwise && method.salient ? planes * Tiler<T>(masking).pieces().spans : 0;
+    const int64_t spare_words = stepwise ? planes * words_in(masking.size) : 0;
+    if (!workspace) return scales * sizeof(Count) + parts * sizeof(W) + spare_words * sizeof(uint32_t);
 
     Count* counts = static_cast<Count*>(workspace);
     W* means = reinterpret_cast<W*>(counts + scales);
-    const bool counting = tiled ? is_counted(method.rescale) : method.rescale == Rescale::kBatch;
+    const bool counting = stepwise ? is_counted(method.rescale) : method.rescale == Rescale::kBatch;
     if (counting) gpu_.zero(counts, scales * sizeof(Count));
-    if (tiled) {
-      make_masks_in_parts(masking, method, passes, means, reinterpret_cast<uint32_t*>(means + shares),
+    if (stepwise) {
+      make_masks_stepwise(masking, method, passes, means, reinterpret_cast<uint32_t*>(means + parts),
                           counting ? counts : nullptr);
     } else {
-      fuse(masking, method, passes, counts);
+      launch_whole_layer(masking, method, passes, counts);
     }
     if (counting) launch_flat(scale_kernel<W>, scales, masking, counts, method.rescale == Rescale::kPlane);
-    apply_mask(whole);
+    if (whole.y.data) apply_mask(whole);
     return 0;
   }
 
   void apply_mask(const Job& whole) const {
     const Job job = merge_samples(whole);
-    const Tiling tiling = Tiler<T>(job).parts();
+    const Tiling tiling = Tiler<T>(job).pieces();
     launch(apply_kernel<T, true>, apply_kernel<T, false>, job, tiling, job, tiling);
   }
 
@@ -61,26 +61,26 @@ template <class T, class Gpu> class Launches {
            Tiler<T>(job).whole_planes(gpu_.shared_bytes).bytes <= gpu_.shared_bytes;
   }
 
-  bool fuse(const Job& job, const Method& method, const std::vector<Pass>& passes, Count* total) const {
+  bool launch_whole_layer(const Job& job, const Method& method, const std::vector<Pass>& passes, Count* total) const {
     if (!fits(job, passes)) return false;
     const Tiling tiling = Tiler<T>(job).whole_planes(gpu_.shared_bytes);
     Passes all{static_cast<int>(passes.size()), {}};
     std::copy(passes.begin(), passes.end(), all.each);
-    launch(fused_kernel<T, true>, fused_kernel<T, false>, job, tiling, job, method, all, tiling, total);
+    launch(whole_layer_kernel<T, true>, whole_layer_kernel<T, false>, job, tiling, job, method, all, tiling, total);
     return true;
   }
 
   void draw_seeds(const Job& job, const Method& method, W* means) const {
-    const Tiling tiling = Tiler<T>(job).parts();
+    const Tiling tiling = Tiler<T>(job).pieces();
     if (method.salient) {
       const int64_t planes = job.samples * job.channels;
-      launch(share_kernel<T, true>, share_kernel<T, false>, job, tiling, job, tiling, means);
-      launch_flat(mean_kernel<W>, planes * kWarp, means, planes, tiling.spans);
+      launch(partial_mean_kernel<T, true>, partial_mean_kernel<T, false>, job, tiling, job, tiling, means);
+      launch_flat(inverse_mean_kernel<W>, planes * kWarp, means, planes, tiling.spans);
     }
     launch(seed_kernel<T, true>, seed_kernel<T, false>, job, tiling, job, method, tiling, means);
   }
 
-  void make_masks_in_parts(Job job, const Method& method, std::vector<Pass> passes, W* means, uint32_t* spare,
+  void make_masks_stepwise(Job job, const Method& method, std::vector<Pass> passes, W* means, uint32_t* spare,
                            Count* counts) const {
     if (passes.empty()) passes.push_back(Pass{job.size, 0, 0, {}});  // it shifts nothing, but counts
     // Passes go back and forth between two masks, and the last ends in the real one.
@@ -88,7 +88,7 @@ template <class T, class Gpu> class Launches {
     draw_seeds(job, method, means);
     job.x = View{};
     job.row = 0;
-    Tiling tiling = Tiler<float>(job).parts(kWord);
+    Tiling tiling = Tiler<float>(job).pieces(kWord);
     tiling.whole_groups = !job.interleaved;
     const bool by_plane = method.rescale == Rescale::kPlane;
     // A shift can reach a few times past a plane's end.

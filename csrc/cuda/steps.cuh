@@ -12,18 +12,18 @@ SD_DEVICE float magnitude(float x) { return fabsf(x); }
 SD_DEVICE double magnitude(double x) { return fabs(x); }
 
 // What the tile adds to its plane's mean of |x|. Dividing first keeps the sum from overflowing.
-template <class Tile> SD_DEVICE typename Tile::W share_of_mean(const Tile& tile, int64_t count) {
+template <class Tile> SD_DEVICE typename Tile::W part_of_mean(const Tile& tile, int64_t count) {
   using W = typename Tile::W;
   const W weight = 1 / static_cast<W>(count);
-  W share = 0;
-  tile.share(tile.groups(), [&](int group) {
+  W part = 0;
+  tile.for_own(tile.groups(), [&](int group) {
     W x[kGroup];
     tile.read(group, x);
     if (const uint32_t padding = tile.padding_of_group(group))
       for (int k = 0; k < kGroup; ++k) x[k] = padding >> k & 1 ? 0 : x[k];
-    for (int k = 0; k < kGroup; ++k) share += magnitude(x[k]) * weight;
+    for (int k = 0; k < kGroup; ++k) part += magnitude(x[k]) * weight;
   });
-  return tile.sum(share);
+  return tile.sum(part);
 }
 
 // A group's byte of seeds, with none in padding or past the plane's end.
@@ -87,9 +87,17 @@ template <class Index> struct Bits {
 
 // Fills every byte of the tile's words, so that none is left unset past the plane's end.
 template <class Tile, class Index, class Draw>
-SD_DEVICE void store_seeds(const Tile& tile, const Bits<Index>& bits, Draw draw) {
-  tile.share(4 * words_in(tile.size),
+SD_DEVICE void store_bytes(const Tile& tile, const Bits<Index>& bits, Draw draw) {
+  tile.for_own(4 * words_in(tile.size),
              [&](int group) { bits.byte(group) = group < tile.groups() ? draw(group) : 0; });
+}
+
+// A group's byte of the gate: what is dropped, and what the ReLU made zero.
+template <class Tile> SD_DEVICE uint32_t gate_of_group(const Tile& tile, int group, uint32_t dropped) {
+  typename Tile::W x[kGroup];
+  tile.read(group, x);
+  for (int k = 0; k < kGroup; ++k) dropped |= x[k] == 0 ? 1u << k : 0;
+  return dropped & lowest(tile.size - group * kGroup) & 0xFF;
 }
 
 template <class Tile>

@@ -59,8 +59,8 @@ template <class T, bool kWholeGroups> class Tile {
     return padding_ ? reinterpret_cast<const uint8_t*>(padding_)[group] : 0;
   }
 
-  // Calls body(i) for this thread's share of `count` things of its plane.
-  template <class Body> SD_DEVICE void share(int count, Body body) const {
+  // Calls body(i) for this thread's own among `count` things of its plane.
+  template <class Body> SD_DEVICE void for_own(int count, Body body) const {
     if (live)
       for (int i = member; i < count; i += tiling_.team()) body(i);
   }
@@ -68,6 +68,7 @@ template <class T, bool kWholeGroups> class Tile {
   SD_DEVICE int groups() const { return (size + kGroup - 1) >> 3; }
 
   SD_DEVICE void load() const {
+    if (job_.relu) return load_rectified();
     for_each_piece(
         corner(job_.x), job_.x.step, [](T* shared, const T* global) { start_copy(shared, global); },
         [](T* shared, const T* global) { *shared = *global; });
@@ -133,6 +134,36 @@ template <class T, bool kWholeGroups> class Tile {
   };
   static constexpr int kVector = kAccess / sizeof(T);
 
+  struct alignas(kAccess) Vector {
+    T elements[kVector];
+  };
+
+  // The sum is rounded as torch's is. NaN stays NaN.
+  static SD_DEVICE T rectified(T x, const T* residual) {
+    const W sum = residual ? widen(x) + widen(*residual) : widen(x);
+    narrow(sum < 0 ? 0 : sum, x);
+    return x;
+  }
+
+  // relu(x + residual) must pass through registers, so it is no asynchronous copy.
+  SD_DEVICE void load_rectified() const {
+    const auto one = [&](T* shared, const T* x) { *shared = rectified(*x, job_.residual_of(x)); };
+    const auto vector = [&](T* shared, const T* x) {
+      const T* residual = job_.residual_of(x);
+      Vector values = *reinterpret_cast<const Vector*>(x);
+      if (residual && reinterpret_cast<uintptr_t>(residual) % kAccess == 0) {
+        const Vector others = *reinterpret_cast<const Vector*>(residual);
+        for (int k = 0; k < kVector; ++k) values.elements[k] = rectified(values.elements[k], &others.elements[k]);
+      } else {
+        for (int k = 0; k < kVector; ++k)
+          values.elements[k] = rectified(values.elements[k], residual ? residual + k : nullptr);
+      }
+      *reinterpret_cast<Vector*>(shared) = values;
+    };
+    for_each_piece(corner(job_.x), job_.x.step, vector, one);
+    __syncthreads();
+  }
+
   // By rows, the start of the plane.
   SD_DEVICE T* corner(const View& view) const {
     return view.at<T>(sample, first_channel_, job_.row ? 0 : first);
@@ -150,8 +181,8 @@ template <class T, bool kWholeGroups> class Tile {
   }
 
   // Pairs the tile's places in shared and global memory, as 16-byte vectors where both are aligned.
-  template <class Vector, class Scalar>
-  SD_DEVICE void for_each_piece(T* global, int64_t step, Vector vector, Scalar scalar) const {
+  template <class MoveVector, class MoveOne>
+  SD_DEVICE void for_each_piece(T* global, int64_t step, MoveVector vector, MoveOne scalar) const {
     const uintptr_t address = reinterpret_cast<uintptr_t>(global);
     if (job_.interleaved) {
       const bool aligned = (address | (step | planes_ | tiling_.planes()) * sizeof(T)) % kAccess == 0;

@@ -62,7 +62,7 @@ template <class T> class Tiler {
   }
 
   // Tiles of at most kGroupsAThread groups a thread, or as many words for a kernel that sees only masks.
-  Tiling parts(int elements = kGroup) const {
+  Tiling pieces(int elements = kGroup) const {
     const int planes_log2 =
         job_.interleaved ? std::min(ceil_log2(job_.channels), ceil_log2(256 / sizeof(T))) : 0;
     const int span = kThreads * kGroupsAThread * elements >> planes_log2;

@@ -51,7 +51,7 @@ SD_KERNEL copy_tokens_kernel(const TokenJob job, const Products products, const 
 // Bit i is lane i's flag.
 SD_DEVICE uint32_t ballot(bool flag) { return sum_over_warp(uint32_t{flag} << threadIdx.x % kWarp); }
 
-// A block ranks 32 tokens, one in each lane. Its warps share out the sample's tokens to compare them with.
+// A block ranks 32 tokens, one in each lane. Its warps part out the sample's tokens to compare them with.
 template <class T> SD_KERNEL choose_tokens_kernel(const TokenJob job, const Lottery lottery) {
   using W = Wide<T>;
   const int tokens = static_cast<int>(job.tokens), lane = threadIdx.x % kWarp, threads = blockDim.x;

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from .._checks import check_flag, check_model, full_name
 from .._modules import Layer
-from .._spec import check_flag, check_model, full_name
 from . import changes
 from .causality import check_causality
 from .fitting import check_hidden_size

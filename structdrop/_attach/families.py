@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from .._spec import full_name
+from .._checks import full_name
 
 # What a block returns, beside the layouts that are strings: (N, T, C), as a sequence or as patches.
 SEQUENCE = "sequence"

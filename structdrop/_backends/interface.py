@@ -1,84 +1,165 @@
-"""What every backend offers. No tensor that a backend is given is empty."""
+"""What every backend offers, and the records that it is given. No tensor in them is empty.
 
-from typing import NamedTuple, Protocol
+Work on planes has two stages. From a `Job`, which says all that does not change from call to call, a backend
+makes a `Launch`, once. Each call then gives that launch its `Operands`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from .._frames import Frame
-from .._plan import Plan, plan_for
-from .._spec import DROPOUT, Rate
+from .._core.frames import Frame, Strides
+from .._core.geometry import Geometry, geometry_for
+from .._core.masks import Planes, pack
+from .._core.spec import DROPOUT, Chance
+from .._torch import real_tensors
 
-# What backward needs of a block layer: the mask, the scale, and the bits of the padding if there is any.
-Kept = tuple[Tensor, Tensor, Tensor | None]
+# What the layer is applied to.
+Source = Literal["x", "relu(x)", "relu(x + residual)"]
 
 
 class Unavailable(Exception):
     """A backend cannot run here. The message gives the cause and the cure."""
 
 
-class Padding(NamedTuple):
-    bits: Tensor  # `(N, 1, words)`, packed as a mask is, and set where an element is padding
-    counts: Tensor  # `(N,)`: the real elements in each plane of a sample
+class Job(NamedTuple):
+    frame: Frame
+    dtype: torch.dtype
+    aligned: bool  # whether x, y and the residual begin at multiples of 16 bytes; only speed depends on it
+    masks: Planes
+    scales: Planes
+    padded: bool
+    geometry: Geometry | None = None  # to draw a mask
+    source: Source = "x"
 
 
-class Choice(NamedTuple):
-    """What Attention Dropout chose. Both are `(N, T)`."""
+class Operands(NamedTuple):
+    """`x` and `y` lie as the frame says, and may be the same. All other tensors are dense."""
 
+    x: Tensor
+    y: Tensor
+    mask: Tensor
+    scale: Tensor
+    padding: Tensor | None = None
+    # To draw a mask:
+    key: Tensor | None = None
+    seed_rate: Chance = 0.0  # with padding, one for each sample
+    counts: Tensor | None = None  # with padding, `(N,)`: the real elements in each plane of a sample
+    first_plane: int = 0  # the first mask's number among the draws, where x is a part of a larger tensor
+    # With a ReLU:
+    residual: Tensor | None = None  # it has the strides of x
+    gate: Tensor | None = None  # a mask for each plane; it is `mask` itself unless that is shared
+
+
+Launch = Callable[[Operands], None]
+
+
+class PaddingJob(NamedTuple):
+    real: Tensor  # `(N, T)`: which rows of a sample's maps are real
+    square: bool  # whether the same holds for their columns
+    geometry: Geometry
+    p: Chance
+    # To be filled, as `Operands` describes them:
+    padding: Tensor
+    counts: Tensor
+    seed_rates: Tensor
+
+
+class TokenCopy(NamedTuple):
+    """`x`, `y` and `other` are `(N, T, C)`, with adjacent channels. The rest are `(N, T)`."""
+
+    x: Tensor
+    y: Tensor
+    dropped: Tensor | None = None  # the tokens that become zeros
+    other: Tensor | None = None
+    dots: Tensor | None = None  # to be filled with each token's product with `other`'s
+
+
+class Lottery(NamedTuple):
+    """Attention Dropout's draw. `y` is `(N, T, C)`, with adjacent channels. The other arrays are `(N, T)`."""
+
+    y: Tensor
+    scores: Tensor
+    real: Tensor | None
+    prefix: int
+    key: Tensor
+    p: Chance
+    # To be filled:
     dropped: Tensor
     logits: Tensor  # minus a token's score, or minus infinity if it could not be dropped
 
 
-class Backend(Protocol):
-    """`x` and `y` may be the same. With a `frame`, that says where their elements are.
+class Backend(ABC):
+    """`drop` and `add_relu` are made of `draw_mask` and `apply_mask`. Override them to go faster."""
 
-    `mask` is dense, and interleaved if the frame is. It and `scale` broadcast over N and C, and mean the
-    same on every backend. All other tensors are contiguous, but that tokens need be so only along C.
-    """
+    @abstractmethod
+    def draw_mask(self, job: Job) -> Launch:
+        """Fill `mask` and `scale`. `y` is not touched, nor is `x` unless the spec is salient."""
 
-    def drop(
-        self, frame: Frame, x: Tensor, y: Tensor, mask: Tensor, scale: Tensor, padding: Padding | None,
-        key: Tensor, rate: Rate, plan: Plan,
-    ) -> None:  # fmt: skip
-        """Fill `mask` and `scale`, and then `y`. With padding, there is a seed rate for each sample."""
+    @abstractmethod
+    def apply_mask(self, job: Job) -> Launch:
+        """Set `y` to 0 where `mask` is set, to `x` where `padding` is, and to `x * scale` elsewhere."""
 
-    def apply_mask(
-        self, frame: Frame, x: Tensor, y: Tensor, mask: Tensor, scale: Tensor, padding: Tensor | None
-    ) -> None:
-        """`y` is 0 where `mask` is set, `x` where `padding` is, and `x * scale` elsewhere."""
+    def drop(self, job: Job) -> Launch:
+        """Both of those, in turn."""
+        draw_mask, apply_mask = self.draw_mask(job), self.apply_mask(job)
 
-    def find_padding(
-        self, real: Tensor, square: bool, padding: Padding, rates: Tensor, p: Rate, plan: Plan
-    ) -> None:
-        """Fill `padding` and `rates`. `real`, `(N, T)`, marks a map's rows, and its columns if `square`."""
+        def launch(operands: Operands) -> None:
+            draw_mask(operands)
+            apply_mask(operands)
 
-    def copy_tokens(
-        self, x: Tensor, y: Tensor, dropped: Tensor | None, other: Tensor | None, dots: Tensor | None
-    ) -> None:
-        """Copy `(N, T, C)`, with zeros where `dropped`. `dots` gets each token's product with `other`'s."""
+        return launch
 
-    def choose_tokens(
-        self,
-        y: Tensor,
-        scores: Tensor,
-        real: Tensor | None,
-        prefix: int,
-        key: Tensor,
-        p: Rate,
-        choice: Choice,
-    ) -> None:
-        """Fill `choice` from the `(N, T)` scores, and zero those tokens of `y`."""
+    def add_relu(self, job: Job) -> Launch:
+        """`drop` on the job's source. `gate` is set where the mask is, or the ReLU gave zero."""
+        frame = job.frame
+        drop = self.drop(job._replace(frame=frame._replace(x=frame.y), source="x"))
+
+        def launch(operands: Operands) -> None:
+            x, y, residual = operands.x, operands.y, operands.residual
+            y.copy_((x if residual is None else x + residual).relu())
+            zeros = pack(frame.planes(y, frame.y).flatten(2) == 0)
+            drop(operands._replace(x=y, residual=None, gate=None))
+            assert operands.gate is not None
+            operands.gate.copy_(operands.mask | zeros)
+
+        return launch
+
+    @abstractmethod
+    def find_padding(self, job: PaddingJob) -> None:
+        """Work out what an attention mask means for each sample's planes."""
+
+    @abstractmethod
+    def copy_tokens(self, job: TokenCopy) -> None:
+        """Copy `x` to `y`."""
+
+    @abstractmethod
+    def choose_tokens(self, lottery: Lottery) -> None:
+        """Draw tokens by their scores, and zero them in `y`."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Such a failure says nothing of the backend, which may well run the next time."""
+    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "out of memory" in str(error)
 
 
 def try_a_launch(backend: Backend, device: torch.device, cure: str) -> None:
-    """A GPU backend can import and yet not run. Find that out while the next one can still take over."""
-    frame, plan = Frame(1, 1, 32, False, 0, False, (0, 0, 1), (0, 0, 1)), plan_for(DROPOUT, (32,))
+    """A GPU backend can import and yet not run. Find that out before it is named as the default."""
+    strides, one = Strides(0, 0, 1), Planes(1, 1)
+    frame = Frame(
+        samples=1, channels=1, size=32, interleaved=False, row=0, sequence=False, x=strides, y=strides
+    )
+    job = Job(frame, torch.float32, True, one, one, padded=False, geometry=geometry_for(DROPOUT, (32,)))
     try:
-        # The first call may come from within a transform or a tracer, whose tensors have no memory.
-        with torch._C._DisableFuncTorch(), _disable_current_modes():
+        with real_tensors():
             x = torch.zeros(1, 1, 32, dtype=torch.float32, device=device)
-            mask, scale = x.new_empty(1, 1, 1, dtype=torch.int32), x.new_empty(1, 1)
-            backend.drop(frame, x, x, mask, scale, None, x.new_zeros((), dtype=torch.int64), 0.5, plan)
+            mask = x.new_empty(1, 1, 1, dtype=torch.int32)
+            key = x.new_zeros((), dtype=torch.int64)
+            backend.drop(job)(Operands(x, x, mask, x.new_empty(one), key=key, seed_rate=0.5))
     except Exception as error:  # compilers and drivers fail in many ways
+        if isinstance(error, Unavailable) or is_out_of_memory(error):
+            raise
         raise Unavailable(f"a first launch failed ({error!r}). {cure}") from error

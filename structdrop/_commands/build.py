@@ -6,8 +6,8 @@ import sys
 
 import torch
 
-from .._backends import build, recipes, toolchain
 from .._backends.interface import Unavailable
+from .._backends.native import build, recipes, toolchain
 
 # Names that torch takes in TORCH_CUDA_ARCH_LIST.
 _FAMILIES = {

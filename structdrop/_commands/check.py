@@ -3,53 +3,29 @@
 import os
 import platform
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import metadata
-from itertools import product
 
 import torch
 from torch import Tensor
 
 from .. import __version__, functional
-from .._backends import PREFERENCE, build, toolchain, try_load, use_backend
-from .._backends.interface import Unavailable
-from .._layouts import AttentionMap, Tokens
+from .._backends import PREFERENCE, try_load, use_backend
+from .._backends.interface import Unavailable, is_out_of_memory
+from .._backends.native import build, toolchain
 from .._naive import naive_prob_drop_block
+from .cases import cases
+from .comparison import compare
+
+_WIDTH = 79  # of the line that shows progress
 
 _VARIABLES = (
     "STRUCTDROP_BACKEND", "STRUCTDROP_CACHE", "CXX", "CUDA_HOME", "CUDA_PATH",
     "ATEN_CPU_CAPABILITY", "TRITON_INTERPRET",
 )  # fmt: skip
-
-_LAYERS: dict[str, Callable[[Tensor], Tensor]] = {
-    "ProbDropBlock": partial(functional.prob_drop_block, p=0.3),
-    "DropBlock": partial(functional.drop_block, p=0.3),
-    "BatchDropBlock": partial(functional.batch_drop_block, p=0.3),
-    "Dropout": partial(functional.dropout, p=0.3),
-}
-
-
-def _padded(layer: Callable[..., Tensor], x: Tensor, **options: object) -> Tensor:
-    lengths = torch.tensor([[9], [x.shape[-2]]], device=x.device)
-    return layer(x, attention_mask=torch.arange(x.shape[-2], device=x.device) < lengths, p=0.3, **options)
-
-
-def _attention_dropout(x: Tensor) -> Tensor:
-    return _padded(
-        functional.attention_dropout, x, weight=torch.linspace(-0.2, 0.2, x.shape[2], device=x.device)
-    )
-
-
-_TOKEN_LAYERS: dict[str, tuple[Callable[[Tensor], Tensor], tuple[int, ...]]] = {
-    "ProbDropBlock on heads": (partial(_padded, functional.prob_drop_block, layout=Tokens(2)), (2, 24, 64)),
-    "ProbDropBlock on attention": (
-        partial(_padded, functional.prob_drop_block, layout=AttentionMap()),
-        (2, 2, 24, 24),
-    ),
-    "AttentionDropout": (_attention_dropout, (2, 24, 64)),
-}
 
 
 def run() -> int:
@@ -110,35 +86,25 @@ def _check_device(device: torch.device) -> bool:
     return all_agree
 
 
-def _cases() -> Iterator[
-    tuple[str, Callable[[Tensor], Tensor], tuple[int, ...], torch.dtype, torch.memory_format]
-]:
-    """Both memory formats, each on a small plane in bfloat16 and on a large one in float32; then tokens."""
-    inputs = (((2, 16, 7, 7), torch.bfloat16), ((1, 4, 70, 66), torch.float32))
-    for name, (shape, dtype), format in product(
-        _LAYERS, inputs, (torch.contiguous_format, torch.channels_last)
-    ):
-        yield name, _LAYERS[name], shape, dtype, format
-    for name, (layer, sizes) in _TOKEN_LAYERS.items():
-        yield name, layer, sizes, torch.float32, torch.contiguous_format
-
-
 def _first_fault(backend: str, device: torch.device) -> str | None:
-    for name, layer, shape, dtype, format in _cases():
-        torch.manual_seed(0)
-        x, dy = (torch.randn(shape, dtype=dtype, device=device).to(memory_format=format) for _ in range(2))
-        try:
-            torch.testing.assert_close(*(_outcome(each, layer, x, dy) for each in (backend, "reference")))
-        except Exception as error:  # a kernel that fails is what a report is for
-            return f"{name} on {shape}, {dtype}, {format}: {' '.join(str(error).split())}"
+    """Triton compiles for most cases, which takes minutes in all, so each is named as it starts."""
+    every = list(cases())
+    too_large = 0
+    try:
+        for number, case in enumerate(every, start=1):
+            progress = f"  {backend:<10} {number} of {len(every)}, {case}"
+            print(f"\r{progress:<{_WIDTH}.{_WIDTH}}", end="", file=sys.stderr, flush=True)
+            try:
+                compare(case, backend, device)
+            except Exception as error:  # a kernel that fails is what a report is for
+                if not is_out_of_memory(error):
+                    return f"{case}: {' '.join(str(error).split())}"
+                too_large += 1
+    finally:
+        print(f"\r{'':<{_WIDTH}}\r", end="", file=sys.stderr, flush=True)
+    if too_large:
+        print(f"  {backend:<10} was not checked on {too_large} of {len(every)} cases, for want of memory")
     return None
-
-
-def _outcome(backend: str, layer: Callable[[Tensor], Tensor], x: Tensor, dy: Tensor) -> tuple[Tensor, ...]:
-    torch.manual_seed(1)
-    with use_backend(backend):
-        y = layer(x.requires_grad_())
-    return y, *torch.autograd.grad(y, x, dy)
 
 
 def _time(layer: Callable[[Tensor], Tensor], x: Tensor) -> float:

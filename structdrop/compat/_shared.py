@@ -4,8 +4,11 @@ import math
 
 from torch import Tensor
 
+from .._checks import check_count, check_input, is_number
 from .._modules import Layer
-from .._spec import check_count, check_input, is_number
+from .._ops.blocks import Call, drop_blocks
+from .._ops.draw import Odds
+from ._rules import Rule
 
 LAYOUTS = {2: "NCHW", 3: "NCDHW"}
 
@@ -22,12 +25,12 @@ class DropProbLayer(Layer):
         self.p = value
 
 
-def layout_of(x: Tensor, map_axes: int) -> str:
+def map_of(x: Tensor, map_axes: int) -> tuple[int, ...]:
+    """The sides of the input's map. An empty one counts as 1, so that a block can be cut to it."""
     check_input(x)
-    layout = LAYOUTS[map_axes]
-    if x.dim() != len(layout):
-        raise ValueError(f"the input has shape {tuple(x.shape)}; pass ({', '.join(layout)})")
-    return layout
+    if x.dim() != 2 + map_axes:
+        raise ValueError(f"the input has shape {tuple(x.shape)}; pass ({', '.join(LAYOUTS[map_axes])})")
+    return tuple(max(length, 1) for length in x.shape[2:])
 
 
 def check_side(block_size: int) -> int:
@@ -40,3 +43,8 @@ def check_amount(name: str, value: float) -> float:
     if not 0 <= value < math.inf:
         raise ValueError(f"{name}={value!r} is out of range; pass a finite float, 0 or more")
     return float(value)
+
+
+def drop_by(rule: Rule, x: Tensor, odds: Odds, inplace: bool = False) -> Tensor:
+    odds = Odds(odds.p, odds.live_p, gain=rule.gain)
+    return drop_blocks(x, Call(rule.spec, LAYOUTS[x.dim() - 2], odds, True, inplace))

@@ -2,15 +2,24 @@
 
 from torch import Tensor, nn
 
+from .._checks import check_p, check_tensor
 from .._schedule import check_steps, rate_name
-from .._spec import Spec, check_p
-from ._shared import DropProbLayer, check_side, layout_of
+from ._rules import dropblock_rule
+from ._shared import DropProbLayer, check_side, drop_by, map_of
 
 __all__ = ["DropBlock2D", "DropBlock3D", "LinearScheduler"]
 
 
 class DropBlock2D(DropProbLayer):
-    """`dropblock.DropBlock2D`, for `(N, C, H, W)`."""
+    """`dropblock.DropBlock2D`, for `(N, C, H, W)`. From Ghiasi et al. (2018), https://arxiv.org/abs/1810.12890.
+
+    Args:
+        drop_prob: the seed rate times a block's area. `p` is another name for it.
+        block_size: the side of a block.
+
+    Example:
+        >>> y = sd.compat.dropblock.DropBlock2D(0.1, 3)(torch.randn(2, 8, 14, 14))
+    """
 
     _options = ("drop_prob", "block_size")
     _map_axes = 2
@@ -20,12 +29,21 @@ class DropBlock2D(DropProbLayer):
         self.block_size = check_side(block_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        spec = Spec(False, (check_side(self.block_size),), "channels", "dropblock", "batch")
-        return self._run(x, spec, layout_of(x, self._map_axes))
+        if not self.training:
+            return check_tensor(x)
+        rule = dropblock_rule(check_side(self.block_size), map_of(x, self._map_axes))
+        return drop_by(rule, x, self._odds(x))
 
 
 class DropBlock3D(DropBlock2D):
-    """`dropblock.DropBlock3D`, for `(N, C, D, H, W)`."""
+    """`dropblock.DropBlock3D`, for `(N, C, D, H, W)`.
+
+    Args:
+        drop_prob, block_size: as in `DropBlock2D`.
+
+    Example:
+        >>> y = sd.compat.dropblock.DropBlock3D(0.1, 3)(torch.randn(2, 8, 6, 14, 14))
+    """
 
     _map_axes = 3
 
@@ -35,6 +53,15 @@ class LinearScheduler(nn.Module):
 
     Those are `nr_steps` evenly spaced rates, both ends included. Its place among them, `i`, is in no
     `state_dict`; `structdrop.LinearSchedule` is the one that can be saved.
+
+    Args:
+        dropblock: the layer.
+        start_value, stop_value: the first rate and the last.
+        nr_steps: how many rates there are.
+
+    Example:
+        >>> layer = sd.compat.dropblock.DropBlock2D(0.0, 3)
+        >>> sd.compat.dropblock.LinearScheduler(layer, 0.0, 0.25, nr_steps=1000).step()
     """
 
     def __init__(

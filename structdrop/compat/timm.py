@@ -1,13 +1,16 @@
 """`timm.layers`' DropBlock, as from timm 1.0.23: seeds anywhere, and by default a mask for each sample."""
 
 import warnings
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._layer import run_layer
-from .._spec import Spec, check_flag, check_p
-from ._shared import DropProbLayer, check_amount, check_side, layout_of
+from .._checks import check_flag, check_p, check_tensor
+from .._core.spec import Rescale, Share
+from .._ops.draw import Odds
+from ._rules import timm_rule
+from ._shared import DropProbLayer, check_amount, check_side, drop_by, map_of
 
 __all__ = ["DropBlock2d", "drop_block_2d"]
 
@@ -22,13 +25,22 @@ def drop_block_2d(
     couple_channels: bool = True,
     scale_by_keep: bool = True,
 ) -> Tensor:
-    """`timm.layers.drop_block_2d`, for `(N, C, H, W)`. It has no eval mode."""
-    spec = _spec(block_size, gamma_scale, with_noise, couple_channels, scale_by_keep)
-    return _drop(x, check_p(drop_prob), spec, with_noise, inplace, True)
+    """`timm.layers.drop_block_2d`, for `(N, C, H, W)`. It has no eval mode.
+
+    Args:
+        x: the input.
+        drop_prob, block_size, gamma_scale, with_noise, inplace, couple_channels, scale_by_keep: as in
+            `DropBlock2d`.
+
+    Example:
+        >>> y = sd.compat.timm.drop_block_2d(torch.randn(2, 8, 14, 14), 0.1, 3)
+    """
+    options = _Options(block_size, gamma_scale, with_noise, inplace, couple_channels, scale_by_keep)
+    return _drop(x, Odds(check_p(drop_prob)), _checked(options))
 
 
 class DropBlock2d(DropProbLayer):
-    """`timm.layers.DropBlock2d`, for `(N, C, H, W)`.
+    """`timm.layers.DropBlock2d`, for `(N, C, H, W)`. From Ghiasi et al. (2018), https://arxiv.org/abs/1810.12890.
 
     Args:
         drop_prob: the rate. `p` is another name for it.
@@ -38,6 +50,9 @@ class DropBlock2d(DropProbLayer):
         inplace: overwrite the input.
         couple_channels: one mask, and one draw of noise, for all of a sample's channels.
         scale_by_keep: multiply what is kept by `count / kept`, counted over the batch.
+
+    Example:
+        >>> y = sd.compat.timm.DropBlock2d(0.1, 3)(torch.randn(2, 8, 14, 14))
     """
 
     _options = (
@@ -71,47 +86,41 @@ class DropBlock2d(DropProbLayer):
         self.with_noise = with_noise
         self.couple_channels = couple_channels
         self.scale_by_keep = scale_by_keep
-        self._spec()
+        self._checked_options()
 
     def forward(self, x: Tensor) -> Tensor:
-        return _drop(
-            x, self.p, self._spec(), self.with_noise, self.inplace, self.training, self._p_to_capture(x)
-        )
+        return _drop(x, self._odds(x), self._checked_options()) if self.training else check_tensor(x)
 
-    def _spec(self) -> Spec:
-        return _spec(
-            self.block_size, self.gamma_scale, self.with_noise, self.couple_channels, self.scale_by_keep
-        )
+    def _checked_options(self) -> "_Options":
+        return _checked(_Options(**{name: getattr(self, name) for name in _Options._fields}))
 
 
-def _spec(
-    block_size: int, gamma_scale: float, with_noise: bool, couple_channels: bool, scale_by_keep: bool
-) -> Spec:
-    share = "channels" if check_flag("couple_channels", couple_channels) else "none"
-    check_flag("with_noise", with_noise)
-    rescale = "batch" if check_flag("scale_by_keep", scale_by_keep) and not with_noise else "none"
-    return Spec(
-        False, (check_side(block_size),), share, "timm", rescale, check_amount("gamma_scale", gamma_scale)
+class _Options(NamedTuple):
+    block_size: int
+    gamma_scale: float
+    with_noise: bool
+    inplace: bool
+    couple_channels: bool
+    scale_by_keep: bool
+
+
+def _checked(options: _Options) -> _Options:
+    return _Options(
+        block_size=check_side(options.block_size),
+        gamma_scale=check_amount("gamma_scale", options.gamma_scale),
+        with_noise=check_flag("with_noise", options.with_noise),
+        inplace=check_flag("inplace", options.inplace),
+        couple_channels=check_flag("couple_channels", options.couple_channels),
+        scale_by_keep=check_flag("scale_by_keep", options.scale_by_keep),
     )
 
 
-def _drop(
-    x: Tensor,
-    p: float,
-    spec: Spec,
-    with_noise: bool,
-    inplace: bool,
-    training: bool,
-    live_p: Tensor | None = None,
-) -> Tensor:
-    layout = layout_of(x, 2)
-    if not with_noise:
-        return run_layer(x, p, spec, layout, training, inplace, live_p=live_p)
-
-    check_flag("inplace", inplace)
-    ones = x.new_ones(()).expand_as(x[:, :1] if spec.share == "channels" else x)
-    kept = run_layer(ones, p, spec, layout, training, False, live_p=live_p)
-    if kept is ones:
-        return x
+def _drop(x: Tensor, odds: Odds, options: _Options) -> Tensor:
+    share: Share = "channels" if options.couple_channels else "none"
+    rescale: Rescale = "batch" if options.scale_by_keep and not options.with_noise else "none"
+    rule = timm_rule(options.block_size, map_of(x, 2), share, rescale, options.gamma_scale)
+    if odds.is_off() or not options.with_noise:
+        return drop_by(rule, x, odds, options.inplace)
+    kept = drop_by(rule, x.new_ones(()).expand_as(x[:, :1] if options.couple_channels else x), odds)
     y = torch.where(kept == 0, torch.randn_like(kept), x)
-    return x.copy_(y) if inplace else y
+    return x.copy_(y) if options.inplace else y

@@ -1,11 +1,15 @@
 """`torchvision.ops`' DropBlock: odd blocks that lie wholly inside the map, and a mask for each plane."""
 
+from typing import NamedTuple
+
 from torch import Tensor
 
-from .._layer import run_layer
+from .._checks import check_flag, check_p, check_tensor
+from .._core.spec import wide_dtype
 from .._modules import Layer
-from .._spec import Spec, check_flag, check_p, wide_dtype
-from ._shared import check_amount, check_side, layout_of
+from .._ops.draw import Odds
+from ._rules import torchvision_rule
+from ._shared import check_amount, check_side, drop_by, map_of
 
 __all__ = ["DropBlock2d", "DropBlock3d", "drop_block2d", "drop_block3d"]
 
@@ -16,19 +20,47 @@ _NEGLIGIBLE_EPS = 1e-6
 def drop_block2d(
     input: Tensor, p: float, block_size: int, inplace: bool = False, eps: float = 1e-06, training: bool = True
 ) -> Tensor:
-    """`torchvision.ops.drop_block2d`, for `(N, C, H, W)`."""
-    return _drop(input, 2, check_p(p), block_size, inplace, eps, training)
+    """`torchvision.ops.drop_block2d`, for `(N, C, H, W)`.
+
+    Args:
+        input: the input.
+        p, block_size, inplace, eps: as in `DropBlock2d`.
+        training: whether to drop at all.
+
+    Example:
+        >>> y = sd.compat.torchvision.drop_block2d(torch.randn(2, 8, 14, 14), 0.1, 3)
+    """
+    return _drop(input, 2, Odds(check_p(p)), _Options(block_size, inplace, eps, training))
 
 
 def drop_block3d(
     input: Tensor, p: float, block_size: int, inplace: bool = False, eps: float = 1e-06, training: bool = True
 ) -> Tensor:
-    """`torchvision.ops.drop_block3d`, for `(N, C, D, H, W)`."""
-    return _drop(input, 3, check_p(p), block_size, inplace, eps, training)
+    """`torchvision.ops.drop_block3d`, for `(N, C, D, H, W)`.
+
+    Args:
+        input, p, block_size, inplace, eps, training: as in `drop_block2d`.
+
+    Example:
+        >>> y = sd.compat.torchvision.drop_block3d(torch.randn(2, 8, 6, 14, 14), 0.1, 3)
+    """
+    return _drop(input, 3, Odds(check_p(p)), _Options(block_size, inplace, eps, training))
 
 
 class DropBlock2d(Layer):
-    """`torchvision.ops.DropBlock2d`, for `(N, C, H, W)`."""
+    """`torchvision.ops.DropBlock2d`, for `(N, C, H, W)`.
+
+    From Ghiasi et al. (2018), https://arxiv.org/abs/1810.12890.
+
+    Args:
+        p: the fraction that would be dropped if no two blocks overlapped.
+        block_size: the side of a block. It is cut to the map's shortest side, and must then be odd.
+        inplace: overwrite the input.
+        eps: what is kept is multiplied by `count / (kept + eps)`, counted over the batch.
+
+    Example:
+        >>> y = sd.compat.torchvision.DropBlock2d(0.1, 3)(torch.randn(2, 8, 14, 14))
+    """
 
     _options = ("p", "block_size", "inplace", "eps")
     _map_axes = 2
@@ -39,43 +71,47 @@ class DropBlock2d(Layer):
         self.eps = check_amount("eps", eps)
 
     def forward(self, input: Tensor) -> Tensor:
-        options = (self.block_size, self.inplace, self.eps, self.training)
-        return _drop(input, self._map_axes, self.p, *options, self._p_to_capture(input))
+        options = _Options(self.block_size, self.inplace, self.eps, self.training)
+        return _drop(input, self._map_axes, self._odds(input), options)
 
 
 class DropBlock3d(DropBlock2d):
-    """`torchvision.ops.DropBlock3d`, for `(N, C, D, H, W)`."""
+    """`torchvision.ops.DropBlock3d`, for `(N, C, D, H, W)`.
+
+    Args:
+        p, block_size, inplace, eps: as in `DropBlock2d`.
+
+    Example:
+        >>> y = sd.compat.torchvision.DropBlock3d(0.1, 3)(torch.randn(2, 8, 6, 14, 14))
+    """
 
     _map_axes = 3
 
 
-def _drop(
-    x: Tensor,
-    map_axes: int,
-    p: float,
-    block_size: int,
-    inplace: bool,
-    eps: float,
-    training: bool,
-    live_p: Tensor | None = None,
-) -> Tensor:
-    layout, block = layout_of(x, map_axes), (check_side(block_size),)
-    if training and min(block_size, *x.shape[2:]) % 2 == 0 and (p > 0 or live_p is not None):
+class _Options(NamedTuple):
+    block_size: int
+    inplace: bool
+    eps: float
+    training: bool
+
+
+def _drop(x: Tensor, map_axes: int, odds: Odds, options: _Options) -> Tensor:
+    block_size = check_side(options.block_size)
+    inplace = check_flag("inplace", options.inplace)
+    eps = check_amount("eps", options.eps)
+    if not check_flag("training", options.training):
+        return check_tensor(x)
+    map = map_of(x, map_axes)
+    if min(block_size, *map) % 2 == 0 and (odds.live_p is not None or odds.p > 0):
         raise ValueError(
-            f"block_size={block_size}, cut to a map of {tuple(x.shape[2:])}, is even, which torchvision "
+            f"block_size={block_size}, cut to a map of {map}, is even, which torchvision "
             "refuses; use an odd size that fits the map, or structdrop.DropBlock, which takes any"
         )
-    if check_amount("eps", eps) <= _NEGLIGIBLE_EPS:
-        spec = Spec(False, block, "none", "torchvision", "batch")
-        return run_layer(x, p, spec, layout, training, inplace, live_p=live_p)
+    if eps <= _NEGLIGIBLE_EPS or odds.is_off():
+        return drop_by(torchvision_rule(block_size, map, "batch"), x, odds, inplace)
 
-    check_flag("inplace", inplace)
-    ones = x.new_ones(()).expand(x.shape)
-    spec = Spec(False, block, "none", "torchvision", "none")
-    kept = run_layer(ones, p, spec, layout, training, False, live_p=live_p)
-    if kept is ones:
-        return x
-    wide = wide_dtype(x)
+    kept = drop_by(torchvision_rule(block_size, map, "none"), x.new_ones(()).expand(x.shape), odds)
+    wide = wide_dtype(x.dtype)
     scale = x.numel() / (kept.sum(dtype=wide) + eps)
     y = (x.to(wide) * scale).masked_fill_(kept == 0, 0).to(x.dtype)
     return x.copy_(y) if inplace else y

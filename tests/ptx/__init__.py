@@ -31,7 +31,8 @@ from typing import Any, NamedTuple
 
 import triton
 
-from bench.offline.driver import Kernel, posing_as
+from bench.offline.driver import Kernel
+from bench.offline.triton_kernels import on_triton
 
 from .translate import Program, Unsupported, translate
 
@@ -75,7 +76,9 @@ class _Job(ctypes.Structure):
 
 @contextmanager
 def running(order: str = "forward", races: bool = True, capability: int = 90) -> Iterator[list[Launch]]:
-    """Within it, Triton's launches run here. It yields the list to which each launch is added.
+    """Within it, layers take the Triton backend, and every launch of Triton's runs here, on CPU tensors.
+
+    It yields the list to which each launch is added.
 
     Blocks, warps and lanes run in `order`, each as far as it can go. With `races=False` a race is left to
     show in the results.
@@ -83,7 +86,7 @@ def running(order: str = "forward", races: bool = True, capability: int = 90) ->
     if order not in ORDERS:
         raise ValueError(f"order={order!r} is not one of {ORDERS}")
     launches = []
-    with posing_as(capability, lambda *launch: launches.append(_launch(*launch, order, races))):
+    with on_triton(capability, lambda *launch: launches.append(_launch(*launch, order, races))):
         yield launches
 
 

@@ -4,8 +4,8 @@ import hashlib
 from functools import cache
 from pathlib import Path
 
-from structdrop._backends import build, recipes, toolchain
-from structdrop._backends.native import Native
+from structdrop._backends.native import build, recipes, toolchain
+from structdrop._backends.native.binding import Native
 
 HERE = Path(__file__).parent
 

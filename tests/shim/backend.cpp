@@ -18,7 +18,7 @@ int setting(const char* name, int otherwise) {
 }
 
 struct Gpu {
-  explicit Gpu(const Call&) {}
+  explicit Gpu(const Place&) {}
 
   template <class Kernel, class... Arguments>
   void launch(Kernel kernel, int64_t blocks, int threads, int bytes, Arguments... arguments) const {

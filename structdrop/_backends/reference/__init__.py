@@ -1,6 +1,18 @@
 """The definition in plain torch, for any device. The other backends are tested against it."""
 
-from .blocks import apply_mask, drop, find_padding
-from .tokens import choose_tokens, copy_tokens
+from functools import partial
 
-__all__ = ["apply_mask", "choose_tokens", "copy_tokens", "drop", "find_padding"]
+from ..interface import Backend, Job, Launch
+from . import blocks, tokens
+
+
+class Reference(Backend):
+    def draw_mask(self, job: Job) -> Launch:
+        return partial(blocks.draw_mask, job)
+
+    def apply_mask(self, job: Job) -> Launch:
+        return partial(blocks.apply_mask, job)
+
+    find_padding = staticmethod(blocks.find_padding)
+    copy_tokens = staticmethod(tokens.copy_tokens)
+    choose_tokens = staticmethod(tokens.choose_tokens)

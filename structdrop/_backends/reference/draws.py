@@ -17,14 +17,14 @@ def philox(key: Tensor, counter: list[Tensor]) -> list[Tensor]:
     return [c0, c1, c2, c3]
 
 
-def words(key: Tensor, planes: int, groups: int) -> Tensor:
+def words(key: Tensor, planes: range, groups: int) -> Tensor:
     """`(planes, groups, 4)`: the words of each counter (group, plane)."""
-    plane = torch.arange(planes, device=key.device)[:, None]
+    plane = torch.arange(planes.start, planes.stop, device=key.device)[:, None]
     group = torch.arange(groups, device=key.device)[None, :]
     return torch.stack(philox(key, [group & _LOW, group >> 32, plane & _LOW, plane >> 32]), -1)
 
 
-def draws(key: Tensor, planes: int, size: int) -> Tensor:
+def draws(key: Tensor, planes: range, size: int) -> Tensor:
     """A 32-bit draw for each element. Eight share a counter: each word serves as it is, then rotated."""
     plain = words(key, planes, (size + 7) // 8)
     return torch.stack([plain, (plain << 16 | plain >> 16) & _LOW], -1).flatten(1)[:, :size]

@@ -5,32 +5,37 @@ import math
 import torch
 from torch import Tensor
 
-from ..._spec import ROUNDING_SLACK, Rate
-from ..interface import Choice
+from ..._core.spec import ROUNDING_SLACK, Chance, has_float64
+from ..interface import Lottery, TokenCopy
 from .draws import words
 
 
-def copy_tokens(
-    x: Tensor, y: Tensor, dropped: Tensor | None, other: Tensor | None, dots: Tensor | None
-) -> None:
-    if other is not None and dots is not None:
-        dots.copy_((x.to(dots.dtype) * other).sum(2))
-    y.copy_(x if dropped is None else x.masked_fill(dropped[..., None], 0))
+def copy_tokens(job: TokenCopy) -> None:
+    if job.other is not None and job.dots is not None:
+        job.dots.copy_((job.x.to(job.dots.dtype) * job.other).sum(2))
+    job.y.copy_(job.x if job.dropped is None else job.x.masked_fill(job.dropped[..., None], 0))
 
 
-def choose_tokens(
-    y: Tensor, scores: Tensor, real: Tensor | None, prefix: int, key: Tensor, p: Rate, choice: Choice
-) -> None:
-    real = torch.ones_like(choice.dropped) if real is None else real
-    candidate = real & (real.cumsum(1) > prefix)
-    wanted = (p * real.sum(1, keepdim=True).double() * ROUNDING_SLACK).floor().clamp(min=1) * (p > 0)
+def choose_tokens(lottery: Lottery) -> None:
+    scores = lottery.scores
+    real = torch.ones_like(lottery.dropped) if lottery.real is None else lottery.real
+    candidate = real & (real.cumsum(1) > lottery.prefix)
 
     # The K largest of logit plus Gumbel noise are a draw of K, without replacement, from the softmax.
-    uniform = ((words(key, *scores.shape)[..., 0] >> 9) + 0.5).float() / 2**23
+    samples, tokens = scores.shape
+    uniform = ((words(lottery.key, range(samples), tokens)[..., 0] >> 9) + 0.5).float() / 2**23
     priority = (-scores - (-uniform.log()).log()).nan_to_num(-math.inf, math.inf, -math.inf)
     order = priority.argsort(dim=1, descending=True, stable=True)
     in_order = candidate.gather(1, order)
-    choice.dropped.scatter_(1, order, in_order & (in_order.cumsum(1) <= wanted))
+    lottery.dropped.scatter_(1, order, in_order & (in_order.cumsum(1) <= _how_many(lottery.p, real)))
 
-    choice.logits.copy_(torch.where(candidate, -scores, -math.inf))
-    y.masked_fill_(choice.dropped[..., None], 0)
+    lottery.logits.copy_(torch.where(candidate, -scores, -math.inf))
+    lottery.y.masked_fill_(lottery.dropped[..., None], 0)
+
+
+def _how_many(p: Chance, real: Tensor) -> Tensor:
+    """K, for each sample. It takes float64, so it is looked up in a table that the CPU can make."""
+    device = real.device if has_float64(real.device) else "cpu"
+    counts = torch.arange(real.shape[1] + 1, dtype=torch.float64, device=device)
+    table = (p * counts * ROUNDING_SLACK).floor().clamp(min=1) * (p > 0)
+    return table.long().to(real.device)[real.sum(1, keepdim=True)]

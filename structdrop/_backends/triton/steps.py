@@ -3,16 +3,20 @@
 import triton
 import triton.language as tl
 
-from . import tiles
+from . import bits, tiles
+
+# The arguments of a draw that change from call to call, and on which kernels are so not specialised.
+SCALARS = ("first_plane", "chance_bits")
 
 
 @triton.jit
-def read_rate(bits, live_bits):
-    """The seed rate's 64 bits come by value, or from memory if that value is negative.
+def read_chance(chance_bits, chance_ptr):
+    """A p or a seed rate. Its 64 bits come by value, or from memory if that value is negative.
 
     One kernel serves both cases, so that the warm-up before a CUDA graph's capture has loaded it.
     """
-    return tl.where(bits < 0, tl.load(live_bits), bits.to(tl.int64)).to(tl.float64, bitcast=True)
+    chance_bits = chance_bits.to(tl.int64)
+    return tl.load(chance_ptr, chance_bits < 0, chance_bits).to(tl.float64, bitcast=True)
 
 
 @triton.jit
@@ -21,12 +25,12 @@ def widen(x):
 
 
 @triton.jit
-def count_of(counts, sample, size):
+def count_of(counts_ptr, sample, size):
     """The real elements in each plane of a sample."""
-    if counts is None:
+    if counts_ptr is None:
         return size
     else:
-        return tl.load(counts + sample).to(size.dtype)
+        return tl.load(counts_ptr + sample).to(size.dtype)
 
 
 @triton.jit
@@ -38,7 +42,7 @@ def _magnitude(tile, padding, AT: tl.constexpr):
 
 
 @triton.jit
-def share_of_mean(tile, padding, count):
+def part_of_mean(tile, padding, count):
     """What each group adds to its plane's mean of |x|. Dividing first keeps the sum from overflowing."""
     weight = 1.0 / count.to(tl.float32)
     total = _magnitude(tile, padding, 0) * weight
@@ -88,10 +92,10 @@ def _zeros_laid_out_as(x):
 
 
 @triton.jit
-def seeds(tile, padding, inverse, rate, key, plane, start, FRACTION: tl.constexpr, TILING: tl.constexpr):
+def seeds(tile, padding, inverse, seed_rate, key, plane, start, FRACTION: tl.constexpr, TILING: tl.constexpr):
     """For each chunk, a byte of seeds a group. With no `inverse` of the mean, all elements are alike."""
-    threshold = rate.to(tl.float32) * 4294967296.0
-    everything = tl.where((rate == 1) & FRACTION, 255, 0)
+    threshold = seed_rate.to(tl.float32) * 4294967296.0
+    everything = tl.where((seed_rate == 1) & FRACTION, 255, 0)
     chosen = ()
     for chunk in tl.static_range(TILING.chunks):
         group = tiles.groups(start, chunk, TILING)
@@ -118,11 +122,11 @@ def seeds(tile, padding, inverse, rate, key, plane, start, FRACTION: tl.constexp
 
 
 @triton.jit
-def scale_of(count, dropped, rate, RESCALE: tl.constexpr, DTYPE: tl.constexpr):
+def scale_of(count, dropped, seed_rate, RESCALE: tl.constexpr, DTYPE: tl.constexpr):
     if RESCALE == "none":
         return tl.full((1, 1), 1, DTYPE)
     elif RESCALE == "expected":
-        return _divide(tl.full((1, 1), 1, DTYPE), tl.where(rate < 1, 1 - rate, 1.0).to(DTYPE))
+        return _divide(tl.full((1, 1), 1, DTYPE), tl.where(seed_rate < 1, 1 - seed_rate, 1.0).to(DTYPE))
     else:
         return _divide(count.to(DTYPE), tl.maximum(count - dropped, 1).to(DTYPE))
 
@@ -148,3 +152,19 @@ def apply_mask(y, live, size, start, dropped, padding, tile, scale, TILING: tl.c
                 factor = tl.where((padding[chunk] & 1 << k) != 0, 1.0, scale)
             values += ((kept * factor).to(tile[0].dtype),)
         tiles.store(y, live, size, start, values, chunk, TILING)
+
+
+@triton.jit
+def store_gate(gates, live, size, start, dropped, tile, TILING: tl.constexpr):
+    """The bits that are dropped, and those where the ReLU gave zero."""
+    closed = ()
+    for chunk in tl.static_range(TILING.chunks):
+        byte = dropped[chunk].to(tl.uint32)
+        for k in tl.static_range(8):
+            byte = tl.where(widen(tile[8 * chunk + k]) == 0, byte | 1 << k, byte)
+        if chunk >= TILING.whole_chunks:
+            byte &= bits.lowest(size - 8 * tiles.groups(start, chunk, TILING))
+        closed += (byte,)
+    # The gate may overwrite the mask, which other threads must first have read.
+    tl.debug_barrier()
+    bits.store_bytes(gates, live, size, start, closed, TILING)

@@ -1,67 +1,93 @@
-"""The backend's entry points for tokens."""
+"""Launches the kernels that work on tokens. Their lengths change from call to call, so nothing is kept."""
 
 import math
-from typing import Any
 
-import torch
 import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from ..._plan import Plan
-from ..._spec import Rate
-from ..interface import Choice, Padding
-from . import tokens
-from .arguments import OPTIONS, float_bits, rate_arguments
+from ..interface import Lottery, PaddingJob, TokenCopy
+from . import tokens, tuning
+from .launcher import Arguments, Launcher, chance_arguments, float_bits
 
-_PADDING_WORDS = 32
-_COPIED, _RANKED = 4, 16  # tokens a program; the first is one a warp
-
-
-def find_padding(real: Tensor, square: bool, padding: Padding, rates: Tensor, p: Rate, plan: Plan) -> None:
-    samples, _, words = padding.bits.shape
-    reaches = (min(side, plan.map[0]) for reach in plan.reaches for side in reach)
-    index = tl.int32 if math.prod(plan.map) < 2**30 else tl.int64
-    with torch.cuda.device_of(real):
-        tokens.padding_kernel[(samples * cdiv(words, _PADDING_WORDS),)](
-            real, *padding, rates, *rate_arguments(p, padding.counts), float_bits(plan.covers[1]),
-            *plan.map, *reaches, square, plan.spec.rate == "fraction", _PADDING_WORDS, index, **OPTIONS,
-        )  # fmt: skip
+_WARPS = 4
+_PADDING_WORDS = 32  # that a program fills
+_COPIED = _WARPS  # tokens that a program copies
+_RANKED = 16  # tokens that a program ranks
 
 
-def copy_tokens(
-    x: Tensor, y: Tensor, dropped: Tensor | None, other: Tensor | None, dots: Tensor | None
-) -> None:
-    total = x.shape[0] * x.shape[1]
-    with torch.cuda.device_of(x):
-        tokens.copy_tokens_kernel[(cdiv(total, _COPIED),)](
-            *_view(x),
-            *_view(y),
-            *_view(other),
-            dropped,
-            dots,
-            x.shape[1],
-            total,
-            *_tile(x, _COPIED),
-            **OPTIONS,
-        )
+def find_padding(job: PaddingJob, device: int | None) -> None:
+    samples, _, words = job.padding.shape
+    length, row = job.geometry.map
+    down, across = job.geometry.reaches
+    _, row_cover = job.geometry.covers
+    arguments = {
+        "real_ptr": job.real,
+        "padding_ptr": job.padding,
+        "counts_ptr": job.counts,
+        "seed_rates_ptr": job.seed_rates,
+        **chance_arguments(job.p, job.counts),
+        "row_cover_bits": float_bits(row_cover),
+        "tokens": length,
+        "row": row,
+        "before": min(down.before, length),
+        "after": min(down.after, length),
+        "row_before": min(across.before, length),
+        "row_after": min(across.after, length),
+        "SQUARE": job.square,
+        "FRACTION": job.geometry.spec.fraction,
+        "WORDS": _PADDING_WORDS,
+        "INDEX": tl.int64 if math.prod(job.geometry.map) >= tuning.FAR else tl.int32,
+    }
+    Launcher(tokens.padding_kernel, device, samples * cdiv(words, _PADDING_WORDS), _WARPS)(arguments)
 
 
-def choose_tokens(
-    y: Tensor, scores: Tensor, real: Tensor | None, prefix: int, key: Tensor, p: Rate, choice: Choice
-) -> None:
-    samples, length = scores.shape
-    with torch.cuda.device_of(y):
-        tokens.choose_tokens_kernel[(samples * cdiv(length, _RANKED),)](
-            *_view(y), scores, real, *choice, key, *rate_arguments(p, key), length, prefix,
-            *_tile(y, _RANKED), **OPTIONS,
-        )  # fmt: skip
+def copy_tokens(job: TokenCopy, device: int | None) -> None:
+    samples, length, _ = job.x.shape
+    arguments = {
+        **_view("x", job.x),
+        **_view("y", job.y),
+        **_view("other", job.other),
+        "dropped_ptr": job.dropped,
+        "dots_ptr": job.dots,
+        "tokens": length,
+        "total": samples * length,
+        **_tile(job.x, _COPIED),
+    }
+    Launcher(tokens.copy_tokens_kernel, device, cdiv(samples * length, _COPIED), _WARPS)(arguments)
 
 
-def _view(x: Tensor | None) -> tuple[Any, int, int]:
-    return (None, 0, 0) if x is None else (x, x.stride(0), x.stride(1))
+def choose_tokens(lottery: Lottery, device: int | None) -> None:
+    samples, length = lottery.scores.shape
+    arguments = {
+        **_view("y", lottery.y),
+        "scores_ptr": lottery.scores,
+        "real_ptr": lottery.real,
+        "dropped_ptr": lottery.dropped,
+        "logits_ptr": lottery.logits,
+        "key_ptr": lottery.key,
+        **chance_arguments(lottery.p, lottery.key),
+        "tokens": length,
+        "prefix": lottery.prefix,
+        **_tile(lottery.y, _RANKED),
+    }
+    Launcher(tokens.choose_tokens_kernel, device, samples * cdiv(length, _RANKED), _WARPS)(arguments)
 
 
-def _tile(x: Tensor, rows: int) -> tuple[int, int, int]:
+def _view(name: str, tensor: Tensor | None) -> Arguments:
+    sample_stride, token_stride, _ = (0, 0, 0) if tensor is None else tensor.stride()
+    return {
+        f"{name}_ptr": tensor,
+        f"{name}_sample_stride": sample_stride,
+        f"{name}_token_stride": token_stride,
+    }
+
+
+def _tile(x: Tensor, rows: int) -> Arguments:
     """A warp takes 16 bytes a thread of one token."""
-    return x.shape[2], rows, min(next_power_of_2(x.shape[2]), 32 * 16 // x.itemsize)
+    channels = x.shape[2]
+    return {
+        "CHANNELS": channels,
+        "ROWS": rows,
+        "COLUMNS": min(next_power_of_2(channels), 32 * 16 // x.itemsize),
+    }

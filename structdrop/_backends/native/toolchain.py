@@ -1,6 +1,7 @@
 """Runs the compilers."""
 
 import os
+import platform
 import re
 import shlex
 import shutil
@@ -12,10 +13,10 @@ import ninja
 import pybind11
 from ninja.ninja_syntax import Writer, escape
 
-from .interface import Unavailable
+from ..interface import Unavailable
 from .recipes import BINDINGS, Recipe, Step
 
-_PACKAGE = Path(__file__).resolve().parents[1]
+_PACKAGE = Path(__file__).resolve().parents[2]
 # A wheel holds csrc/ inside the package; a checkout, beside it.
 SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 
@@ -24,9 +25,8 @@ def cxx() -> list[str]:
     command = os.environ.get("CXX") or "c++"
     words = [command] if shutil.which(command) else shlex.split(command)
     if not words or not (program := shutil.which(words[0])):
-        raise Unavailable(
-            f"there is no C++ compiler named {command!r}. Install g++, or set CXX to a compiler."
-        )
+        install = "Run `xcode-select --install`" if platform.system() == "Darwin" else "Install g++"
+        raise Unavailable(f"there is no C++ compiler named {command!r}. {install}, or set CXX to a compiler.")
     return [os.path.abspath(program), *words[1:]]
 
 
@@ -85,8 +85,8 @@ def compile_module(recipe: Recipe, tools: dict[str, list[str]], name: str, folde
     )
     if result.returncode != 0:
         log = "\n".join((result.stdout + result.stderr).splitlines()[-20:])
-        cure = "Set CXX to g++ 9 or later" + (
-            ", and CUDA_HOME to a toolkit for this GPU" if "nvcc" in tools else ""
-        )
+        cure = "Set CXX to Apple's clang++" if platform.system() == "Darwin" else "Set CXX to g++ 9 or later"
+        if "nvcc" in tools:
+            cure += ", and CUDA_HOME to a toolkit for this GPU"
         raise Unavailable(f"compiling it failed. {cure}.\n{log}")
     return folder / "module.so"

@@ -1,6 +1,7 @@
 """What each native backend is built from, and with which flags."""
 
 import platform
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -50,9 +51,23 @@ def cpu(target: str | None = None) -> Recipe:
         capability = torch.backends.cpu.get_cpu_capability().lower()
         target = capability if capability in cpu_targets() else "portable"
     # -Wno-psabi: wide vectors pass only between inlined functions, so their calling convention is moot.
-    flags = (*_COMMON, *_OPTIMISED, "-fopenmp", "-Wno-psabi", *_VECTOR_FLAGS[target])
+    compiling, linking = _openmp_flags()
+    flags = (*_COMMON, *_OPTIMISED, *compiling, "-Wno-psabi", *_VECTOR_FLAGS[target])
     sources = (("cpu/backend.cpp", Step("c++", flags)), _WITH_BINDINGS)
-    return Recipe("cpu", target, sources, Step("c++", ("-shared", "-fopenmp")))
+    return Recipe("cpu", target, sources, Step("c++", ("-shared", *linking)))
+
+
+def _openmp_flags() -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """For compiling, and for linking."""
+    if platform.system() != "Darwin":
+        return ("-fopenmp",), ("-fopenmp",)
+    # Apple's compiler brings no OpenMP, and a second copy beside torch's would abort, so torch's serves.
+    # Its linker also wants to be told that Python's symbols come at load time.
+    home = Path(torch.__file__).parent
+    return (
+        ("-Xpreprocessor", "-fopenmp", f"-I{home / 'include'}"),
+        ("-undefined", "dynamic_lookup", f"-L{home / 'lib'}", f"-Wl,-rpath,{home / 'lib'}", "-lomp"),
+    )
 
 
 def architecture_of(gpu: torch.device | int) -> int:

@@ -6,22 +6,25 @@
 """
 
 import math
-from functools import lru_cache
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from ._layouts import SEQUENCES, Layout, as_planes
+from .._layouts import Layout
 
-# In elements: to the next sample, to the next channel, and along a plane to its next element or row.
-Strides = tuple[int, int, int]
+
+class Strides(NamedTuple):
+    """In elements."""
+
+    sample: int
+    channel: int
+    step: int  # along a plane, to its next element; or by rows, to its next row
 
 
 class Frame(NamedTuple):
     samples: int
     channels: int
-    size: int
+    size: int  # of a plane
     interleaved: bool
     row: int  # elements in a row, or 0 in the other two orders
     sequence: bool  # whether the next call may well have another size
@@ -35,44 +38,46 @@ class Frame(NamedTuple):
 
 
 def is_interleaved(planes: Tensor, layout: Layout) -> bool:
-    return layout.name not in SEQUENCES and planes.shape[1] > 1 and planes.stride(1) == 1
+    return not layout._is_sequence and planes.shape[1] > 1 and planes.stride(1) == 1
 
 
-@lru_cache(maxsize=4096)
-def frame_for(
-    layout: Layout, shape: tuple[int, ...], x_strides: tuple[int, ...], y_strides: tuple[int, ...]
-) -> Frame | None:
+def frame_for(layout: Layout, x: Tensor, y: Tensor) -> Frame | None:
     """The frame in the order of `y`, if `x` and `y` both have that order."""
-    x, y = (as_planes(torch.empty_strided(shape, s, device="meta"), layout) for s in (x_strides, y_strides))
-    interleaved, row = is_interleaved(y, layout), y.shape[3] if layout.name == "tokens" else 0
-    source, target = (_by_rows(each) if row else _flat(each, interleaved) for each in (x, y))
-    if source is None or target is None:
+    x, y = layout._planes(x), layout._planes(y)
+    interleaved = is_interleaved(y, layout)
+    row = y.shape[3] if layout._by_rows else 0
+    x_strides, y_strides = (_by_rows(each) if row else _flat(each, interleaved) for each in (x, y))
+    if x_strides is None or y_strides is None:
         return None
-    size = math.prod(y.shape[2:])
-    return Frame(y.shape[0], y.shape[1], size, interleaved, row, layout.name in SEQUENCES, source, target)
+    samples, channels, *map = y.shape
+    return Frame(
+        samples, channels, math.prod(map), interleaved, row, layout._is_sequence, x_strides, y_strides
+    )
 
 
 def _flat(planes: Tensor, interleaved: bool) -> Strides | None:
-    size, step = 1, 0 if interleaved else 1
-    for length, stride in zip(planes.shape[:1:-1], planes.stride()[:1:-1], strict=True):
-        if length > 1:
+    """The strides, if one step leads through all of a map's axes."""
+    size = 1
+    step = 0 if interleaved else 1
+    for axis in range(planes.dim() - 1, 1, -1):
+        if planes.shape[axis] > 1:
             if size == 1:
-                step = stride
-            elif stride != size * step:
+                step = planes.stride(axis)
+            elif planes.stride(axis) != size * step:
                 return None
-            size *= length
+            size *= planes.shape[axis]
     if (planes.stride(1) if interleaved else step) != 1:
         return None
     # An axis of length 1 may have any stride. These keep the alignment, and let N merge with C.
     sample = _stride(planes, 0)
-    return sample, planes.stride(1) if planes.shape[1] > 1 else sample, step
+    return Strides(sample, planes.stride(1) if planes.shape[1] > 1 else sample, step)
 
 
 def _by_rows(planes: Tensor) -> Strides | None:
     row = planes.shape[3]
     if planes.shape[1] * row > 1 and planes.stride(3 if row > 1 else 1) != 1:
         return None
-    return _stride(planes, 0), row, _stride(planes, 2)
+    return Strides(_stride(planes, 0), row, _stride(planes, 2))
 
 
 def _stride(planes: Tensor, axis: int) -> int:

@@ -17,8 +17,8 @@ from types import ModuleType
 
 import filelock
 
+from ..interface import Unavailable
 from . import toolchain
-from .interface import Unavailable
 from .recipes import Recipe
 
 _PATIENCE = 600  # seconds to wait for another process's build

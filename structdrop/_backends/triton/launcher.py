@@ -1,0 +1,93 @@
+"""Launches a kernel with its arguments given by name, and with little work on the host.
+
+Triton's own `kernel[grid](...)` inspects and hashes every argument on every call, which takes longer than a
+small kernel runs. A `Launcher` is for one grid and one set of constants, so it looks its kernel up once.
+"""
+
+import struct
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.runtime import driver
+
+from ..._core.spec import Chance
+from ..interface import Unavailable, is_out_of_memory
+
+Arguments = dict[str, Any]
+
+CURE = "Triton needs a C compiler, Python's headers, a GPU that it supports, and a writable TRITON_CACHE_DIR."
+
+_BLOCK_REGISTERS = 65536
+_THREAD_REGISTERS = 255
+
+
+class Launcher:
+    """The kernel's pointers have names that end in `_ptr`. Arguments that it does not take are left out.
+
+    Args:
+        device: the GPU's index, or None for Triton's interpreter.
+        fixed: the arguments that are the same in every call. They override those of a call. Each of the
+            others must keep its type, and if it is a number, the kernel must not specialise on it.
+    """
+
+    def __init__(self, kernel: Any, device: int | None, programs: int, warps: int, /, **fixed: Any) -> None:
+        self._kernel = kernel
+        self._device = device
+        self._grid = (programs, 1, 1)
+        self._options = _options(warps)
+        self._fixed = fixed
+        self._in_order = itemgetter(*kernel.arg_names)
+        self._pointers = [name for name in kernel.arg_names if name.endswith("_ptr") and name not in fixed]
+        self._when_aligned: Callable[..., None] | None = None
+
+    def __call__(self, given: Arguments) -> None:
+        arguments = self._in_order(given | self._fixed)
+        if self._device is None:
+            self._kernel[self._grid](*arguments, **self._options)
+        elif driver.active.get_current_device() != self._device:
+            with torch.cuda.device(self._device):
+                self(given)
+        else:
+            addresses = 0
+            for name in self._pointers:
+                if given[name] is not None:
+                    addresses |= given[name].data_ptr()
+            # Triton compiles in which pointers are multiples of 16. Only the usual case is kept here.
+            if addresses % 16:
+                launch = self._compile(arguments)
+            else:
+                launch = self._when_aligned = self._when_aligned or self._compile(arguments)
+            launch(*arguments, stream=driver.active.get_current_stream(self._device))
+
+    def _compile(self, arguments: tuple[Any, ...]) -> Callable[..., None]:
+        try:
+            compiled = self._kernel.warmup(*arguments, grid=self._grid, **self._options)
+            return compiled[self._grid]
+        except Exception as error:  # compilers and drivers fail in many ways
+            if is_out_of_memory(error):
+                raise
+            raise Unavailable(f"compiling {self._kernel.__name__} failed ({error!r}). {CURE}") from error
+
+
+def _options(warps: int) -> dict[str, Any]:
+    # Outside its debug mode Triton writes overflow checks only to remove them, which slows compiling.
+    options = {"num_warps": warps, "enable_fp_fusion": True, "sanitize_overflow": False}
+    if not torch.version.hip:
+        # Given no limit, NVIDIA's assembler aims at a round number of registers and will spill to reach it.
+        options["maxnreg"] = min(_THREAD_REGISTERS, _BLOCK_REGISTERS // (32 * warps))
+    return options
+
+
+def float_bits(value: float) -> int:
+    """Triton would round a float argument to 32 bits."""
+    return struct.unpack("q", struct.pack("d", abs(value)))[0]
+
+
+def chance_arguments(chance: Chance, spare: Tensor) -> Arguments:
+    """Those of `steps.read_chance`. By value, any int64 tensor fills the pointer's place, and is not read."""
+    if isinstance(chance, float):
+        return {"chance_bits": float_bits(chance), "chance_ptr": spare}
+    return {"chance_bits": -1, "chance_ptr": chance.view(torch.int64)}

@@ -1,0 +1,255 @@
+"""How planes are cut among a launch's programs and threads. Each distinct `Tiling` is a compilation.
+
+A program takes a strip of planes, a tile at a time. A tile is `chunks` runs of `groups` groups of each plane.
+The choices rest on instruction counts and registers (`python -m bench.instructions`), not on timings.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import triton.language as tl
+from triton import cdiv, knobs, next_power_of_2
+
+from ..._core.frames import Frame
+from ..._core.masks import WORD
+
+_GROUP = 8  # elements
+_WARP = 32  # threads
+_SECTOR = 32  # bytes: the least that memory delivers
+_LINE = 128  # bytes: what one request can
+_WIDEST = 16  # bytes: one access of one thread
+
+# From here on, offsets take 64 bits. A shift, or a tile's overhang, can reach a few times past the last one.
+FAR = 2**29
+
+
+class Tuning(NamedTuple):
+    """The table. `bench/test_settings.py` times other values on a GPU."""
+
+    # A larger map's mask would not fit in a program's registers, so it takes a launch for each step.
+    largest_map: int = 64 * 64
+    # An interleaved strip is a sector wide at least. Above this size it does not fit in the registers.
+    largest_resident_map: int = 32 * 32
+    # Planes by rows are rounded up to these sizes. The last is a head of 64 on 512 tokens.
+    sequence_buckets: tuple[int, ...] = (2**11, 2**13, 2**15)
+    # Maps whose size keeps changing are rounded up to these. Dilation then does 4 times its work at worst.
+    varying_buckets: tuple[int, ...] = (2**8, 2**10, 2**12)
+
+    # Threads of a program whose strip stays in registers. One warp sums a plane with no shared memory.
+    resident_threads: int = 32
+    # Threads of a program that sweeps its strip: few, so that the strips in flight fit in the cache.
+    sweep_threads: int = 128
+    # Threads of a program that takes one step on one tile. It is Triton's default.
+    step_threads: int = 128
+
+    # The groups that a resident thread holds. More would spill, and fewer spread its fixed costs less.
+    most_chunks: int = 8
+    # The same for a thread with two interleaved 16-bit planes, which take twice the registers,
+    most_paired_chunks: int = 7
+    # and for one that must also check whether each of its planes exists.
+    most_checked_chunks: int = 4
+    # The groups that a thread takes in one step: enough loads in flight, in few registers.
+    step_groups: int = 4
+    # The same for dilation, which reads one bit of each element.
+    dilation_groups: int = 16
+
+
+TUNING = Tuning()
+
+
+class Work(NamedTuple):
+    """What a launch works on."""
+
+    samples: int
+    channels: int
+    size: int
+    interleaved: bool
+    row: int
+    sequence: bool
+    varying: bool  # whether it is a map whose size keeps changing
+    itemsize: int  # of x, or of a mask's word where x is not read
+    alignment: int  # a number of elements that divides every stride and base address
+    far: bool  # whether offsets need 64 bits
+
+
+class Tiling(NamedTuple):
+    """What is compiled in. The compiler wants each field in a `tl.constexpr`, the interpreter bare."""
+
+    interleaved: Any
+    row: Any  # its length, or 0 unless by rows
+    vector: Any  # elements in one access
+    planes: Any  # in a strip
+    groups: Any  # of each plane, in a chunk
+    chunks: Any  # in a tile
+    words: Any  # of a plane's mask, rounded up; 0 in a launch of one step
+    resident: Any  # whether a strip is one tile
+    index: Any  # the type of offsets
+    # What is known to be whole needs no bounds check.
+    whole_strips: Any
+    whole_chunks: Any
+    whole_groups: Any
+
+
+class Grid(NamedTuple):
+    programs: int
+    warps: int
+    tiling: Tiling
+    strip: int
+    vector: int
+    # As kernels take them: the one that runs along memory is divided by the vector.
+    channels: int
+    size: int
+
+
+class _Cut(NamedTuple):
+    vector: int
+    strip: int
+    groups: int
+    chunks: int
+    threads: int
+
+
+def fits_one_program(frame: Frame) -> bool:
+    """Attention maps never do. Their alignment changes with T, so each bucket would be two compilations."""
+    if frame.sequence:
+        return frame.row > 0 and frame.size <= TUNING.sequence_buckets[-1]
+    return frame.size <= TUNING.largest_map
+
+
+def whole_layer(work: Work) -> Grid:
+    """A program for each strip."""
+    if work.sequence:
+        cut = _swept_sequence(work)
+    elif work.interleaved and (work.varying or work.size > TUNING.largest_resident_map):
+        cut = _swept_interleaved(work)
+    elif work.interleaved:
+        cut = _resident_interleaved(work)
+    elif work.varying:
+        cut = _swept_planar(work)
+    else:
+        cut = _resident_planar(work)
+    cut = _no_wider_than_the_channels(cut, work)
+    resident = not (work.sequence or work.varying) and work.size <= _GROUP * cut.groups * cut.chunks
+    return _grid(work, cut, tiles=1, words=cdiv(_bucket(work), WORD), resident=resident)
+
+
+def one_step(work: Work, groups_a_thread: int) -> Grid:
+    """A program for each tile."""
+    vector = _vector(work, _WIDEST)
+    threads = TUNING.step_threads
+    # A tile holds whole words of mask.
+    plane = max(next_power_of_2(cdiv(work.size, _GROUP)), WORD // _GROUP)
+    if work.varying:
+        plane = max(plane, TUNING.varying_buckets[1] // _GROUP)
+    if work.sequence:
+        strip = math.gcd(work.channels, 4)  # neighbouring heads share cache lines
+        groups = TUNING.step_groups * threads // strip
+    else:
+        if work.interleaved:  # a warp's accesses, or two lines, across the channels
+            room = threads * max(vector, groups_a_thread)
+            strip = max(min(_WARP * vector, 2 * _LINE // work.itemsize), room // plane)
+        else:  # a warp's groups along each plane
+            room = threads * min(groups_a_thread, TUNING.step_groups * vector)
+            strip = room // min(plane, _WARP)
+        strip = min(strip, next_power_of_2(work.channels))
+        groups = min(room // strip, plane)
+        # Spare threads would load what others hold, even while those overwrite it in place.
+        groups_an_access = vector if work.interleaved else 1
+        threads = min(threads, max(strip * groups // groups_an_access, _WARP))
+        groups = max(groups, threads * groups_an_access // strip)
+    tiles = cdiv(work.size, _GROUP * groups)
+    return _grid(work, _Cut(vector, strip, groups, 1, threads), tiles=tiles, words=0, resident=False)
+
+
+def _resident_planar(work: Work) -> _Cut:
+    vector = _vector(work, _WIDEST)
+    plane = cdiv(work.size, _GROUP)
+    groups = next_power_of_2(cdiv(plane, TUNING.most_chunks))
+    if vector * work.itemsize < 8:
+        # Narrow accesses are coalesced only if a chunk runs along each plane for a whole line.
+        groups = min(max(groups, _LINE // _WIDEST), next_power_of_2(plane))
+    chunks = cdiv(plane, groups)
+    threads = max(groups, TUNING.resident_threads)
+    planes_a_thread = TUNING.most_chunks // next_power_of_2(chunks)
+    strip = planes_a_thread * threads // groups
+    if planes_a_thread > 1 and (work.itemsize == 8 or work.channels % strip):
+        strip //= 2  # wide elements, or a bounds check for each plane, would not fit in the registers
+    return _Cut(vector, strip, groups, chunks, threads)
+
+
+def _resident_interleaved(work: Work) -> _Cut:
+    vector = _vector(work, 4)  # a thread that took more planes could hold too little of each
+    most_chunks = TUNING.most_chunks
+    if vector > 1:
+        checked = work.channels % (_WARP * vector) != 0
+        most_chunks = min(most_chunks, TUNING.most_checked_chunks if checked else TUNING.most_paired_chunks)
+    plane = cdiv(work.size, _GROUP)
+    groups = next_power_of_2(cdiv(plane, most_chunks))
+    threads = max(groups * _SECTOR // (vector * work.itemsize), TUNING.resident_threads)
+    return _Cut(vector, threads * vector // groups, groups, cdiv(plane, groups), threads)
+
+
+def _swept_interleaved(work: Work) -> _Cut:
+    """A sweep finds its strip in the cache only if that is small, so it is one sector wide."""
+    vector = _vector(work, 8)
+    strip = _SECTOR // work.itemsize
+    return _Cut(vector, strip, TUNING.sweep_threads * vector // strip, 1, TUNING.sweep_threads)
+
+
+def _swept_planar(work: Work) -> _Cut:
+    """The largest plane of a bucket is eight tiles, so that a last, short tile wastes little."""
+    chunks = 2
+    groups = max(_bucket(work) // (8 * _GROUP * chunks), WORD // _GROUP)
+    return _Cut(_vector(work, _WIDEST), TUNING.sweep_threads // groups, groups, chunks, TUNING.sweep_threads)
+
+
+def _swept_sequence(work: Work) -> _Cut:
+    """A program takes one head, and a thread one word of its mask or more."""
+    threads = min(_bucket(work) // WORD, 2 * TUNING.sweep_threads)
+    return _Cut(_vector(work, _WIDEST), 1, threads, WORD // _GROUP, threads)
+
+
+def _no_wider_than_the_channels(cut: _Cut, work: Work) -> _Cut:
+    strip = min(cut.strip, next_power_of_2(work.channels))
+    return cut._replace(strip=strip, threads=max(cut.threads * strip // cut.strip, _WARP))
+
+
+def _vector(work: Work, most_bytes: int) -> int:
+    most = max(most_bytes // work.itemsize, 1)
+    if work.interleaved:
+        return math.gcd(most, work.alignment, work.channels)
+    if work.row:
+        return math.gcd(most, work.alignment, work.row)
+    vector = math.gcd(most, work.alignment, work.size)
+    # Where the alignment changes with the size, only the widest access and the narrowest are compiled.
+    return 1 if vector < most and (work.sequence or work.varying) else vector
+
+
+def _bucket(work: Work) -> int:
+    if work.sequence or work.varying:
+        buckets = TUNING.sequence_buckets if work.sequence else TUNING.varying_buckets
+        return min(bucket for bucket in buckets if bucket >= work.size)
+    return next_power_of_2(work.size)
+
+
+def _grid(work: Work, cut: _Cut, *, tiles: int, words: int, resident: bool) -> Grid:
+    tiling = Tiling(
+        interleaved=work.interleaved,
+        row=work.row,
+        vector=cut.vector,
+        planes=cut.strip,
+        groups=cut.groups,
+        chunks=cut.chunks,
+        words=words,
+        resident=resident,
+        index=tl.int64 if work.far else tl.int32,
+        whole_strips=work.channels % cut.strip == 0,
+        whole_chunks=cut.chunks - 1 if resident else 0,
+        whole_groups=work.interleaved and not work.varying and work.size % _GROUP == 0,
+    )
+    if not knobs.runtime.interpret:
+        tiling = Tiling(*map(tl.constexpr, tiling))
+    programs = work.samples * cdiv(work.channels, cut.strip) * tiles
+    channels = work.channels // cut.vector if work.interleaved else work.channels
+    size = work.size if work.interleaved else work.size // cut.vector
+    return Grid(programs, cut.threads // _WARP, tiling, cut.strip, cut.vector, channels, size)

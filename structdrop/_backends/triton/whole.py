@@ -1,0 +1,99 @@
+"""The whole layer in one launch, for planes that one program can take."""
+
+import triton
+import triton.language as tl
+
+from . import bits, steps, tiles
+
+
+@triton.jit(do_not_specialize=[*tiles.LENGTHS, *tiles.Y_STRIDES, *steps.SCALARS, "width", "area"])
+def whole_layer_kernel(
+    x_ptr, residual_ptr, x_sample_stride, x_stride, y_ptr, y_sample_stride, y_stride,
+    mask_ptr, scale_ptr, dropped_ptr, padding_ptr, counts_ptr,
+    key_ptr, first_plane: tl.int32, chance_bits: tl.int64, chance_ptr, channels, size, width, area,
+    RELU: tl.constexpr, SALIENT: tl.constexpr, FRACTION: tl.constexpr, SAME_DRAWS: tl.constexpr,
+    RESCALE: tl.constexpr, PASSES: tl.constexpr, TILING: tl.constexpr,
+):  # fmt: skip
+    """A strip that is one tile, and has no padding, is held in registers. Others are swept three times.
+
+    With no y, it stops at the mask, and `rescale="batch"` adds its count to `dropped_ptr`. With y and a ReLU,
+    the mask ends up as the gate.
+    """
+    sample, channel, live, channels, size = tiles.locate(tl.program_id(0), channels, size, TILING)
+    plane = sample * channels + channel
+    draws = channel if SAME_DRAWS else plane + first_plane
+    masks = tiles.mask_view(mask_ptr, sample, channel, channels, size, TILING)
+    seed_rate = steps.read_chance(chance_bits, chance_ptr if padding_ptr is None else chance_ptr + sample)
+    key = tl.load(key_ptr)
+    count = steps.count_of(counts_ptr, sample, size)
+    STEP: tl.constexpr = TILING.groups * TILING.chunks
+
+    x = tiles.view(x_ptr, x_sample_stride, x_stride, sample, channel, TILING)
+    residual = tiles.view(residual_ptr, x_sample_stride, x_stride, sample, channel, TILING)
+    tile, inverse = None, None
+    if TILING.resident:
+        if x_ptr is not None:
+            tile = tiles.load(x, residual, live, size, 0, RELU, TILING)
+        if SALIENT:
+            inverse = steps.inverse_mean(tiles.sum_by_plane(steps.part_of_mean(tile, None, count), TILING))
+        seeds = steps.seeds(tile, None, inverse, seed_rate, key, draws, 0, FRACTION, TILING)
+        bits.store_bytes(masks, live, size, 0, seeds, TILING)
+    else:
+        if SALIENT:
+            mean = _sweep_mean(x, residual, padding_ptr, sample, live, size, count, RELU, TILING)
+            inverse = steps.inverse_mean(mean)
+        # Backwards, to begin with the tiles that the cache has seen last.
+        back = (size - 1) // (8 * STEP) * STEP
+        while back >= 0:
+            again = tiles.load(x, residual, live, size, back, RELU, TILING) if SALIENT else None
+            barred = bits.load_padding(padding_ptr, sample, size, back, TILING)
+            seeds = steps.seeds(again, barred, inverse, seed_rate, key, draws, back, FRACTION, TILING)
+            bits.store_bytes(masks, live, size, back, seeds, TILING)
+            back -= STEP
+
+    word = tiles.along_plane(tl.arange(0, TILING.words), TILING).to(TILING.index)
+    droppable = bits.droppable(padding_ptr, sample, size, word, TILING)
+    grown = bits.dilate_in_place(masks, live, size, word, droppable, width, area, PASSES)
+    dropped = tiles.sum_by_plane(bits.popcount(grown), TILING)
+
+    if RESCALE == "batch":
+        tl.atomic_add(dropped_ptr, tl.sum(dropped).to(tl.int64), sem="relaxed")
+    else:
+        scale = steps.scale_of(count, dropped, seed_rate, RESCALE, scale_ptr.dtype.element_ty)
+        if RESCALE == "plane":
+            tl.store(scale_ptr + plane, scale, live)
+        else:
+            tl.store(scale_ptr + plane, scale, plane == 0)
+
+    if y_ptr is not None:
+        y = tiles.view(y_ptr, y_sample_stride, y_stride, sample, channel, TILING)
+        if TILING.resident:
+            chosen = bits.load_bytes(masks, live, size, 0, TILING)
+            steps.apply_mask(y, live, size, 0, chosen, None, tile, scale, TILING)
+            if RELU:
+                steps.store_gate(masks, live, size, 0, chosen, tile, TILING)
+        else:
+            start = tl.zeros_like(size)
+            while start * 8 < size:
+                chosen = bits.load_bytes(masks, live, size, start, TILING)
+                spared = bits.load_padding(padding_ptr, sample, size, start, TILING)
+                last = tiles.load(x, residual, live, size, start, RELU, TILING)
+                steps.apply_mask(y, live, size, start, chosen, spared, last, scale, TILING)
+                if RELU:
+                    steps.store_gate(masks, live, size, start, chosen, last, TILING)
+                start += STEP
+
+
+@triton.jit
+def _sweep_mean(
+    x, residual, padding_ptr, sample, live, size, count, RELU: tl.constexpr, TILING: tl.constexpr
+):
+    start = tl.zeros_like(size)
+    parts = steps.widen(tl.zeros_like(live & (tiles.groups(0, 0, TILING) == 0)).to(x[0].dtype.element_ty))
+    while start * 8 < size:
+        uncounted = bits.load_padding(padding_ptr, sample, size, start, TILING)
+        parts += steps.part_of_mean(
+            tiles.load(x, residual, live, size, start, RELU, TILING), uncounted, count
+        )
+        start += TILING.groups * TILING.chunks
+    return tiles.sum_by_plane(parts, TILING)

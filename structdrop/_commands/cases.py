@@ -1,0 +1,123 @@
+"""Inputs that between them take every branch by which the Triton backend chooses its launches.
+
+They take each branch in each element size and memory order in which it can be reached, and the commonest come
+first. `tests/test_branches.py` fails if a branch has no case.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from .._layouts import AttentionMap, TokenGrid, Tokens
+from .._modules import AttentionDropout, BatchDropBlock, DropBlock, Dropout, ProbDropBlock
+from ..compat.torchvision import DropBlock2d
+from .comparison import Arrange, Case, channels_last, contiguous
+
+_PROB = partial(ProbDropBlock, 0.3)
+_UNIFORM = partial(DropBlock, 0.3)
+_SHARED = partial(BatchDropBlock, 0.3)
+
+_ELEMENT_SIZES = (torch.bfloat16, torch.float32, torch.float64)
+
+# Offsets of this many elements are past what the Triton backend keeps in 32 bits.
+_FAR = 2**29
+
+_RESNET = [
+    Case("ResNet's stage", _PROB, (2, 64, side, side), fused=fused)
+    for fused in (None, "add_relu")
+    for side in (7, 14, 28, 56)
+]
+
+_MAPS = [
+    Case("DropBlock", _UNIFORM, (2, 64, 14, 14), fused="add_relu"),
+    Case("Dropout", partial(Dropout, 0.3), (2, 64, 14, 14), fused="add_relu"),
+    Case("a mask for each sample", partial(_SHARED, rescale="plane"), (2, 64, 14, 14), fused="relu"),
+    Case("a mask for the batch", partial(_SHARED, share="batch"), (2, 64, 14, 14)),
+    Case("a small map", _PROB, (2, 64, 4, 4), fused="add_relu"),
+    Case("odd channels, in place", partial(_PROB, 3, inplace=True), (3, 5, 3, 5)),
+    Case("a last, short strip", partial(_PROB, rescale="batch"), (2, 34, 4, 6), fused="add_relu"),
+    Case("a map of over 32x32", _PROB, (1, 8, 34, 36), fused="add_relu"),
+    Case("changing sizes, odd", _PROB, (2, 24, 11, 13), varying=True),
+    Case("changing sizes, even", _PROB, (1, 24, 32, 34), fused="add_relu", varying=True),
+    Case("a large map", _PROB, (1, 4, 66, 70), fused="add_relu"),
+    Case("a large map, in place", partial(_UNIFORM, rescale="none", inplace=True), (1, 4, 66, 70)),
+    Case("blocks of 1, in place", partial(_UNIFORM, 1, inplace=True), (2, 3, 4, 4)),
+]
+
+# Their branches are the same in every element size.
+_RARE_MAPS = [
+    Case("float16", _PROB, (2, 64, 7, 7), torch.float16, fused="add_relu"),
+    Case("a volume", partial(_PROB, (2, 3, 11)), (2, 4, 3, 4, 12), torch.float32),
+    Case("seeds inside the map", partial(DropBlock2d, 0.3, 3), (2, 64, 14, 14)),
+]
+
+_SEQUENCES = [
+    Case("heads", partial(_PROB, layout=Tokens(2)), (5, 24, 128), padded=True),
+    Case("attention", partial(_PROB, layout=AttentionMap()), (5, 2, 24, 24), padded=True),
+    Case("Attention Dropout", partial(AttentionDropout, 64, 0.3, prefix=1), (5, 45, 64), padded=True),
+    Case("unpadded tokens", partial(AttentionDropout, 7, 0.3, learn=False), (1, 300, 7)),
+    Case("unpadded heads", partial(_UNIFORM, layout=Tokens(3)), (2, 9, 39)),
+    Case("long heads", partial(_PROB, layout=Tokens(2), rescale="batch"), (2, 130, 512), padded=True),
+    Case("shared by heads", partial(_SHARED, layout=Tokens(2), share="batch"), (2, 24, 128), padded=True),
+    Case("odd attention", partial(_SHARED, layout=AttentionMap()), (2, 2, 13, 13), padded=True),
+    Case("blocks of 1", partial(_UNIFORM, 1, layout=Tokens(2), rescale="none"), (2, 24, 128), padded=True),
+    Case("a grid", partial(_PROB, layout=TokenGrid(4, prefix=1)), (2, 17, 64)),
+]
+
+
+def cases() -> Iterator[Case]:
+    orders = (channels_last, contiguous)
+    for case, arrange in product(_RESNET, orders):
+        yield case._replace(arrange=arrange)
+    for dtype in _ELEMENT_SIZES:
+        for case, arrange in product(_MAPS, orders):
+            yield case._replace(dtype=dtype, arrange=arrange)
+        for case in _SEQUENCES:
+            yield case._replace(dtype=dtype)
+    for case, arrange in product(_RARE_MAPS, orders):
+        yield case._replace(arrange=arrange)
+    for dtype in _ELEMENT_SIZES:
+        for arrange in (unaligned_channels_last, unaligned):
+            yield Case("an unaligned input", _PROB, (2, 8, 4, 4), dtype, arrange)
+        for case in _far_cases():
+            yield case._replace(dtype=dtype)
+
+
+def _far_cases() -> Iterator[Case]:
+    name = "64-bit offsets"
+    for arrange in (far_channels_last, far):
+        yield Case(name, _PROB, (1, 2, 6, 8), arrange=arrange)
+        yield Case(name, _PROB, (1, 2, 64, 66), arrange=arrange)
+    yield Case(name, partial(_PROB, layout=Tokens(2)), (1, 24, 128), arrange=far_tokens, padded=True)
+
+
+def unaligned(x: Tensor) -> Tensor:
+    """`x`, beginning one element into its storage."""
+    return x.new_empty(x.numel() + 1).as_strided(x.shape, x.stride(), 1).copy_(x)
+
+
+def unaligned_channels_last(x: Tensor) -> Tensor:
+    return unaligned(channels_last(x))
+
+
+def far(x: Tensor) -> Tensor:
+    return _spread(x, contiguous, run=math.prod(x.shape[2:]), steps=1)
+
+
+def far_channels_last(x: Tensor) -> Tensor:
+    return _spread(x, channels_last, run=x.shape[1], steps=math.prod(x.shape[2:]))
+
+
+def far_tokens(x: Tensor) -> Tensor:
+    return _spread(x, contiguous, run=x.shape[2], steps=x.shape[1])
+
+
+def _spread(x: Tensor, arrange: Arrange, run: int, steps: int) -> Tensor:
+    """One sample, with gaps between its runs of adjacent elements, so that `steps` of them reach `_FAR`."""
+    factor = math.ceil(_FAR / (run * steps))
+    strides = [stride * factor if stride >= run else stride for stride in arrange(x).stride()]
+    return x.new_empty_strided(x.shape, strides).copy_(x)

@@ -1,0 +1,109 @@
+"""Runs one input through a backend and through the reference, forward and backward."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import functional, fused
+from .._backends import use_backend
+from .._modules import AttentionDropout, Layer
+
+Arrange = Callable[[Tensor], Tensor]
+
+
+def contiguous(x: Tensor) -> Tensor:
+    return x.contiguous()
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+class Case(NamedTuple):
+    name: str
+    layer: Callable[[], Layer]
+    shape: tuple[int, ...]
+    dtype: torch.dtype = torch.bfloat16
+    arrange: Arrange = contiguous  # gives the input, the residual and the gradient their strides
+    fused: Literal["relu", "add_relu"] | None = None
+    padded: bool = False
+    varying: bool = False  # whether the backend has seen maps change their size
+
+    def __str__(self) -> str:
+        words = [
+            "x".join(map(str, self.shape)),
+            str(self.dtype).removeprefix("torch."),
+            self.arrange.__name__,
+        ]
+        return f"{self.name}: {', '.join(words + ([self.fused] if self.fused else []))}"
+
+
+def compare(case: Case, backend: str, device: torch.device) -> None:
+    """Raise an AssertionError unless the backend drops what the reference does, and gives its values."""
+    actual, expected = (outcome(case, each, device) for each in (backend, "reference"))
+    for name in ("output", "gradient"):
+        last_bit = torch.finfo(case.dtype).eps
+        torch.testing.assert_close(
+            {name: actual.pop(name)}, {name: expected.pop(name)}, rtol=last_bit, atol=0, equal_nan=True
+        )
+    # A layer vector's gradient is a long sum, whose order is the backend's own.
+    for name, value in expected.items():
+        error = float(value.abs().max()) * max(torch.finfo(case.dtype).eps, 1e-5)
+        torch.testing.assert_close({name: actual[name]}, {name: value}, rtol=0, atol=error)
+
+
+def outcome(case: Case, backend: str, device: torch.device) -> dict[str, Tensor]:
+    torch.manual_seed(0)
+    layer = case.layer().to(device)
+    values, others = torch.randn(2, *case.shape).to(device, case.dtype)
+    if not isinstance(layer, AttentionDropout):
+        _spoil(values)
+    leaf = case.arrange(values).requires_grad_()
+    # One tensor serves as the residual and as the gradient, since some cases spread over gigabytes.
+    other = case.arrange(others)
+    x = leaf.clone() if layer.inplace else leaf
+    with use_backend(backend), _general_kernels(x) if case.varying else _fitted_kernels():
+        if case.fused:
+            y = fused.add_relu(layer, x, other if case.fused == "add_relu" else None)
+        else:
+            y = layer(x, _attention_mask(x)) if case.padded else layer(x)
+        learned = {name: each for name, each in layer.named_parameters() if each.requires_grad}
+        gradients = torch.autograd.grad(y, [leaf, *learned.values()], other)
+    return {"output": y.detach(), **dict(zip(["gradient", *learned], gradients, strict=True))}
+
+
+def _spoil(x: Tensor) -> None:
+    """Put NaN and infinities in the first planes, if others are left."""
+    if x.dim() > 2 and x.shape[1] > 3:
+        for channel, value in enumerate((math.nan, math.inf, -math.inf)):
+            x[0, channel].view(-1)[channel - 1 if x[0, 0].numel() > 1 else 0] = value
+
+
+def _attention_mask(x: Tensor) -> Tensor:
+    """Samples are padded in turn on the right, all over, not at all, on the left, and wholly."""
+    token = torch.arange(x.shape[-2], device=x.device)
+    kinds = [token < 0.7 * len(token), token % 5 % 3 == 0, token >= 0, token >= 0.4 * len(token), token < 0]
+    return torch.stack([kinds[sample % len(kinds)] for sample in range(len(x))])
+
+
+@contextmanager
+def _fitted_kernels() -> Iterator[None]:
+    """In deterministic mode the earlier cases' sizes do not count, and unwritten memory is NaN."""
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
+
+
+@contextmanager
+def _general_kernels(x: Tensor) -> Iterator[None]:
+    """Show the backend two close sizes, with as many channels."""
+    for size in (80, 88):
+        functional.dropout(x.new_ones(1, x.shape[1], size))
+    yield

@@ -1,0 +1,1 @@
+"""What every backend agrees on: specs, geometry, frames and the format of a mask. Nothing here launches."""

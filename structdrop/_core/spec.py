@@ -1,0 +1,62 @@
+"""What a layer computes, apart from any tensor: its arguments, checked and frozen."""
+
+from typing import Literal, NamedTuple
+
+import torch
+
+from .._checks import BlockSize, check_choice, check_sizes
+
+# A probability as a float, or as a float64 tensor, which a compiled or captured graph reads on each run.
+Chance = float | torch.Tensor
+
+Share = Literal["none", "channels", "batch"]
+Rescale = Literal["plane", "batch", "none", "expected"]
+
+# 0.29 * 100 is 28.999999999999996. Times this, it rounds down to 29.
+ROUNDING_SLACK = 1 + 2.0**-40
+
+_SHARES: tuple[Share, ...] = ("channels", "batch")
+_RESCALES: tuple[Rescale, ...] = ("plane", "batch", "none")
+_WITHOUT_FLOAT64 = ("mps",)
+
+
+class Spec(NamedTuple):
+    """One method of dropping. Operators take these fields by name."""
+
+    salient: bool  # whether |x| sets an element's chance of being a seed
+    block: tuple[int, ...]  # one size for every axis, or one for each
+    share: Share  # what has one mask in common
+    fraction: bool  # whether p is the fraction dropped; if not, it is the seed rate
+    rescale: Rescale  # "expected" is by 1 / (1 - p)
+    leans_back: bool = False  # whether an even block runs further before its seed than after it
+    stays_inside: bool = False  # whether seeds lie only where their whole block fits; the block is odd
+
+    @property
+    def counts_drops(self) -> bool:
+        """Whether the scale depends on how many elements were dropped."""
+        return self.rescale in ("plane", "batch")
+
+
+DROPOUT = Spec(salient=False, block=(1,), share="none", fraction=True, rescale="expected")
+
+
+def block_spec(block_size: BlockSize, rate: str, rescale: str, salient: bool = False) -> Spec:
+    """The spec of a layer with one mask for each plane."""
+    fraction = check_choice("rate", rate, ("fraction", "seed")) == "fraction"
+    block = check_sizes("block_size", block_size)
+    return Spec(salient, block, "none", fraction, check_choice("rescale", rescale, _RESCALES))
+
+
+def shared_spec(block_size: BlockSize, rate: str, rescale: str, share: str) -> Spec:
+    """The spec of a layer whose planes have a mask in common."""
+    own = block_spec(block_size, rate, rescale)
+    return Spec(False, own.block, check_choice("share", share, _SHARES), own.fraction, own.rescale)
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of arithmetic on elements of `dtype`, and of their scales."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def has_float64(device: torch.device) -> bool:
+    return device.type not in _WITHOUT_FLOAT64

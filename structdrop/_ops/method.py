@@ -1,0 +1,73 @@
+"""A block layer's settings once they are checked: as operators take them, and as a backend is given them."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .._backends.interface import Backend, Launch, Source
+from .._core.geometry import Geometry, geometry_for
+from .._core.masks import Storage, storage_for
+from .._core.spec import Spec
+from .._layouts import Layout, layout_from
+from . import mask
+from .placement import Placement, Task, fit
+
+# How operators take a `Method`: by name, with the spec's fields spread out.
+METHOD_SCHEMA = (
+    "*, str? backend, str layout, SymInt[] numbers, bool salient, SymInt[] block, str share, bool fraction, "
+    "str rescale, bool leans_back, bool stays_inside"
+)
+
+
+class Method(NamedTuple):
+    spec: Spec
+    layout: Layout
+    backend: str | None  # None for whichever is in use when it runs
+
+    def as_keywords(self) -> dict[str, Any]:
+        layout, numbers = self.layout._for_operators()
+        return {"backend": self.backend, "layout": layout, "numbers": numbers, **self.spec._asdict()}
+
+
+def method_from(
+    *, backend: str | None, layout: str, numbers: Sequence[int], block: Sequence[int], **spec: Any
+) -> Method:
+    return Method(Spec(block=tuple(block), **spec), layout_from(layout, numbers), backend)
+
+
+def setup_operator(
+    ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: dict[str, Any], output: tuple[Tensor, ...]
+) -> None:
+    """For an operator that takes a method, and returns its output and a `Saved`."""
+    _, *saved = output
+    ctx.mark_non_differentiable(*saved)
+    ctx.save_for_backward(*saved)
+    ctx.keywords = {name: keyword_only_inputs[name] for name in ("backend", "layout", "numbers")}
+
+
+def operator_gradient(ctx: Any, dy: Tensor) -> Tensor:
+    return mask.operator(dy, *ctx.saved_tensors, **ctx.keywords)
+
+
+class Prepared(NamedTuple):
+    """All that depends only on a call's method and placement."""
+
+    storage: Storage
+    geometry: Geometry
+    launch: Launch
+
+
+@lru_cache(maxsize=4096)
+def prepare(
+    backend: Backend, spec: Spec, layout: Layout, placement: Placement, padded: bool, source: Source
+) -> Prepared:
+    """For an input that is not empty."""
+    y = placement.stand_in(placement.y_strides)
+    storage = storage_for(y, layout, spec, padded)
+    _, _, *map = layout._planes(y).shape
+    geometry = geometry_for(spec, tuple(map), layout._is_sequence)
+    task = Task(storage.masks, storage.scales, padded, geometry, source)
+    entry = backend.drop if source == "x" else backend.add_relu
+    return Prepared(storage, geometry, fit(entry, task, layout, placement))

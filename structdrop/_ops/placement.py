@@ -1,0 +1,107 @@
+"""Fits a backend's launch to tensors of any strides.
+
+NCHW, channels_last, tokens, and their slices along N or C have a frame as they are. Anything else is copied
+once, into the output if it can be, and worked on there. All this is decided once for each `Placement`.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._backends.interface import Job, Launch, Operands, Source
+from .._core.frames import frame_for, is_interleaved
+from .._core.geometry import Geometry
+from .._core.masks import Planes
+from .._layouts import PLANES, Layout
+
+_ALIGNMENT = 16  # bytes: the widest access of a GPU's thread
+
+
+class Placement(NamedTuple):
+    """How an input and its output lie in memory."""
+
+    shape: tuple[int, ...]
+    x_strides: tuple[int, ...]
+    y_strides: tuple[int, ...]
+    dtype: torch.dtype
+    aligned: bool
+
+    def stand_in(self, strides: tuple[int, ...]) -> Tensor:
+        """A tensor with no memory, on which views can be worked out."""
+        tensor = torch.empty_strided(self.shape, strides, dtype=self.dtype, device="meta")
+        return tensor if self.aligned else tensor.as_strided(self.shape, strides, 1)
+
+
+def placement_of(x: Tensor, y: Tensor, residual: Tensor | None = None) -> Placement:
+    """`y` is either `x`, or new and so aligned."""
+    addresses = x.data_ptr() if residual is None else x.data_ptr() | residual.data_ptr()
+    return Placement(x.shape, x.stride(), y.stride(), x.dtype, addresses % _ALIGNMENT == 0)
+
+
+class Task(NamedTuple):
+    """A `Job`, less what the placement decides."""
+
+    masks: Planes
+    scales: Planes
+    padded: bool
+    geometry: Geometry | None = None
+    source: Source = "x"
+
+
+def fit(entry: Callable[[Job], Launch], task: Task, layout: Layout, placement: Placement) -> Launch:
+    """The launch of one of a backend's entries, with whatever copies the placement needs around it."""
+    x = placement.stand_in(placement.x_strides)
+    y = placement.stand_in(placement.y_strides)
+    if prefix := layout._prefix():
+        return partial(_after_prefix, prefix, _fit(entry, task, layout, x[:, prefix:], y[:, prefix:]))
+    return _fit(entry, task, layout, x, y)
+
+
+def _fit(entry: Callable[[Job], Launch], task: Task, layout: Layout, x: Tensor, y: Tensor) -> Launch:
+    if frame := frame_for(layout, x, y):
+        aligned = all(each.storage_offset() * each.itemsize % _ALIGNMENT == 0 for each in (x, y))
+        return entry(Job(frame=frame, dtype=x.dtype, aligned=aligned, **task._asdict()))
+    # A copy adds the residual as it goes.
+    task = task if task.source == "x" else task._replace(source="relu(x)")
+    if frame_for(layout, y, y):
+        return partial(_within_output, _fit(entry, task, layout, y, y))
+    interleaved = is_interleaved(layout._planes(y), layout)
+    # A dense copy of a sequence keeps its layout, which may be by rows. Any other is a copy of the planes.
+    view, inner = (PLANES, layout) if layout._is_sequence else (layout, PLANES)
+    dense = new_dense(view._planes(y), interleaved)
+    return partial(_within_a_copy, view, interleaved, _fit(entry, task, inner, dense, dense))
+
+
+def new_dense(like: Tensor, interleaved: bool) -> Tensor:
+    if not interleaved:
+        return like.new_empty(like.shape)
+    return like.new_empty(like.movedim(1, -1).shape).movedim(-1, 1)
+
+
+def _after_prefix(prefix: int, launch: Launch, operands: Operands) -> None:
+    x, y = operands.x, operands.y
+    if y is not x:
+        y[:, :prefix] = x[:, :prefix]
+    launch(operands._replace(x=x[:, prefix:], y=y[:, prefix:]))
+
+
+def _within_output(launch: Launch, operands: Operands) -> None:
+    _gather(operands, operands.y, PLANES)
+    launch(operands._replace(x=operands.y, residual=None))
+
+
+def _within_a_copy(view: Layout, interleaved: bool, launch: Launch, operands: Operands) -> None:
+    y = view._planes(operands.y)
+    dense = new_dense(y, interleaved)
+    _gather(operands, dense, view)
+    launch(operands._replace(x=dense, y=dense, residual=None))
+    y.copy_(dense)
+
+
+def _gather(operands: Operands, target: Tensor, view: Layout) -> None:
+    target.copy_(view._planes(operands.x))
+    if operands.residual is not None:
+        target.add_(view._planes(operands.residual))

@@ -1,0 +1,95 @@
+"""Every private name of torch's that structdrop uses.
+
+Each is looked up with a stand-in, for a release that lacks it. A stand-in gives the answer that sends a call
+down a slower way, which needs only public names.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from importlib import import_module
+from operator import attrgetter
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _find(module: str, name: str, stand_in: Any) -> Any:
+    try:
+        return attrgetter(name)(import_module(module))
+    except (ImportError, AttributeError):
+        return stand_in
+
+
+def _perhaps(*_: object) -> bool:
+    return True
+
+
+# Tensors that have memory of their own, unlike a tracer's.
+PLAIN = (Tensor, nn.Parameter)
+
+# Whether this runs within one of `torch.func`'s transforms.
+is_transforming: Callable[[], bool] = _find("torch._C", "_are_functorch_transforms_active", _perhaps)
+
+# Within it, an operator runs without its derivative, which the Function around it supplies.
+below_autograd = _find("torch._C", "_AutoDispatchBelowAutograd", torch.no_grad)
+
+# The base of every BatchNorm class, the lazy and synchronised ones too.
+BatchNorm: Any = nn.BatchNorm1d.__base__
+
+_is_intercepted = _find("torch._C", "_dispatch_isTensorSubclassLike", _perhaps)
+_is_only_zeros = _find("torch", "Tensor._is_zerotensor", _perhaps)
+_without_transforms = _find("torch._C", "_DisableFuncTorch", nullcontext)
+_without_modes = _find("torch.utils._python_dispatch", "_disable_current_modes", nullcontext)
+_compiler_config = _find("torch._functorch", "config", None)
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+def has_tangents() -> bool:
+    """Whether forward-mode derivatives are being taken."""
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def is_ordinary(x: Tensor) -> bool:
+    """Whether `x` is just its memory, and no mode, transform or tangent must see what is done with it."""
+    return type(x) in PLAIN and not (
+        _is_intercepted(x) or x.is_neg() or _is_only_zeros(x) or is_transforming() or has_tangents()
+    )
+
+
+def base_of(x: Tensor) -> Tensor:
+    """The tensor that `x` is a view of, or else `x`."""
+    base = getattr(x, "_base", None)
+    return x if base is None else base
+
+
+@contextmanager
+def real_tensors() -> Iterator[None]:
+    """Within it, new tensors have memory, even inside a transform or a tracer."""
+    with _without_transforms(), _without_modes():
+        yield
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without its import of the whole compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_when_compiled
+def compiler_may_recompute() -> bool:
+    """Whether the compiler may run any part of forward again in backward, to save memory."""
+    return getattr(_compiler_config, "activation_memory_budget", 0) < 1
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    """Whatever a call of the module runs besides its `forward`. None stands for hooks that cannot be seen."""
+    hooks: list[Any] = []
+    for name in _HOOKS:
+        for found in (getattr(module, name, None), getattr(nn.modules.module, f"_global{name}", None)):
+            hooks += [None] if found is None else list(found.values())
+    return hooks

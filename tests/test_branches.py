@@ -1,0 +1,143 @@
+"""Every branch by which launches are chosen has a case, and every case agrees with the reference."""
+
+import re
+import shutil
+from collections import defaultdict
+from functools import cache
+from unittest import mock
+
+import pytest
+import torch
+
+from structdrop._backends.triton import tuning
+from structdrop._commands.cases import cases
+from structdrop._commands.comparison import compare
+
+from . import branches, ptx, sweep
+from .processes import ROOT, python
+
+CASES = list(cases())
+CPU = torch.device("cpu")
+# No real attention map is large enough for the padding kernel's 64-bit offsets.
+PADDED_ATTENTION = next(case for case in CASES if case.name == "attention")
+
+
+def kind_of(case):
+    """The element size, and the order of the frame."""
+    x = case.arrange(torch.empty(case.shape, dtype=case.dtype, device="meta"))
+    layout = type(getattr(case.layer(), "layout", None)).__name__
+    if case.padded or layout in ("Tokens", "AttentionMap") or hasattr(case.layer(), "weight"):
+        return x.itemsize, "sequence"
+    return x.itemsize, "interleaved" if layout == "TokenGrid" or x.stride(1) == 1 else "planar"
+
+
+@cache
+def ways_taken():
+    taken = defaultdict(set)
+    for case in CASES:
+        taken[kind_of(case)] |= branches.ways_of(case)
+    return taken
+
+
+def test_the_cases_take_every_branch_both_ways():
+    with mock.patch.object(tuning, "FAR", 0):
+        taken = branches.ways_of(PADDED_ATTENTION).union(*ways_taken().values())
+    assert len(taken) > 100
+    assert sorted(branches.every_way() - taken) == []
+
+
+def test_no_random_input_takes_a_branch_that_the_cases_of_its_element_size_and_order_do_not():
+    missed = {}
+    for case in map(sweep.random_case, range(300)):
+        # Any other strides are copied to these, and a map with one channel or one element is in both orders.
+        if case.arrange.__name__ in ("contiguous", "channels_last") and 1 not in case.shape[1:]:
+            for way in branches.ways_of(case) - ways_taken()[kind_of(case)]:
+                missed.setdefault((way, kind_of(case)), str(case))
+    assert missed == {}
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_case(on_kernels, case, request):
+    if on_kernels.device == "cuda" and "64-bit" in case.name:
+        request.getfixturevalue("gigabytes")
+    compare(case, on_kernels.backend, torch.device(on_kernels.device))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [each for each in CASES if each.dtype == torch.bfloat16], ids=str)
+def test_case_as_compiled_with_threads_in_reverse(case):
+    with ptx.running("reverse") as launches:
+        compare(case, "triton", CPU)
+    assert launches
+
+
+@pytest.mark.slow
+def test_padding_with_64_bit_offsets():
+    with mock.patch.object(tuning, "FAR", 0), ptx.running():
+        compare(PADDED_ATTENTION, "triton", CPU)
+
+
+def test_the_commonest_case_as_compiled():
+    assert str(CASES[0]) == "ResNet's stage: 2x64x7x7, bfloat16, channels_last"
+    with ptx.running() as launches:
+        compare(CASES[0], "triton", CPU)
+    assert [each.name for each in launches] == ["whole_layer_kernel", "apply_kernel"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(8))
+def test_random_case_as_compiled(seed):
+    sweep.run(seed)
+
+
+CHECK = """
+import sys, torch
+from unittest import mock
+from structdrop._commands import cases, check
+from tests import ptx
+chosen = [case for case in cases.cases() if str(case).startswith(sys.argv[1])][:1]
+with ptx.running(), mock.patch.object(check, "cases", lambda: chosen):
+    print(check._first_fault("triton", torch.device("cpu")))
+"""
+
+CURE = "first_byte + (group >> 2) * (4 * step) + (group & 3)"
+FAULT = "_word_at(masks, group >> 2).to(tl.pointer_type(tl.uint8)) + (group & 3)"
+BARRIER = "tl.debug_barrier()"
+
+
+def check_after(tmp_path, file, change, case):
+    """What `check` says of one case, on a copy of the package with one kernel's file changed."""
+    shutil.copytree(ROOT / "structdrop", tmp_path / "structdrop")
+    path = tmp_path / "structdrop/_backends/triton" / file
+    path.write_text(change(path.read_text()))
+    return python("-c", CHECK, case, cwd=tmp_path)[0]
+
+
+@pytest.mark.slow
+def test_check_fails_if_a_tensor_of_pointers_is_cast(tmp_path):
+    said = check_after(tmp_path, "bits.py", lambda text: text.replace(CURE, FAULT), str(CASES[0]))
+    assert "Mismatched elements" in said or "race" in said
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("file", "number", "case"),
+    [
+        *(("bits.py", number, "ResNet's stage: 2x64x14x14") for number in range(3)),
+        ("steps.py", 0, "DropBlock"),
+        *(("tokens.py", number, "Attention Dropout") for number in range(2)),
+    ],
+)
+def test_check_fails_if_a_barrier_is_removed(tmp_path, file, number, case):
+    def without_it(text):
+        pieces = text.split(BARRIER)
+        return BARRIER.join(pieces[: number + 1]) + "pass" + BARRIER.join(pieces[number + 1 :])
+
+    assert "race" in check_after(tmp_path, file, without_it, case)
+
+
+def test_only_the_pointer_to_a_whole_tensor_is_cast():
+    kernels = "".join(path.read_text() for path in ROOT.glob("structdrop/_backends/triton/*.py"))
+    cast = re.findall(r"(\S*)\.to\(tl\.pointer_type", kernels)
+    assert len(cast) == kernels.count("pointer_type") > 0
+    assert all(re.fullmatch(r"\w+_ptr", each) for each in cast)

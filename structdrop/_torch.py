@@ -1,7 +1,7 @@
 """Every private name of torch's that structdrop uses.
 
 Each is looked up with a stand-in, for a release that lacks it. A stand-in gives the answer that sends a call
-down a slower way, which needs only public names.
+down a slower way, which needs only public names. Where there is no such way, it says what is missing.
 """
 
 from collections.abc import Callable, Iterator
@@ -9,6 +9,7 @@ from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from operator import attrgetter
 from typing import Any, TypeVar
+from uuid import uuid4
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +29,16 @@ def _perhaps(*_: object) -> bool:
     return True
 
 
+def _missing(name: str) -> Callable[[], Any]:
+    def refuse() -> Any:
+        raise RuntimeError(
+            f"torch {torch.__version__} lacks {name}, without which attach cannot tell a checkpoint's second "
+            "run from a new call; upgrade structdrop, or attach after blocks that take their own mask"
+        )
+
+    return refuse
+
+
 # Tensors that have memory of their own, unlike a tracer's.
 PLAIN = (Tensor, nn.Parameter)
 
@@ -40,6 +51,13 @@ below_autograd = _find("torch._C", "_AutoDispatchBelowAutograd", torch.no_grad)
 # The base of every BatchNorm class, the lazy and synchronised ones too.
 BatchNorm: Any = nn.BatchNorm1d.__base__
 
+# The number of the backward pass that this thread is running, or -1.
+backward_pass: Callable[[], int] = _find(
+    "torch._C", "_current_graph_task_id", _missing("_current_graph_task_id")
+)
+
+_running_node = _find("torch._C", "_current_autograd_node", _missing("_current_autograd_node"))
+_compile_id = _find("torch._guards", "CompileContext.current_compile_id", uuid4)
 _is_intercepted = _find("torch._C", "_dispatch_isTensorSubclassLike", _perhaps)
 _is_only_zeros = _find("torch", "Tensor._is_zerotensor", _perhaps)
 _without_transforms = _find("torch._C", "_DisableFuncTorch", nullcontext)
@@ -84,6 +102,23 @@ def constant_when_compiled(function: _Function) -> _Function:
 def compiler_may_recompute() -> bool:
     """Whether the compiler may run any part of forward again in backward, to save memory."""
     return getattr(_compiler_config, "activation_memory_budget", 0) < 1
+
+
+@constant_when_compiled
+def compilation() -> str:
+    """A name for the graph that is being compiled. The stand-in gives a new one each time."""
+    return str(_compile_id())
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether it comes from `torch.compile`, or its own `compile` was called."""
+    return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
+
+
+def running_node_notes() -> dict[Any, Any] | None:
+    """The metadata of the autograd node that this thread is running, or None outside backward."""
+    node = _running_node()
+    return None if node is None else node.metadata
 
 
 def hooks_of(module: nn.Module) -> list[Any]:

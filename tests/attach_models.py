@@ -73,9 +73,54 @@ def transformer(kind, head="AutoModel", **options):
     return getattr(transformers, head).from_config(config, attn_implementation=implementation).train()
 
 
+def bart(**options):
+    sizes = {"encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": WIDTH, "decoder_ffn_dim": WIDTH}
+    return transformer("bart", decoder_attention_heads=HEADS, use_cache=False, **sizes | options)
+
+
 def torch_encoder(batch_first=True):
     layer = nn.TransformerEncoderLayer(WIDTH, HEADS, WIDTH, dropout=0.0, batch_first=batch_first)
     return nn.TransformerEncoder(layer, 2, enable_nested_tensor=batch_first)
+
+
+class Mixer(nn.Module):
+    """A block of tokens, as a user might write it."""
+
+    def __init__(self):
+        super().__init__()
+        self.num_heads = HEADS
+        self.norm = nn.LayerNorm(WIDTH)
+        self.mix = nn.Linear(WIDTH, WIDTH)
+        self.feed = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh())
+
+    def forward(self, x, attention_mask=None):
+        return x + self.feed(self.mix(self.norm(x)).roll(1, 1))
+
+
+class Patches(nn.Module):
+    """A vision transformer for images of any size, with one class token."""
+
+    def __init__(self, depth=2):
+        super().__init__()
+        self.cut = nn.Conv2d(3, WIDTH, 16, 16)
+        self.blocks = nn.Sequential(*(Mixer() for _ in range(depth)))
+
+    def forward(self, images):
+        x = self.cut(images).flatten(2).mT
+        return self.blocks(torch.cat([x.mean(1, keepdim=True), x], 1))
+
+
+class Tagger(nn.Module):
+    """Only the model is given the padding."""
+
+    def __init__(self, depth=2):
+        super().__init__()
+        self.blocks = nn.Sequential(
+            *(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(depth))
+        )
+
+    def forward(self, x, attention_mask=None):
+        return self.blocks(x * 2)
 
 
 def tokens():
@@ -134,6 +179,17 @@ def calls_in(model, run):
 def dropped(call):
     """The share of the nonzero elements that the call zeroed."""
     return (((call.y == 0) & (call.x != 0)).sum() / (call.x != 0).sum()).item()
+
+
+def gradients(model, run):
+    model.zero_grad()
+    output = seeded(run, model)
+    weighted(output).backward()
+    return output, {name: weight.grad for name, weight in model.named_parameters()}
+
+
+def weighted(output):
+    return (output * torch.linspace(0, 1, output.numel()).view(output.shape)).sum()
 
 
 def seeded(run, model):

@@ -1,5 +1,8 @@
 """What attach refuses, and that the model is then as it was."""
 
+import re
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -8,6 +11,7 @@ import structdrop as sd
 
 from . import attach_models as m
 from .attach_models import HEADS, IDS, MASK, WIDTH
+from .processes import ROOT
 
 
 def bert(**options):
@@ -28,6 +32,21 @@ def attached():
     return model
 
 
+def with_attention():
+    model = bert()
+    sd.attach(model, sd.DropBlock(), after=[], attention=True)
+    return model
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+def mlp():
+    return nn.Sequential(*(Residual(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in range(3)))
+
+
 def with_flash_attention():
     model = bert()
     model.config._attn_implementation = "flash_attention_2"
@@ -37,6 +56,11 @@ def with_flash_attention():
 BLOCK, SALIENT, RANKED = sd.DropBlock(), sd.ProbDropBlock(), sd.AttentionDropout(WIDTH)
 REFUSALS = [
     (lambda: nn.Linear(2, 2), BLOCK, {}, "no site found: Linear has no block.*after="),
+    (mlp, BLOCK, {}, r"no site found.*classes that repeat are Residual \(3\), Linear \(6\)$"),
+    (mlp, BLOCK, {"after": "Residue"}, r"matches nothing.*Residual \(3\)"),
+    (m.bart, BLOCK, {"after": "**.encoder_attn.k_proj"}, "the encoder's tokens"),
+    (lambda: m.transformer("mpnet"), RANKED, {"after": nn.Dropout}, "returns attention probabilities"),
+    (with_attention, BLOCK, {"attention": True}, "already attached, at 'encoder.layer.0.attention.self'"),
     (m.timm_resnet, BLOCK, {"after": ["layer1.*", "layer5.*"]}, r"no site found: after='layer5\.\*'"),
     (m.timm_resnet, BLOCK, {"after": nn.GRU}, "no site found: .*GRU"),
     (m.timm_resnet, BLOCK, {"after": []}, "no site found: after= is empty"),
@@ -143,7 +167,66 @@ def test_padding_on_a_grid_is_refused():
 
 
 def test_a_site_must_return_a_tensor():
+    class Counter(nn.Module):
+        def forward(self, x):
+            return len(x)
+
+    model = nn.Sequential(Counter())
+    sd.attach(model, BLOCK, after="0")
+    with pytest.raises(TypeError, match="site '0' returns a int"):
+        model(m.images())
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+@pytest.mark.parametrize("additive", [False, True])
+def test_a_causal_mask_of_four_axes_is_refused(implementation, additive):
+    model = bert(attn_implementation=implementation)
+    sd.attach(model, SALIENT)
+
+    def run(allowed):
+        return model(IDS, attention_mask=torch.where(allowed, 0, -1e4) if additive else allowed)
+
+    padding = MASK.bool()[:, None, None].expand(-1, 1, 10, -1)
+    with pytest.raises(ValueError, match=r"this call of BertModel, which is causal"):
+        run(padding & ~FUTURE)
+    one_real_token = (torch.arange(10) == 0).expand(3, 1, 10, 10)
+    for allowed in (padding, one_real_token):
+        assert len(m.calls_in(model, lambda _, allowed=allowed: run(allowed))) == 2
+
+
+def _clip():
+    from transformers import CLIPConfig, CLIPModel
+
+    tower = {"hidden_size": WIDTH, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return CLIPModel(CLIPConfig(text_config=tower | {"vocab_size": 40}, vision_config=tower))
+
+
+@pytest.mark.parametrize(
+    ("build", "after"),
+    [(m.bart, ["encoder.layers.*"]), (_clip, ["vision_model.encoder.layers.*"])],
+    ids=["bart", "clip"],
+)
+def test_the_error_for_a_causal_part_names_the_after_that_leaves_it_out(build, after):
+    model = build()
+    with pytest.raises(ValueError, match="causal") as error:
+        sd.attach(model, SALIENT)
+    assert str(error.value).endswith(f"after={after}")
+    assert sd.attach(model, SALIENT, after=after) == [after[0].replace("*", index) for index in "01"]
+
+
+@pytest.mark.parametrize("version", ["4.57.1", "5.0.0", "5.12.1"])
+def test_an_old_transformers_is_refused(version, monkeypatch):
     model = bert()
-    sd.attach(model, BLOCK, after="encoder")
-    with pytest.raises(TypeError, match="site 'encoder' returns a BaseModelOutput"):
-        model(IDS, MASK)
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", version)
+    with pytest.raises(ValueError, match=rf"needs transformers (\S+) or later, but {version}") as error:
+        sd.attach(model, BLOCK)
+    least = re.search(r"transformers>=[\d.]+", str(error.value))[0]
+    assert f'transformers = ["{least}"]' in (ROOT / "pyproject.toml").read_text()
+    assert sd.attach(m.torch_encoder(), BLOCK)
+
+
+def test_a_mask_that_is_not_the_sites_own_is_refused():
+    model = m.Tagger()
+    sd.attach(model, sd.DropBlock(layout=sd.Tokens()), after="blocks.0")
+    with pytest.raises(ValueError, match=r"site 'blocks.0.1' .* mask of \(3, 7\) is not its own"):
+        model(m.tokens(), MASK[:, :7])

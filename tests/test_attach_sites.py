@@ -205,3 +205,32 @@ def test_the_encoder_of_an_encoder_decoder_is_not_causal():
     assert sd.attach(model, sd.ProbDropBlock(0.3)) == ["encoder.layers.0"]
     causal = model.generate_square_subsequent_mask(10)
     assert len(m.calls_in(model, lambda model: model(m.tokens(), m.tokens(), tgt_mask=causal))) == 1
+
+
+def test_attention_with_grouped_query_heads():
+    from structdrop._attach.attention import attend
+
+    model = m.transformer("bert")
+    sd.attach(model, sd.DropBlock(0.0), after=[], attention=True)
+    query, key, value = torch.randn(2, 4, 5, 8), torch.randn(2, 2, 5, 8), torch.randn(2, 2, 5, 8)
+    output, _ = attend(model.encoder.layer[0].attention.self, query, key, value, None)
+    expected = nn.functional.scaled_dot_product_attention(query, key, value, enable_gqa=True)
+    torch.testing.assert_close(output, expected.transpose(1, 2))
+
+
+def test_timms_boolean_mask_holds(monkeypatch):
+    # timm 1.0.23 adds whatever mask it is given.
+    monkeypatch.setattr(
+        "timm.layers.attention.resolve_self_attn_mask", lambda *given: given[2], raising=False
+    )
+    model = m.timm_vit()
+    sd.attach(model, sd.DropBlock(0.0), after=[], attention=True)
+    mask = (torch.arange(25) < torch.tensor([[20], [25]]))[:, None, None]
+    torch.testing.assert_close(model(m.images(), attn_mask=mask), model.eval()(m.images(), attn_mask=mask))
+
+
+def test_deberta_may_be_given_a_mask_of_floats():
+    model = m.transformer("deberta-v2")
+    sd.attach(model, sd.DropBlock(0.3))
+    calls = m.calls_in(model, lambda model: m.on_text(model, MASK.float()))
+    assert [torch.equal(call.mask, MASK.bool()) for call in calls] == [True] * 2

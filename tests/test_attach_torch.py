@@ -10,7 +10,7 @@ from torch import nn
 import structdrop as sd
 
 from . import attach_models as m
-from .attach_models import IDS, MASK, WIDTH, Case
+from .attach_models import IDS, MASK, WIDTH, Case, gradients
 from .processes import python
 
 SALIENT = sd.ProbDropBlock(0.3, 2)
@@ -50,13 +50,6 @@ CASES = {
 }
 
 
-def gradients(model, run):
-    model.zero_grad()
-    output = m.seeded(run, model)
-    (output * torch.linspace(0, 1, output.numel()).view(output.shape)).sum().backward()
-    return output, {name: weight.grad for name, weight in model.named_parameters()}
-
-
 @pytest.mark.parametrize(
     "clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))], ids=["deepcopy", "pickle"]
 )
@@ -83,6 +76,7 @@ def test_unpickling_registers_the_attention_function(monkeypatch):
     assert torch.equal(m.seeded(m.on_text, pickle.loads(saved)), expected)
 
 
+@pytest.mark.slow
 def test_attaching_imports_no_other_library():
     script = """
 import sys, torch, structdrop
@@ -133,14 +127,19 @@ def test_checkpointing_gives_the_same_gradients(name, reentrant, monkeypatch):
     torch.testing.assert_close(gradients(model, run), expected)
 
 
-def test_a_mask_that_is_no_longer_known_is_an_error(monkeypatch):
-    monkeypatch.setattr("structdrop._attach.relay._NOTES", 4)
+def test_any_number_of_calls_may_precede_a_backward():
     model = CASES["roberta-dropouts"].build()
+
+    def run(model):
+        return sum(m.on_text(model, MASK.roll(call, 1)) for call in range(70))
+
+    expected = gradients(model, run)
     model.activation_checkpointing_enable()
-    with pytest.raises(RuntimeError, match="call backward sooner"):
-        sum(m.on_text(model).sum() for _ in range(3)).backward()
+    torch.testing.assert_close(gradients(model, run), expected)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:site")
 @pytest.mark.parametrize(
     ("name", "checkpointed"),
     [("vit", True), ("roberta-dropouts", True), ("roberta-ranked", False), ("torch", False)],
@@ -156,6 +155,8 @@ def test_compiled_in_one_graph(name, checkpointed, monkeypatch):
     torch.testing.assert_close(gradients(model, run), expected)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:site")
 def test_lengths_and_rates_share_a_graph():
     torch.compiler.reset()
     model, graphs = roberta(), []
@@ -169,6 +170,7 @@ def test_lengths_and_rates_share_a_graph():
         assert len(graphs) == known or length > 8
 
 
+@pytest.mark.slow
 def test_pretrained_roberta_trains_on_a_padded_batch():
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 

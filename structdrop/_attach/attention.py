@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._modules import BlockLayer
-from .arguments import real_tokens
+from .arguments import Args, Argument, Kwargs, real_tokens
 
 _NAME = "structdrop"
 
@@ -24,6 +24,22 @@ class FusedInEval:
 
     def __bool__(self) -> bool:
         return not self.layer.training
+
+
+@dataclass(eq=False)
+class AdditiveMask:
+    """A forward pre-hook for timm's attention, whose unfused code adds a boolean mask as it is in 1.0.23."""
+
+    layer: nn.Module
+    mask: Argument
+
+    def __call__(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+        mask = self.mask.read(args, kwargs)
+        if not (self.layer.training and isinstance(mask, Tensor) and mask.dtype == torch.bool):
+            return None
+        dtype = args[0].dtype
+        additive = torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, -torch.inf)
+        return self.mask.replaced(args, kwargs, additive)
 
 
 class RoutingConfig:
@@ -76,6 +92,8 @@ def attend(
     **_: Any,
 ) -> tuple[Tensor, Tensor]:
     """Self-attention on `(N, heads, T, C / heads)`, with the layer in the place of the model's dropout."""
+    if (group := query.shape[1] // key.shape[1]) > 1:  # grouped-query heads share their keys and values
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
     scores = (query * (query.shape[-1] ** -0.5 if scaling is None else scaling)) @ key.mT
     mask, real = attention_mask, None
     if mask is not None:

@@ -1,5 +1,6 @@
 """`attach` and `detach`."""
 
+import warnings
 from collections.abc import Iterable
 
 import torch
@@ -7,11 +8,13 @@ from torch import nn
 
 from .._checks import check_flag, check_model, full_name
 from .._modules import Layer
+from .._torch import is_compiled
 from . import changes
 from .causality import check_causality
-from .fitting import check_hidden_size
+from .discovery import find_blocks, gives_predictions
+from .libraries import check_transformers_version, libraries
 from .places import Place
-from .selection import Selector, select, select_attention
+from .selection import Selector, distinct, list_repeated, select, select_attention
 from .wiring import Wiring
 
 
@@ -22,16 +25,18 @@ def attach(
     after: Selector | Iterable[Selector] | None = None,
     attention: bool = False,
 ) -> list[str]:
-    """Run a copy of `layer` after each residual block or encoder layer of `model`, which is changed in place.
+    """Run a copy of `layer` after each block of `model`, which is changed in place.
 
-    Each copy gets its site's layout and the model's padding mask. Attach before making the optimizer and
-    the schedule, and before `torch.compile` and DDP. After an error the model is as it was.
+    Each copy gets its site's layout and padding mask. Call it again to give other sites another layer. Attach
+    before making the optimizer and the schedule, and before `torch.compile` and DDP. After an error the model
+    is as it was.
 
     Args:
-        model: a model of a known family, or any model if `after` is given.
+        model: any model. Its blocks are found from its structure, unless `after` is given.
         layer: a structdrop layer. It is only copied.
-        after: the sites: a module class, a name pattern, or a list of those. In a pattern, `*` stands for
-            one part of a dotted name and `**` for any number of parts. `[]` is for attention alone.
+        after: the sites: a module class, a class's name, a name pattern, or a list of those. In a
+            pattern, `*` stands for one part of a dotted name and `**` for any number of parts. `[]` is for
+            attention alone.
         attention: also replace the dropout on the attention probabilities, in the blocks that have a site.
             This gives up fused attention in training.
 
@@ -43,37 +48,58 @@ def attach(
     _check_model(model, layer)
     check_flag("attention", attention)
     root = Place(model)
-    if after is None and not any(place.family for place in root.downwards()):
-        check_causality(root, layer)  # the better advice, since no after= would help
-    sites = select(root, after)
+    sites = _find_sites(root, after, layer)
     if not sites and not attention:
         raise ValueError("no site found: after= is empty; name a module in it, or pass attention=True")
     blocks = select_attention(root, sites) if attention else []
-    wiring = Wiring(root, layer)
-    ends = [wiring.end_of(site) for site in sites]
-    check_hidden_size(layer, ends)
-    try:
-        for end in ends:
-            wiring.add_after(end)
-        return [site.name for site in sites] + [wiring.add_to_attention(block) for block in blocks]
-    except BaseException:
-        _undo(model)
-        raise
+    check_causality(root, sites or blocks, layer)
+    with changes.all_or_nothing(model):
+        wiring = Wiring(root, layer)
+        wiring.add_after(sites)
+        names = [site.name for site in sites] + [wiring.add_to_attention(block) for block in blocks]
+        _warn(model, layer, sites)
+    return names
 
 
 def detach(model: nn.Module) -> None:
-    """Undo `attach`. Learned layer vectors go with their layers."""
-    if not _undo(check_model(model)):
+    """Undo every `attach`. Learned layer vectors go with their layers."""
+    if not changes.undo_all(check_model(model)):
         raise ValueError(
             f"nothing is attached to this {type(model).__name__}; pass the model given to attach"
         )
 
 
-def _undo(model: nn.Module) -> bool:
-    changed = [module for module in model.modules() if changes.is_changed(module)]
-    for module in changed:
-        changes.undo(module)
-    return bool(changed)
+def _find_sites(root: Place, after: Selector | Iterable[Selector] | None, layer: Layer) -> list[Place]:
+    found = find_blocks(root)  # which also marks the blocks, for sites that `after` names
+    if after is not None:
+        return select(root, after)
+    if not found:
+        check_causality(root, [root], layer)  # the better advice, since no after= would help
+        raise ValueError(
+            f"no site found: {root} has no block that attach knows; "
+            "pass after=, with the class or the names of its blocks" + list_repeated(root)
+        )
+    return distinct(found)
+
+
+def _warn(model: nn.Module, layer: Layer, sites: list[Place]) -> None:
+    for site in sites:
+        if gives_predictions(site):
+            warnings.warn(
+                f"site {site} ends the model, so the layer may drop its predictions (logits); "
+                "leave it out of after=",
+                stacklevel=3,
+            )
+    if _learns(layer) and hasattr(model, "peft_config"):
+        warnings.warn(
+            "peft will leave the layer vectors out of the adapter that it saves; attach before "
+            "get_peft_model, and pass modules_to_save=['structdrop'] in its config",
+            stacklevel=3,
+        )
+
+
+def _learns(layer: Layer) -> bool:
+    return any(weight.requires_grad for weight in layer.parameters())
 
 
 def _check_layer(layer: object) -> None:
@@ -86,16 +112,15 @@ def _check_layer(layer: object) -> None:
 
 def _check_model(model: nn.Module, layer: Layer) -> None:
     check_model(model)
-    learns = any(weight.requires_grad for weight in layer.parameters())
+    if any("transformers" in libraries(module) for module in model.modules()):
+        check_transformers_version()
     for name, module in model.named_modules():
         where = repr(name) if name else "the model"
-        if changes.is_changed(module):
-            raise ValueError(f"a layer is already attached, at {where}; call detach(model) first")
         if isinstance(module, torch.jit.ScriptModule):
             raise ValueError(f"{where} is TorchScript, which runs no hooks; attach to the original model")
-        if hasattr(module, "_orig_mod") or module._compiled_call_impl is not None:
+        if is_compiled(module):
             raise ValueError(f"{where} is compiled, and would ignore new layers; attach before torch.compile")
-        if learns and isinstance(module, nn.parallel.DistributedDataParallel):
+        if _learns(layer) and isinstance(module, nn.parallel.DistributedDataParallel):
             raise ValueError(
                 "DDP would never average the new layer vectors; attach before wrapping the model"
             )

@@ -1,10 +1,10 @@
-"""The blocks that `attach` knows. Classes are given by name, so that no library is imported."""
+"""The blocks that `attach` knows by name, and the exceptions to the rules by which it finds all others."""
 
 from typing import NamedTuple
 
 from torch import nn
 
-from .._checks import full_name
+from .libraries import class_names
 
 # What a block returns, beside the layouts that are strings: (N, T, C), as a sequence or as patches.
 SEQUENCE = "sequence"
@@ -17,15 +17,12 @@ class Family(NamedTuple):
     blocks: tuple[str, ...]
     output: str = "NCHW"  # "NCHW", "NHWC", SEQUENCE or PATCHES
     mixed: bool = False  # whether maps of both orders occur in and between the blocks
-    width: str | None = None  # the path to C, for tokens
-    heads: str | None = None  # the path to the number of heads, for a SEQUENCE
-    batch_first: str | None = None  # the path to that flag, where the block has one
     padding: str | None = None  # the argument with the padding; a SEQUENCE without one uses its model's
-    mask: str | None = None  # an argument that may hold a causal mask
-    grid_argument: str | None = None  # the argument that holds the patches' (H, W), or else
+    binary_padding: bool = False  # whether that holds 0 and 1 even in floats, and is not added to scores
     patches: str | None = None  # the path, from the model, to the convolution that cuts the patches
     attention: str | None = None  # the path to the self-attention, where `attention=True` can serve it
     attention_dropout: str | None = None  # the path to its nn.Dropout, which fused attention never calls
+    probabilities: str | None = None  # the path to such an nn.Dropout that is always called
 
 
 def _timm(*names: str) -> tuple[str, ...]:
@@ -41,8 +38,6 @@ def _encoder(blocks: tuple[str, ...], attention: str, dropout: str | None = None
     return Family(
         blocks,
         SEQUENCE,
-        width=f"{attention}.config.hidden_size",
-        heads=f"{attention}.config.num_attention_heads",
         padding="attention_mask",
         attention=attention,
         attention_dropout=dropout and f"{attention}.{dropout}",
@@ -73,17 +68,13 @@ FAMILIES = (
     Family(
         _timm("pvt_v2.Block"),
         PATCHES,
-        width="attn.proj.out_features",
-        grid_argument="feat_size",
         attention="attn",
         attention_dropout="attn.attn_drop",
     ),
     Family(
         _timm("vision_transformer.Block", "vision_transformer.ResPostBlock"),
         PATCHES,
-        width="attn.proj.out_features",
         padding="attn_mask",
-        mask="attn_mask",
         patches="patch_embed.proj",
         attention="attn",
         attention_dropout="attn.attn_drop",
@@ -115,44 +106,43 @@ FAMILIES = (
     Family(
         _transformers(deberta_v2="DebertaV2Layer"),
         SEQUENCE,
-        width="output.dense.out_features",
-        heads="attention.self.num_attention_heads",
+        padding="attention_mask",
+        binary_padding=True,
+        probabilities="attention.self.dropout",
     ),
     Family(
         _transformers(mpnet="MPNetLayer"),
         SEQUENCE,
-        width="output.dense.out_features",
-        heads="attention.attn.num_attention_heads",
+        probabilities="attention.attn.dropout",
     ),
     Family(
         ("torch.nn.modules.transformer.TransformerEncoderLayer",),
         SEQUENCE,
-        width="self_attn.embed_dim",
-        heads="self_attn.num_heads",
-        batch_first="self_attn.batch_first",
         padding="src_key_padding_mask",
-        mask="src_mask",
     ),
 )
 
 _BY_CLASS = {block: family for family in FAMILIES for block in family.blocks}
 
+# Blocks of NCHW that the rules would take for stages. The layers inside see the map cut into pieces.
+WHOLE_BLOCKS = {
+    *_timm("mobilevit.MobileVitBlock", "mobilevit.MobileVitV2Block", "nest.NestLevel"),
+    *_transformers(mobilevit="MobileViTLayer", mobilevitv2="MobileViTV2Layer"),
+}
 
-def class_names(module: nn.Module) -> list[str]:
-    """Of the module's class, and then of its bases."""
-    return [full_name(kind) for kind in type(module).__mro__]
+# Blocks whose tokens are patches, but not in the grid's order, or with other tokens after them.
+OFF_THE_GRID = {
+    *_timm("hiera.HieraBlock", "tnt.Block"),
+    *_transformers(hiera="HieraLayer", vit_mae="ViTMAELayer", yolos="YolosLayer"),
+}
 
-
-def libraries(module: nn.Module) -> set[str]:
-    """Those that define the module's class or one of its bases."""
-    return {name.partition(".")[0] for name in class_names(module)} & {"timm", "torchvision", "transformers"}
-
-
-def is_whole_model(module: nn.Module) -> bool:
-    """Whether it is a model of transformers or of timm, and not a part of one."""
-    in_timm = "timm" in libraries(module) and hasattr(module, "forward_features")
-    return in_timm or "transformers.modeling_utils.PreTrainedModel" in class_names(module)
+# Blocks that return (T, N, C), with no flag that says so.
+BATCH_SECOND = set(_transformers(xlnet="XLNetLayer"))
 
 
 def family_of(module: nn.Module) -> Family | None:
     return next((_BY_CLASS[name] for name in class_names(module) if name in _BY_CLASS), None)
+
+
+def is_among(module: nn.Module, classes: set[str]) -> bool:
+    return not classes.isdisjoint(class_names(module))

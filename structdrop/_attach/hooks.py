@@ -1,22 +1,23 @@
-"""The hooks that run the layers. They are objects, not closures, so that a model can be pickled."""
+"""The hook that runs a layer at a site. It is an object, not a closure, so that a model can be pickled."""
 
+import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from .._layouts import TokenGrid
-from .arguments import Args, Argument, Kwargs, may_attend
-from .relay import Relay
+from .arguments import Args, Argument, Kwargs
+from .guards import CausalGuard
+from .reading import Reading, View, restore
 
-LEAK = (
-    "{layer} looks at every token, so it would leak later tokens to earlier ones in {where}, which is "
-    "causal; use DropBlock, BatchDropBlock or Dropout"
-)
+__all__ = ["CausalGuard", "Site", "Source"]  # release 0.1.0 pickled the guard as a name of this module
 
-# An argument of the site's own call, or a value from elsewhere in the model.
-Source = Argument | Relay
+
+class Source(Protocol):
+    """Of a site's padding or grid. It is given the arguments of the site's own call."""
+
+    def read(self, args: Args, kwargs: Kwargs) -> Any: ...
 
 
 @dataclass(eq=False)
@@ -25,83 +26,102 @@ class Site:
 
     name: str
     path: str = ""  # from the module to the layer; a reference would not follow DataParallel's replicas
+    reading: Reading | None = None  # None if the layer takes the output as it is
     padding: Source | None = None
     grid: Source | None = None
-    on_grid: bool = False  # whether the layer reads tokens as a grid, which cannot hold padding
-    batch_first: bool = True
-    missing_axis: int | None = None  # which of N and T an output of two axes lacks
+    has_run: bool = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "reading" not in state:  # release 0.1.0
+            old = {name: state.pop(name) for name in ("on_grid", "batch_first", "missing_axis")}
+            state["reading"] = Reading(state["name"], **old)
+        vars(self).update(state)
 
     def __call__(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            self.has_run = True
         layer = module.get_submodule(self.path)
-        several = type(output) in (tuple, list)
-        x = output[0] if several else output
+        key = _first_key(output)
+        x = output if key is None else output[key]
         if isinstance(x, torch.fx.Proxy):
-            layer(x)  # which refuses, in either mode
-        if not layer.training:
+            y = self._trace(layer, x, args, kwargs)
+        elif layer.training:
+            y = self._drop(layer, x, args, kwargs, _returned_grid(output))
+        else:
             return output
+        return y if key is None else _replaced(output, key, y)
+
+    def _drop(self, layer: nn.Module, x: Any, args: Args, kwargs: Kwargs, new_grid: Any) -> Tensor:
         if not isinstance(x, Tensor):
             raise TypeError(
                 f"site {self.name!r} returns a {type(x).__name__}; "
-                "name in after= a module that returns a tensor, or a tuple that begins with one"
+                "name in after= a module that returns a tensor, or a tuple or dict that begins with one"
             )
-        padding, grid = _read(self.padding, args, kwargs, x), _read(self.grid, args, kwargs, x)
-        if x.dim() == 2 and self.missing_axis == 1:
-            x = self._drop(layer, x[:, None], None, grid)[:, 0]
-        elif x.dim() == 2 and self.missing_axis == 0:
-            x = self._drop(layer, x[None], None if padding is None else padding[None], grid)[0]
-        elif self.batch_first:
-            x = self._drop(layer, x, padding, grid)
-        else:
-            x = self._drop(layer, x.transpose(0, 1), padding, grid).transpose(0, 1)
-        return type(output)([x, *output[1:]]) if several else x
-
-    def _drop(self, layer: nn.Module, x: Tensor, padding: Tensor | None, grid: Any) -> Tensor:
-        if padding is not None and not self.on_grid:
-            return layer(x, padding.to(x.device).expand(x.shape[0], -1))
-        if padding is not None and _can_look() and not padding.all():
-            raise ValueError(
-                f"site {self.name!r} got padding, which no grid holds; attach with layout=Tokens()"
-            )
-        if self.grid is None:
+        if x.is_nested:
+            return _drop_nested(layer, x, padded=self.reading is not None)
+        if self.reading is None:
             return layer(x)
-        if grid is None or x.dim() != 3 or x.shape[1] < grid[0] * grid[1]:
-            raise ValueError(
-                f"site {self.name!r} returns {tuple(x.shape)}, which does not fill the model's grid of "
-                f"patches, {grid}; attach a layer that has a layout= of its own"
-            )
-        return layer(x, _layout=TokenGrid((grid[0], grid[1]), x.shape[1] - grid[0] * grid[1]))
+        padding = grid = None
+        if not self.reading.is_map(x):
+            padding = self.padding.read(args, kwargs) if self.padding else None
+            grid = (new_grid or self.grid.read(args, kwargs)) if self.grid else None
+        view = self.reading.view(x, padding, grid)
+        inputs = (view.x,) if view.padding is None else (view.x, view.padding)
+        y = layer(*inputs) if view.layout is None else layer(*inputs, _layout=view.layout)
+        return restore(y, view.back, x)
+
+    def _trace(self, layer: Any, x: Any, args: Args, kwargs: Kwargs) -> Any:
+        """`_drop` for torch.fx. The layer is a leaf in either mode, and shapes are read when it runs."""
+        if self.reading is None:
+            return layer(x)
+        layer._site = self  # a graph can name modules, but no other objects
+        padding = self.padding.read(args, kwargs) if self.padding else None
+        grid = self.grid.read(args, kwargs) if isinstance(self.grid, Argument) else None
+        view: Any = view_in_graph(layer, x, padding, grid)
+        options = {"_layout": view[2]} if hasattr(layer, "layout") else {}
+        return restore(layer(view[0], view[1], **options), view[3], x)
 
 
-@dataclass(eq=False)
-class CausalGuard:
-    """A forward pre-hook that refuses a causal call while the layer is on."""
-
-    layer: nn.Module
-    flag: Argument
-    mask: Argument | None
-
-    def __call__(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
-        if self.layer.training and (self.flag.read(args, kwargs) or self._hides_the_future(args, kwargs)):
-            where = f"this call of {type(module).__name__}"
-            raise ValueError(LEAK.format(layer=type(self.layer).__name__, where=where))
-
-    def _hides_the_future(self, args: Args, kwargs: Kwargs) -> bool:
-        mask = self.mask.read(args, kwargs) if self.mask else None
-        if self.mask is None or mask is None or not _can_look() or mask.shape[-2] < 2:
-            return False
-        # torch.nn marks what is hidden, and timm what is allowed.
-        allowed = ~mask if mask.dtype == torch.bool and self.mask.name == "src_mask" else may_attend(mask)
-        return bool(allowed.tril(-1).any() & ~allowed.triu(1).any())
+def view_in_graph(layer: Any, x: Tensor, padding: Any, grid: Any) -> View:
+    if not layer.training:
+        return View(x)
+    site = layer._site
+    if grid is None and site.grid and not site.reading.is_map(x):
+        grid = site.grid.read((x,), {})
+    return site.reading.view(x, padding, grid)
 
 
-def _read(source: Source | None, args: Args, kwargs: Kwargs, x: Tensor) -> Any:
-    if source is None:
-        return None
-    return source.read(x.device) if isinstance(source, Relay) else source.read(args, kwargs)
+torch.fx.wrap("view_in_graph")
+torch.fx.wrap("restore")
 
 
-def _can_look() -> bool:
-    """Whether Python may branch on a tensor's values."""
-    if torch.compiler.is_compiling():
-        return False
-    return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+def _first_key(output: Any) -> Any:
+    """Where the tensor is in an output of several things: first, as libraries have it."""
+    if isinstance(output, (tuple, list)) and output:
+        return 0
+    return next(iter(output)) if isinstance(output, dict) and output else None
+
+
+def _returned_grid(output: Any) -> Any:
+    """A block that pools its tokens returns their new grid after them."""
+    grid = output[1] if isinstance(output, tuple) and len(output) == 2 else None
+    is_grid = isinstance(grid, (tuple, list)) and all(isinstance(side, (int, torch.SymInt)) for side in grid)
+    return grid if is_grid else None
+
+
+def _replaced(output: Any, key: Any, y: Any) -> Any:
+    if isinstance(output, dict):
+        output = copy.copy(output)
+        output[key] = y
+        return output
+    items = [y, *output[1:]]
+    return type(output)(*items) if hasattr(output, "_fields") else type(output)(items)
+
+
+def _drop_nested(layer: nn.Module, x: Tensor, padded: bool) -> Tensor:
+    """torch's encoder makes a nested tensor of a padded batch, when it infers."""
+    lengths = [len(sample) for sample in x.unbind()]
+    batch = x.to_padded_tensor(0.0)
+    real = torch.arange(batch.shape[1], device=x.device) < torch.tensor(lengths, device=x.device)[:, None]
+    y = layer(batch, real) if padded else layer(batch)
+    return torch.nested.as_nested_tensor([y[index, :length] for index, length in enumerate(lengths)])

@@ -5,29 +5,39 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from .anatomy import has_forward
+from .discovery import repeated_classes
+from .families import SEQUENCE
+from .libraries import class_names
 from .places import Place
 
 Selector = type[nn.Module] | str
 
+_MOST_LISTED = 12
 
-def select(root: Place, after: Selector | Iterable[Selector] | None) -> list[Place]:
+
+def select(root: Place, after: Selector | Iterable[Selector]) -> list[Place]:
     """The sites, in the model's order. A module that the model holds twice is one site."""
-    if after is None:
-        chosen = [place for place in root.downwards() if place.family]
-        if not chosen:
-            raise ValueError(
-                f"no site found: {root} has no block that attach knows; "
-                "pass after=, with the class or the names of its blocks"
-            )
-    else:
-        selectors = (
-            list(after)
-            if isinstance(after, Iterable) and not isinstance(after, (str, nn.Module))
-            else [after]
-        )
-        found = {place for selector in selectors for place in _matches(root, selector)}
-        chosen = [place for place in root.downwards() if place in found]
-    return _distinct(chosen)
+    several = isinstance(after, Iterable) and not isinstance(after, (str, nn.Module))
+    selectors = list(after) if several else [after]  # type: ignore[arg-type]
+    found = {place for selector in selectors for place in _matches(root, selector)}
+    return distinct([place for place in root.downwards() if place in found])
+
+
+def selectors_for(root: Place, places: list[Place]) -> list[str]:
+    """Patterns that select these places and no others, with `*` for an index wherever that holds."""
+    selectors = []
+    for place in places:
+        pattern = ".".join("*" if part.isdigit() else part for part in place.name.split("."))
+        if pattern not in selectors:
+            selectors.append(pattern if set(_named(root, pattern)) <= set(places) else place.name)
+    return selectors
+
+
+def list_repeated(root: Place) -> str:
+    """The end of an error that asks for `after=`."""
+    repeated = ", ".join(f"{kind} ({count})" for kind, count in repeated_classes(root)[:_MOST_LISTED])
+    return f". The classes that repeat are {repeated}" if repeated else ""
 
 
 def select_attention(root: Place, sites: list[Place]) -> list[Place]:
@@ -36,15 +46,17 @@ def select_attention(root: Place, sites: list[Place]) -> list[Place]:
     blocks = [place for place in root.downwards() if place.family and place in near]
     unserved = [block for block in blocks if block.family and not block.family.attention]
     # A convolutional stem has no attention to miss, but an encoder layer has.
-    if len(unserved) == len(blocks) or any(block.family and block.family.heads for block in unserved):
+    if len(unserved) == len(blocks) or any(
+        block.family and block.family.output == SEQUENCE for block in unserved
+    ):
         raise ValueError(
             f"attention=True found no attention that it can replace in {(unserved or sites or [root])[0]}; "
             "leave it out, or see docs/models.md for the families that it serves"
         )
-    return _distinct([block for block in blocks if block not in unserved])
+    return distinct([block for block in blocks if block not in unserved])
 
 
-def _distinct(places: list[Place]) -> list[Place]:
+def distinct(places: list[Place]) -> list[Place]:
     first: dict[nn.Module, Place] = {}
     for place in places:
         first.setdefault(place.module, place)
@@ -53,8 +65,7 @@ def _distinct(places: list[Place]) -> list[Place]:
 
 def _matches(root: Place, selector: object) -> list[Place]:
     if isinstance(selector, str):
-        parts = selector.split(".")
-        found = [place for place in root.downwards() if place.name and _fits(place.name.split("."), parts)]
+        found = _named(root, selector) or [place for place in root.downwards() if _is_a(place, selector)]
     elif isinstance(selector, type) and issubclass(selector, nn.Module):
         found = [place for place in root.downwards() if isinstance(place.module, selector)]
     else:
@@ -62,13 +73,29 @@ def _matches(root: Place, selector: object) -> list[Place]:
         raise TypeError(f"after= holds a {kind}; pass a module class, a name pattern, or a list of those")
     if not found:
         raise ValueError(
-            f"no site found: after={selector!r} matches nothing in {root}; pass a class or a name from "
-            "model.named_modules(), where * stands for one part of a name and ** for any number of parts"
+            f"no site found: after={selector!r} matches nothing in {root}; pass a class, its name, or a name "
+            "from model.named_modules(), where * stands for one part of a name and ** for any number of parts"
+            + list_repeated(root)
         )
     called = [place for place in found if not _why_idle(place)]
     if not called:
         raise ValueError(f"after={selector!r} matches {found[0]}, which {_why_idle(found[0])}")
     return called
+
+
+def _named(root: Place, pattern: str) -> list[Place]:
+    parts = pattern.split(".")
+    return [place for place in root.downwards() if place.name and _fits(place.name.split("."), parts)]
+
+
+def _is_a(place: Place, class_name: str) -> bool:
+    """The name is a class's own, or has before it any of the packages that hold it, as `nn.ReLU` has."""
+    *packages, name = class_name.split(".")
+    for full in class_names(place.module):
+        *its_packages, its_name = full.split(".")
+        if name == its_name and set(packages) <= set(its_packages):
+            return True
+    return False
 
 
 def _fits(name: list[str], pattern: list[str]) -> bool:
@@ -81,7 +108,7 @@ def _fits(name: list[str], pattern: list[str]) -> bool:
 
 def _why_idle(place: Place) -> str | None:
     """Why a hook on this module would never run, and the cure."""
-    if type(place.module).forward is nn.Module.forward:
+    if not has_forward(place.module):
         return f"has no forward; name its members, as in '{place.name}.*'"
     if place.parent and isinstance(place.parent.module, nn.MultiheadAttention):
         return "torch never calls; name the attention itself"

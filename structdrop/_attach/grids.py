@@ -1,0 +1,122 @@
+"""Tells a site the grid on which its call's patches lie, where its block is not told."""
+
+import threading
+import weakref
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._torch import compilation, running_node_notes
+from .arguments import Args, Kwargs
+from .calls import close_call, current_call, open_call
+
+Grid = tuple[int, ...]
+
+
+@dataclass(eq=False)
+class FixedGrid:
+    """Of a patch embedding of timm that takes images of one size only."""
+
+    embedding: Any
+
+    def read(self, args: Args, kwargs: Kwargs) -> Grid:
+        return tuple(self.embedding.grid_size)
+
+
+class _Cut(NamedTuple):
+    grid: Grid
+    compilation: str | None  # that of the graph in which the image was cut, if it was in one
+
+
+class PatchGrid:
+    """The grid of the convolution that cuts an image into patches.
+
+    In a forward pass that is the last one that this thread has cut. But checkpointing runs a block again
+    later, and passes it only its tokens. So each block's tokens are filed with their grid, for that time.
+    """
+
+    def __init__(self, key: str) -> None:
+        self.key = key
+        self._thread = threading.local()
+        # By storage, since a reentrant checkpoint passes another tensor on the same memory.
+        self._filed: weakref.WeakKeyDictionary[Any, set[Grid]] = weakref.WeakKeyDictionary()
+        self._trained_on: set[Grid] = set()
+        self._cut_unseen = False  # whether compiled code may have cut grids that are not in that set
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PatchGrid, (self.key,)
+
+    def enter(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        """A forward pre-hook, for a module that holds both the convolution and the blocks."""
+        open_call(self.key, None)
+
+    def leave(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> None:
+        """A forward hook for that module, which also runs after an error."""
+        close_call(self.key)
+
+    def note(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Tensor) -> None:
+        """A forward hook, for the convolution."""
+        if isinstance(output, torch.fx.Proxy):
+            return
+        grid = tuple(output.shape[2:])
+        if torch.compiler.is_compiling():
+            self._thread.cut = _Cut(grid, compilation())
+            self._cut_unseen = True
+        else:
+            self._keep(grid)
+            if module.training or torch.is_grad_enabled():
+                self._trained_on.add(tuple(map(int, grid)))
+
+    def follow(self, module: nn.Module | None, args: Args, kwargs: Kwargs) -> None:
+        """A forward pre-hook, for a block. It files its tokens, or looks them up if it is run again."""
+        if torch.compiler.is_compiling():
+            return
+        tokens = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)
+        storage = _storage(tokens)
+        if storage is None:
+            return
+        if running_node_notes() is not None and storage in self._filed:
+            grids = self._filed[storage]
+            self._keep(next(iter(grids)) if len(grids) == 1 else None)
+        elif grid := self._kept():
+            self._filed.setdefault(storage, set()).add(grid)
+
+    def read(self, args: Args, kwargs: Kwargs) -> Grid | None:
+        if torch.compiler.is_compiling():
+            # A graph cannot tell whether a checkpoint is running it again, long after the cut.
+            cut = getattr(self._thread, "cut", None)
+            if cut is not None and (current_call(self.key) is not None or cut.compilation == compilation()):
+                return cut.grid
+        elif grid := self._kept():
+            return grid
+        if len(self._trained_on) == 1 and not self._cut_unseen:
+            return next(iter(self._trained_on))
+        raise RuntimeError(
+            "a site is checkpointed or compiled apart from the patch embedding, so attach cannot be sure of "
+            "its grid; compile the whole model and not its blocks, or attach with layout=TokenGrid(size, "
+            "prefix) or layout=Tokens(heads)"
+        )
+
+    def _keep(self, grid: Grid | None) -> None:
+        """What is run again belongs to the autograd node that needs it, and not to the thread."""
+        notes = running_node_notes()
+        if notes is None:
+            self._thread.cut = _Cut(grid, None) if grid else None
+        else:
+            notes[self] = grid
+
+    def _kept(self) -> Grid | None:
+        notes = running_node_notes()
+        if notes is not None:
+            return notes.get(self)
+        cut = getattr(self._thread, "cut", None)
+        return cut.grid if cut else None
+
+
+def _storage(tokens: Tensor | None) -> Any:
+    try:
+        return None if tokens is None else tokens.untyped_storage()
+    except NotImplementedError:  # under torch.func's transforms
+        return None

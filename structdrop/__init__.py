@@ -5,8 +5,9 @@ from ._accelerate import accelerate
 from ._attach import attach, detach
 from ._backends import backend_for, use_backend
 from ._layouts import AttentionMap, TokenGrid, Tokens
-from ._modules import AttentionDropout, BatchDropBlock, DropBlock, Dropout, ProbDropBlock
+from ._modules import AttentionDropout, BatchDropBlock, DropBlock, Dropout, Layer, ProbDropBlock
 from ._monitor import monitor
+from ._monte_carlo import monte_carlo
 from ._recalibrate import recalibrate
 from ._schedule import LinearSchedule
 
@@ -18,6 +19,7 @@ __all__ = [
     "BatchDropBlock",
     "DropBlock",
     "Dropout",
+    "Layer",
     "LinearSchedule",
     "ProbDropBlock",
     "TokenGrid",
@@ -30,6 +32,7 @@ __all__ = [
     "functional",
     "fused",
     "monitor",
+    "monte_carlo",
     "recalibrate",
     "use_backend",
 ]

@@ -46,7 +46,7 @@ def check_tensor(x: torch.Tensor, name: str = "x") -> torch.Tensor:
     """All that a layer asks of its input in eval mode."""
     if not isinstance(x, torch.Tensor):
         if isinstance(x, torch.fx.Proxy):
-            raise TypeError("torch.fx would freeze the layer's mode and p; trace with torch.export instead")
+            raise TypeError("torch.fx would freeze this function's mode and p; call a layer, which is a leaf")
         raise TypeError(f"{name} is a {type(x).__name__}; pass a tensor")
     return x
 

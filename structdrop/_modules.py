@@ -1,11 +1,13 @@
 """The layers as modules. But for a layer vector, they add nothing to a `state_dict`."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from ._checks import BlockSize, check_count, check_flag, check_p
 from ._core.spec import DROPOUT, Spec, block_spec, shared_spec, wide_dtype
@@ -14,21 +16,33 @@ from ._ops.blocks import Call, drop_blocks
 from ._ops.draw import Odds
 from ._ops.token_drop import check_tokens, drop_tokens
 from ._torch import PLAIN, hooks_of
+from ._tracers import NO_TORCHSCRIPT, as_leaf
 
 # The devices whose work can be captured in a graph, and replayed without Python.
 _WITH_GRAPHS = ("cuda",)
 
 
 class Layer(nn.Module):
-    """A module with a `p` that a schedule may change on every step."""
+    """The base class of every layer: a module with a `p` that a schedule may change on every step.
+
+    Schedules, `monitor` and `monte_carlo` find a model's layers by this class.
+
+    Args:
+        p: how much to drop, from 0 to 1. Setting it checks it.
+        inplace: overwrite the input.
+
+    Example:
+        >>> model = torch.nn.Sequential(sd.DropBlock(0.1), sd.Dropout(0.5))
+        >>> rates = [module.p for module in model.modules() if isinstance(module, sd.Layer)]
+    """
 
     _options: tuple[str, ...] = ("p", "inplace")
 
-    def __init__(self, p: float, inplace: bool) -> None:
-        super().__init__()
+    def __init__(self, p: float, inplace: bool = False) -> None:
         # Copies of p on each GPU, for CUDA graphs to read. A buffer would not do: `.bfloat16()` rounds
         # it, the meta device loses it, and DDP overwrites it.
         self._live_p: dict[torch.device, Tensor] = {}
+        super().__init__()  # which, in nn.Dropout, sets a p of its own
         self.p = p
         self.inplace = check_flag("inplace", inplace)
 
@@ -47,6 +61,10 @@ class Layer(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_live_p": {}}
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        """`torch.jit.script` calls this first."""
+        raise RuntimeError(NO_TORCHSCRIPT)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """torch calls this to move a module, which is when a layer learns of a GPU."""
@@ -79,11 +97,11 @@ class Layer(nn.Module):
         return Odds(self._p, self._live_p[x.device])
 
 
-class Dropout(Layer):
+class Dropout(Layer, nn.Dropout):
     """Drops each element with chance `p`, and multiplies the rest by `1 / (1 - p)`.
 
-    It is `torch.nn.Dropout` with one bit an element kept for backward. From Srivastava et al., "Dropout: A
-    Simple Way to Prevent Neural Networks from Overfitting" (2014).
+    It is a `torch.nn.Dropout` that keeps one bit an element for backward. From Srivastava et al., "Dropout:
+    A Simple Way to Prevent Neural Networks from Overfitting" (2014).
 
     Args:
         p: the chance that an element is dropped.
@@ -100,6 +118,8 @@ class Dropout(Layer):
         super().__init__(p, inplace)
 
     def forward(self, x: Tensor) -> Tensor:
+        if isinstance(x, Proxy):
+            return as_leaf(self, x)
         return drop_blocks(x, self._call(x))
 
     def _call(self, x: Tensor) -> Call:
@@ -125,6 +145,8 @@ class BlockLayer(Layer):
         self, x: Tensor, attention_mask: Tensor | None = None, *, _layout: LayoutOption = None
     ) -> Tensor:
         """`attention_mask`, `(N, T)`, is nonzero for a real token. It needs `Tokens` or `AttentionMap`."""
+        if isinstance(x, Proxy):
+            return as_leaf(self, x, attention_mask, _layout=_layout)
         return drop_blocks(x, self._call(x, _layout), attention_mask)
 
     def _call(self, x: Tensor, layout: LayoutOption = None) -> Call:
@@ -287,9 +309,22 @@ class AttentionDropout(Layer):
 
     def forward(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """`attention_mask`, `(N, T)`, is nonzero for a real token."""
+        if isinstance(x, Proxy):
+            return as_leaf(self, x, attention_mask)
         weight = self.weight if self._learn else self.weight.detach()
+        if self._learn and not weight.requires_grad:
+            self._warn_of_freezing()
         odds = self._odds(x)
         return drop_tokens(x, weight, attention_mask, odds=odds, prefix=self.prefix, training=self.training)
+
+    def _warn_of_freezing(self) -> None:
+        trains = self.training and torch.is_grad_enabled() and isinstance(self.weight, nn.Parameter)
+        if trains and not torch.compiler.is_compiling():
+            warnings.warn(
+                "AttentionDropout has learn=True, but its vector is frozen; set learn=False if that is "
+                "meant, or with peft pass modules_to_save=['structdrop'] in its config",
+                stacklevel=1,
+            )
 
     def attention(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """`(N, T)`: the softmax of `x @ weight` over each sample's real tokens, and 0 at its padding."""

@@ -62,7 +62,6 @@ _is_intercepted = _find("torch._C", "_dispatch_isTensorSubclassLike", _perhaps)
 _is_only_zeros = _find("torch", "Tensor._is_zerotensor", _perhaps)
 _without_transforms = _find("torch._C", "_DisableFuncTorch", nullcontext)
 _without_modes = _find("torch.utils._python_dispatch", "_disable_current_modes", nullcontext)
-_compiler_config = _find("torch._functorch", "config", None)
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
@@ -101,7 +100,7 @@ def constant_when_compiled(function: _Function) -> _Function:
 @constant_when_compiled
 def compiler_may_recompute() -> bool:
     """Whether the compiler may run any part of forward again in backward, to save memory."""
-    return getattr(_compiler_config, "activation_memory_budget", 0) < 1
+    return _find("torch._functorch.config", "activation_memory_budget", 0) < 1
 
 
 @constant_when_compiled

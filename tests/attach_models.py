@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from structdrop._modules import Layer
+from structdrop import Layer
 
 WIDTH, HEADS = 16, 2
 

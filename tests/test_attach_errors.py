@@ -79,6 +79,8 @@ REFUSALS = [
     (decoder, RANKED, {"after": "**.linear2"}, "causal"),
     (m.timm_resnet, BLOCK, {"attention": True}, "no attention that it can replace"),
     (m.torch_encoder, BLOCK, {"attention": True}, "no attention that it can replace in 'layers.0'"),
+    (lambda: m.transformer("gemma2"), BLOCK, {"attention": True}, "no attention .* .Gemma2DecoderLayer"),
+    (lambda: m.transformer("t5", d_ff=WIDTH), BLOCK, {"attention": True}, "no attention .* .T5Block"),
     (with_flash_attention, BLOCK, {"attention": True}, "'flash_attention_2'.*set_attn_implementation"),
     (bert, RANKED, {"attention": True}, "leave out attention=True"),
     (bert, sd.AttentionDropout(768), {}, r"hidden_size=768.*AttentionDropout\(16\)"),

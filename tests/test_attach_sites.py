@@ -207,15 +207,18 @@ def test_the_encoder_of_an_encoder_decoder_is_not_causal():
     assert len(m.calls_in(model, lambda model: model(m.tokens(), m.tokens(), tgt_mask=causal))) == 1
 
 
-def test_attention_with_grouped_query_heads():
-    from structdrop._attach.attention import attend
-
-    model = m.transformer("bert")
-    sd.attach(model, sd.DropBlock(0.0), after=[], attention=True)
-    query, key, value = torch.randn(2, 4, 5, 8), torch.randn(2, 2, 5, 8), torch.randn(2, 2, 5, 8)
-    output, _ = attend(model.encoder.layer[0].attention.self, query, key, value, None)
-    expected = nn.functional.scaled_dot_product_attention(query, key, value, enable_gqa=True)
-    torch.testing.assert_close(output, expected.transpose(1, 2))
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+@pytest.mark.parametrize("mask", [None, MASK], ids=["full", "padded"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "clip_text_model"])
+def test_attention_in_decoders_and_with_grouped_query_heads(kind, mask, implementation):
+    groups = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 4} if kind == "llama" else {}
+    model = m.transformer(kind, attn_implementation=implementation, **groups)
+    expected, real = m.on_text(model, mask), ... if mask is None else MASK.bool()
+    assert len(sd.attach(model, sd.DropBlock(0.0, 2), after=[], attention=True)) == 2
+    torch.testing.assert_close(m.on_text(model, mask)[real], expected[real])
+    for layer in m.layers(model).values():
+        layer.p = 0.3
+    assert not torch.allclose(m.on_text(model, mask)[real], expected[real])
 
 
 def test_timms_boolean_mask_holds(monkeypatch):

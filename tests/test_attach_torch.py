@@ -85,13 +85,11 @@ print(sorted({"timm", "torchvision", "transformers"} & set(sys.modules)))"""
     assert python("-c", script)[0] == "[]\n"
 
 
-def test_export_in_eval_mode_has_no_trace_of_the_layers_and_fx_refuses():
+def test_export_in_eval_mode_has_no_trace_of_the_layers():
     model = CASES["vit"].build().eval()
     graph = str(torch.export.export(model, (m.images(),)).graph)
     assert "scaled_dot_product_attention" in graph
     assert "structdrop" not in graph
-    with pytest.raises(TypeError, match=r"torch\.fx"):
-        torch.fx.symbolic_trace(CASES["resnet"].build().eval())
 
 
 @pytest.mark.parametrize("name", ["roberta-dropouts", "roberta-ranked"])

@@ -265,12 +265,6 @@ def test_a_generator_is_the_only_source_of_draws(device, name, function):
     assert not torch.equal(first, second)
 
 
-@each_layer
-def test_fx_is_refused(name):
-    with pytest.raises(TypeError, match=r"torch\.fx .* torch\.export"):
-        torch.fx.symbolic_trace(nn.Sequential(KINDS[name].make()))
-
-
 class Rectified(nn.Module):
     """Every layer, each followed by a ReLU, with the padding masks as inputs."""
 

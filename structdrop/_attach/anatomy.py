@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterator
+from types import CodeType
 from typing import NamedTuple
 
 from torch import nn
@@ -82,10 +83,20 @@ def parts(module: nn.Module) -> Iterator[nn.Module]:
             yield from parts(child)
 
 
+def _code(module: nn.Module) -> CodeType | None:
+    return getattr(inspect.unwrap(type(module).forward), "__code__", None)
+
+
 def names_in_forward(module: nn.Module) -> set[str]:
     """The functions and attributes that its `forward` names."""
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return set(code.co_names) if code else set()
+    return set(getattr(_code(module), "co_names", ()))
+
+
+def keywords_in_forward(module: nn.Module) -> set[str]:
+    """The strings in its `forward`, among which are the names of the keyword arguments that it passes."""
+    constants = getattr(_code(module), "co_consts", ())
+    groups = (each if isinstance(each, tuple) else (each,) for each in constants)
+    return {name for group in groups for name in group if isinstance(name, str)}
 
 
 def moves_axes(module: nn.Module) -> bool:

@@ -55,10 +55,7 @@ class Enclosing:
         """A forward pre-hook."""
         value = self.argument.read(args, kwargs)
         if isinstance(value, torch.fx.Proxy):
-            raise TypeError(
-                f"torch.fx would trace {type(module).__name__} away, and with it the {self.argument.name} "
-                "that the sites inside need; attach after whole blocks, or make it a leaf"
-            )
+            raise self.untraceable()
         if value is not None:
             self.given = True
         if self.given:
@@ -79,6 +76,12 @@ class Enclosing:
             "a site is checkpointed or compiled apart from the call that was given its "
             f"{self.argument.name}, so attach cannot be sure of that; checkpoint and compile the whole "
             "module that takes it, or attach after modules that take it themselves"
+        )
+
+    def untraceable(self) -> TypeError:
+        return TypeError(
+            f"torch.fx would trace away the call whose {self.argument.name} the sites inside it need; "
+            "attach after modules that take it themselves, or have the tracer take that module as a leaf"
         )
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .arguments import Args, Argument, Kwargs
+from .calls import Enclosing
 from .guards import CausalGuard
 from .reading import Reading, View, restore
 
@@ -74,6 +75,8 @@ class Site:
         """`_drop` for torch.fx. The layer is a leaf in either mode, and shapes are read when it runs."""
         if self.reading is None:
             return layer(x)
+        if isinstance(self.padding, Enclosing):
+            raise self.padding.untraceable()
         layer._site = self  # a graph can name modules, but no other objects
         padding = self.padding.read(args, kwargs) if self.padding else None
         grid = self.grid.read(args, kwargs) if isinstance(self.grid, Argument) else None

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from .anatomy import has_forward
+from .anatomy import has_forward, heads, keywords_in_forward, names_in_forward
 from .discovery import repeated_classes
 from .families import SEQUENCE
 from .libraries import class_names
@@ -14,6 +14,10 @@ from .places import Place
 Selector = type[nn.Module] | str
 
 _MOST_LISTED = 12
+
+# The table of transformers' attention functions, and the arguments to them that change the scores.
+_SHARED = "ALL_ATTENTION_FUNCTIONS"
+_FURTHER_TERMS = {"block_indices", "cu_seq_lens_q", "indices", "position_bias", "s_aux", "sinks"}
 
 
 def select(root: Place, after: Selector | Iterable[Selector]) -> list[Place]:
@@ -43,17 +47,35 @@ def list_repeated(root: Place) -> str:
 def select_attention(root: Place, sites: list[Place]) -> list[Place]:
     """The blocks that are, hold or lie in one of the sites; or all, if there is no site."""
     near = {place for site in sites or [root] for place in (*site.upwards(), *site.downwards())}
-    blocks = [place for place in root.downwards() if place.family and place in near]
-    unserved = [block for block in blocks if block.family and not block.family.attention]
+    blocks = [place for place in root.downwards() if place.is_block and place in near]
+    blocks = [block for block in blocks if block.family] or blocks
+    unserved = [block for block in blocks if self_attention_of(block) is None]
     # A convolutional stem has no attention to miss, but an encoder layer has.
-    if len(unserved) == len(blocks) or any(
-        block.family and block.family.output == SEQUENCE for block in unserved
-    ):
+    if len(unserved) == len(blocks) or any(map(_is_encoder_layer, unserved)):
         raise ValueError(
             f"attention=True found no attention that it can replace in {(unserved or sites or [root])[0]}; "
             "leave it out, or see docs/models.md for the families that it serves"
         )
     return distinct([block for block in blocks if block not in unserved])
+
+
+def self_attention_of(block: Place) -> Place | None:
+    """The one that `attention=True` can serve. In a decoder's block it comes before the cross-attention."""
+    if block.family:
+        return block.find(block.family.attention)
+    first = next((place for place in block.downwards() if _SHARED in names_in_forward(place.module)), None)
+    return first if first and _is_plain_attention(first.module) else None
+
+
+def _is_plain_attention(module: nn.Module) -> bool:
+    """Whether its scores are `query @ key.mT * scale + mask`, and no more."""
+    config = getattr(module, "config", None)
+    is_capped = getattr(config, "attn_logit_softcapping", None) is not None
+    return config is not None and not is_capped and not _FURTHER_TERMS & keywords_in_forward(module)
+
+
+def _is_encoder_layer(block: Place) -> bool:
+    return block.family.output == SEQUENCE if block.family else heads(block.module) is not None
 
 
 def distinct(places: list[Place]) -> list[Place]:

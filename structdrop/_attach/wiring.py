@@ -19,6 +19,7 @@ from .libraries import is_whole_model, libraries
 from .outputs import Output, output_of
 from .places import Place
 from .reading import Axes, Reading
+from .selection import self_attention_of
 from .sources import Sources, drops_patches, unknown_mask
 
 
@@ -40,7 +41,7 @@ class Wiring:
 
     def add_to_attention(self, block: Place) -> str:
         """Returns the site's name."""
-        attention = block.find(block.family and block.family.attention)
+        attention = self_attention_of(block)
         dropout = block.find(block.family and block.family.attention_dropout)
         if attention is None or not (dropout or libraries(block.module) == {"transformers"}):
             raise ValueError(f"{block} has an attention that attach does not know; leave out attention=True")

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .._core.spec import Chance
 from .._torch import compiler_may_recompute
+from .._tracers import refuse_jit_trace, warn_if_exporting
 
 # How operators take a `Draw`.
 DRAW_SCHEMA = "Tensor key, float p, Tensor? live_p"
@@ -39,6 +40,10 @@ class Draw(NamedTuple):
 def new_draw(x: Tensor, odds: Odds) -> Draw:
     p, live_p, generator, gain = odds
     compiling = is_compiling()
+    if compiling:
+        warn_if_exporting()
+    else:
+        refuse_jit_trace()
     if compiling and compiler_may_recompute():
         # To save memory the compiler may draw the key again in backward. A checkpoint makes it the same key.
         key = checkpoint(_draw_key, x, generator, use_reentrant=False)

@@ -1,9 +1,11 @@
 """The `dropblock` package's layers: seeds anywhere, and one mask for each sample."""
 
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from .._checks import check_p, check_tensor
 from .._schedule import check_steps, rate_name
+from .._tracers import as_leaf
 from ._rules import dropblock_rule
 from ._shared import DropProbLayer, check_side, drop_by, map_of
 
@@ -29,6 +31,8 @@ class DropBlock2D(DropProbLayer):
         self.block_size = check_side(block_size)
 
     def forward(self, x: Tensor) -> Tensor:
+        if isinstance(x, Proxy):
+            return as_leaf(self, x)
         if not self.training:
             return check_tensor(x)
         rule = dropblock_rule(check_side(self.block_size), map_of(x, self._map_axes))

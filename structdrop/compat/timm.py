@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from .._checks import check_flag, check_p, check_tensor
 from .._core.spec import Rescale, Share
 from .._ops.draw import Odds
+from .._tracers import as_leaf, as_one_call
 from ._rules import timm_rule
 from ._shared import DropProbLayer, check_amount, check_side, drop_by, map_of
 
@@ -36,6 +38,8 @@ def drop_block_2d(
         >>> y = sd.compat.timm.drop_block_2d(torch.randn(2, 8, 14, 14), 0.1, 3)
     """
     options = _Options(block_size, gamma_scale, with_noise, inplace, couple_channels, scale_by_keep)
+    if isinstance(x, Proxy):
+        return as_one_call(drop_block_2d, x, drop_prob, *options)
     return _drop(x, Odds(check_p(drop_prob)), _checked(options))
 
 
@@ -89,6 +93,8 @@ class DropBlock2d(DropProbLayer):
         self._checked_options()
 
     def forward(self, x: Tensor) -> Tensor:
+        if isinstance(x, Proxy):
+            return as_leaf(self, x)
         return _drop(x, self._odds(x), self._checked_options()) if self.training else check_tensor(x)
 
     def _checked_options(self) -> "_Options":

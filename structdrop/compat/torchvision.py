@@ -3,11 +3,13 @@
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.fx import Proxy
 
 from .._checks import check_flag, check_p, check_tensor
 from .._core.spec import wide_dtype
 from .._modules import Layer
 from .._ops.draw import Odds
+from .._tracers import as_leaf, as_one_call
 from ._rules import torchvision_rule
 from ._shared import check_amount, check_side, drop_by, map_of
 
@@ -30,6 +32,8 @@ def drop_block2d(
     Example:
         >>> y = sd.compat.torchvision.drop_block2d(torch.randn(2, 8, 14, 14), 0.1, 3)
     """
+    if isinstance(input, Proxy):
+        return as_one_call(drop_block2d, input, p, block_size, inplace, eps, training)
     return _drop(input, 2, Odds(check_p(p)), _Options(block_size, inplace, eps, training))
 
 
@@ -44,6 +48,8 @@ def drop_block3d(
     Example:
         >>> y = sd.compat.torchvision.drop_block3d(torch.randn(2, 8, 6, 14, 14), 0.1, 3)
     """
+    if isinstance(input, Proxy):
+        return as_one_call(drop_block3d, input, p, block_size, inplace, eps, training)
     return _drop(input, 3, Odds(check_p(p)), _Options(block_size, inplace, eps, training))
 
 
@@ -71,6 +77,8 @@ class DropBlock2d(Layer):
         self.eps = check_amount("eps", eps)
 
     def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, Proxy):
+            return as_leaf(self, input)
         options = _Options(self.block_size, self.inplace, self.eps, self.training)
         return _drop(input, self._map_axes, self._odds(input), options)
 

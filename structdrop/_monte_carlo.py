@@ -1,0 +1,45 @@
+"""Lets a model's layers drop at inference."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import nn
+
+from ._checks import check_model
+from ._modules import Layer
+
+
+@contextmanager
+def monte_carlo(model: nn.Module) -> Iterator[None]:
+    """Within the block, each structdrop layer of `model` drops. Every other module keeps its mode.
+
+    Each call of the model is then one sample, as in Gal and Ghahramani, "Dropout as a Bayesian Approximation"
+    (2016), https://arxiv.org/abs/1506.02142.
+
+    Args:
+        model: a module that is or holds structdrop layers, usually in eval mode.
+
+    Example:
+        >>> model = torch.nn.Sequential(sd.DropBlock(0.2), torch.nn.BatchNorm2d(3)).eval()
+        >>> with sd.monte_carlo(model), torch.no_grad():
+        ...     samples = torch.stack([model(torch.ones(1, 3, 8, 8)) for _ in range(10)])
+    """
+    layers = [module for module in check_model(model).modules() if isinstance(module, Layer)]
+    if not layers:
+        raise ValueError(f"{type(model).__name__} has no structdrop layer to sample with; add one first")
+    if not any(layer.p for layer in layers):
+        warnings.warn(
+            "every layer has p=0, as at a schedule's start, so the samples will be alike; set their p first",
+            stacklevel=3,
+        )
+    with ExitStack() as stack:
+        if any(isinstance(module, nn.TransformerEncoderLayer) for module in model.modules()):
+            # In eval mode such a block may run as one fused call, which leaves out any layer inside it.
+            stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+            torch.backends.mha.set_fastpath_enabled(False)
+        for layer in layers:
+            stack.callback(layer.train, layer.training)
+            layer.train()
+        yield

@@ -142,29 +142,32 @@ def _divide(a, b):
 
 @triton.jit
 def apply_mask(y, live, size, start, dropped, padding, tile, scale, TILING: tl.constexpr):
+    """Returns a byte a group, set where the output is zero. After a ReLU, that is the gate."""
+    zeros = ()
     for chunk in tl.static_range(TILING.chunks):
         values = ()
+        byte = tl.zeros(tile[0].shape, tl.uint32)
         for k in tl.static_range(8):
             # Selecting before the multiply keeps the select on whole registers, not on bf16 halves.
             kept = tl.where((dropped[chunk] & 1 << k) != 0, 0.0, widen(tile[8 * chunk + k]))
+            byte = tl.where(kept == 0, byte | 1 << k, byte)
             factor = scale
             if padding is not None:
                 factor = tl.where((padding[chunk] & 1 << k) != 0, 1.0, scale)
             values += ((kept * factor).to(tile[0].dtype),)
         tiles.store(y, live, size, start, values, chunk, TILING)
+        zeros += (byte,)
+    return zeros
 
 
 @triton.jit
-def store_gate(gates, live, size, start, dropped, tile, TILING: tl.constexpr):
-    """The bits that are dropped, and those where the ReLU gave zero."""
-    closed = ()
+def store_gate(gates, live, size, start, zeros, TILING: tl.constexpr):
+    trimmed = ()
     for chunk in tl.static_range(TILING.chunks):
-        byte = dropped[chunk].to(tl.uint32)
-        for k in tl.static_range(8):
-            byte = tl.where(widen(tile[8 * chunk + k]) == 0, byte | 1 << k, byte)
+        byte = zeros[chunk]
         if chunk >= TILING.whole_chunks:
             byte &= bits.lowest(size - 8 * tiles.groups(start, chunk, TILING))
-        closed += (byte,)
+        trimmed += (byte,)
     # The gate may overwrite the mask, which other threads must first have read.
     tl.debug_barrier()
-    bits.store_bytes(gates, live, size, start, closed, TILING)
+    bits.store_bytes(gates, live, size, start, trimmed, TILING)

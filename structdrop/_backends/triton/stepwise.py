@@ -51,9 +51,7 @@ def seed_kernel(
     draws = channel if SAME_DRAWS else plane + first_plane
     seeds = steps.seeds(tile, padding, inverse, seed_rate, tl.load(key_ptr), draws, start, FRACTION, TILING)
     masks = tiles.mask_view(mask_ptr, sample, channel, channels, size, TILING)
-    if RELU and y_ptr is not None:
-        steps.store_gate(masks, live, size, start, seeds, tile, TILING)
-    else:
+    if not RELU or y_ptr is None:
         within = bits.lowest(size - 8 * tiles.groups(start, 0, TILING))
         bits.store_bytes(masks, live, size, start, (seeds[0] & within,), TILING)
     if y_ptr is not None:
@@ -61,7 +59,9 @@ def seed_kernel(
         # One comparison, since Triton 3.9's interpreter refuses a mask made from a scalar one.
         tl.store(scale_ptr + plane, scale, (plane | start) == 0)
         y = tiles.view(y_ptr, y_sample_stride, y_stride, sample, channel, TILING)
-        steps.apply_mask(y, live, size, start, seeds, padding, tile, scale, TILING)
+        zeros = steps.apply_mask(y, live, size, start, seeds, padding, tile, scale, TILING)
+        if RELU:
+            steps.store_gate(masks, live, size, start, zeros, TILING)
 
 
 @triton.jit(do_not_specialize=["channels", "size", "stride", "period"])
@@ -119,7 +119,7 @@ def apply_kernel(
     tile = tiles.load(x, residual, live, size, start, RELU, TILING)
     y = tiles.view(y_ptr, y_sample_stride, y_stride, sample, channel, TILING)
     padding = bits.load_padding(padding_ptr, sample, size, start, TILING)
-    steps.apply_mask(y, live, size, start, dropped, padding, tile, scale, TILING)
+    zeros = steps.apply_mask(y, live, size, start, dropped, padding, tile, scale, TILING)
     if RELU:
         gates = tiles.mask_view(gate_ptr, sample, channel, channels, size, TILING)
-        steps.store_gate(gates, live, size, start, dropped, tile, TILING)
+        steps.store_gate(gates, live, size, start, zeros, TILING)

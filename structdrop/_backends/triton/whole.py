@@ -69,18 +69,18 @@ def whole_layer_kernel(
         y = tiles.view(y_ptr, y_sample_stride, y_stride, sample, channel, TILING)
         if TILING.resident:
             chosen = bits.load_bytes(masks, live, size, 0, TILING)
-            steps.apply_mask(y, live, size, 0, chosen, None, tile, scale, TILING)
+            zeros = steps.apply_mask(y, live, size, 0, chosen, None, tile, scale, TILING)
             if RELU:
-                steps.store_gate(masks, live, size, 0, chosen, tile, TILING)
+                steps.store_gate(masks, live, size, 0, zeros, TILING)
         else:
             start = tl.zeros_like(size)
             while start * 8 < size:
                 chosen = bits.load_bytes(masks, live, size, start, TILING)
                 spared = bits.load_padding(padding_ptr, sample, size, start, TILING)
                 last = tiles.load(x, residual, live, size, start, RELU, TILING)
-                steps.apply_mask(y, live, size, start, chosen, spared, last, scale, TILING)
+                zeros = steps.apply_mask(y, live, size, start, chosen, spared, last, scale, TILING)
                 if RELU:
-                    steps.store_gate(masks, live, size, start, chosen, last, TILING)
+                    steps.store_gate(masks, live, size, start, zeros, TILING)
                 start += STEP
 
 

@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import torch._dynamo  # before the stub is loaded, or it would look for a GPU
@@ -24,6 +25,7 @@ from torch import Tensor
 from triton.backends.nvidia.driver import CudaDriver
 
 import structdrop as sd
+from structdrop import _backends
 from structdrop._backends.triton.backend import Triton
 
 from .machine import describe
@@ -74,7 +76,8 @@ def load_stub_driver(folder: str) -> ctypes.c_long:
 def microseconds(contender: Contender) -> float:
     backend, _, layer, x = contender
     dy = torch.zeros_like(x)
-    with sd.use_backend(backend):
+    # As the default, since a backend that is asked for by name takes another way.
+    with mock.patch.dict(_backends._defaults, {x.device: backend}):
         start = time.thread_time()
         for _ in range(CALLS):
             torch.autograd.grad(layer(x), x, dy)

@@ -7,6 +7,7 @@
 #include <initializer_list>
 #include <stdexcept>
 #include <string>
+#include <unordered_map>
 #include <utility>
 
 #include "job.h"
@@ -18,8 +19,16 @@ namespace {
 
 using Record = py::handle;
 
-int64_t number(Record record, const char* name) { return record.attr(name).cast<int64_t>(); }
-bool flag(Record record, const char* name) { return record.attr(name).cast<bool>(); }
+// Python finds an attribute faster by a string that it has met before, so each literal is made into one once.
+py::object field(Record record, const char* literal) {
+  static std::unordered_map<const char*, PyObject*> strings;  // the interpreter's lock guards it
+  PyObject*& name = strings[literal];
+  if (!name) name = PyUnicode_InternFromString(literal);
+  return py::getattr(record, name);
+}
+
+int64_t number(Record record, const char* name) { return field(record, name).cast<int64_t>(); }
+bool flag(Record record, const char* name) { return field(record, name).cast<bool>(); }
 int64_t item(const py::object& tuple, int index) { return tuple[py::int_(index)].cast<int64_t>(); }
 
 // A field that is one of a closed set, by how Python prints it.
@@ -33,8 +42,8 @@ T choice(Record record, const char* name, std::initializer_list<std::pair<const 
 
 // The address of a tensor, or null for None.
 template <class T = void> T* address(Record record, const char* name) {
-  const py::object tensor = record.attr(name);
-  return tensor.is_none() ? nullptr : reinterpret_cast<T*>(tensor.attr("data_ptr")().cast<uintptr_t>());
+  const py::object tensor = field(record, name);
+  return tensor.is_none() ? nullptr : reinterpret_cast<T*>(field(tensor, "data_ptr")().cast<uintptr_t>());
 }
 
 Dtype read_dtype(Record record) {
@@ -46,7 +55,7 @@ Dtype read_dtype(Record record) {
 }
 
 Chance read_chance(Record record, const char* name) {
-  const py::object chance = record.attr(name);
+  const py::object chance = field(record, name);
   if (py::isinstance<py::float_>(chance)) return {chance.cast<double>(), nullptr};
   return {0, address<double>(record, name)};
 }

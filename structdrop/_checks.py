@@ -53,7 +53,8 @@ def check_tensor(x: torch.Tensor, name: str = "x") -> torch.Tensor:
 
 def check_input(x: torch.Tensor) -> None:
     """What the kernels ask of it."""
-    if check_tensor(x).dtype not in DTYPES:
+    if not isinstance(x, torch.Tensor) or x.dtype not in DTYPES:
+        check_tensor(x)
         raise TypeError(f"x has dtype {x.dtype}; convert it to float32, bfloat16, float16 or float64")
     if x.layout != torch.strided or x.is_nested:
         raise TypeError("x is a sparse or nested tensor; pass a dense one")

@@ -76,18 +76,18 @@ class Layer(nn.Module):
         raise NotImplementedError
 
     def _keep_p_on(self, device: torch.device) -> None:
-        if device.type in _WITH_GRAPHS and device not in self._live_p:
+        if device not in self._live_p and device.type in _WITH_GRAPHS:
             with torch.inference_mode(False):
                 self._live_p[device] = torch.full((), self._p, dtype=torch.float64, device=device)
 
     def _odds(self, x: Tensor) -> Odds:
         """With `p` in device memory too, if this call may become part of a CUDA graph."""
-        if not (self.training and isinstance(x, Tensor) and x.device.type in _WITH_GRAPHS):
+        if not (self.training and isinstance(x, Tensor) and (x.is_cuda or self._live_p)):
             return Odds(self._p)
         if torch.compiler.is_compiling():
             live_p = self._live_p.get(x.device)
             return Odds(self._p) if live_p is None else Odds(0.0, live_p)
-        if type(x) not in PLAIN:
+        if type(x) not in PLAIN or not x.is_cuda:
             return Odds(self._p)
         if not torch.cuda.is_current_stream_capturing():
             self._keep_p_on(x.device)

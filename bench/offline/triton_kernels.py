@@ -69,10 +69,22 @@ def compiling_nothing() -> Iterator[set[tuple[str, str]]]:
         yield keys
 
 
+class _Idle:
+    """A compiled kernel that does nothing."""
+
+    function = packed_metadata = None
+
+    def run(self, *_: Any) -> None:
+        pass
+
+    def __getitem__(self, grid: Any) -> Callable[..., None]:
+        return self.run
+
+
 def _without_a_kernel(warmup: Callable[..., Any]) -> Callable[..., Any]:
     def run(function: Any, *arguments: Any, grid: Any, **options: Any) -> Any:
         warmup(function, *arguments, grid=grid, **options)
-        return {grid: lambda *_, **__: None}
+        return _Idle()
 
     return run
 

@@ -23,6 +23,10 @@ _Result = TypeVar("_Result")
 # One for the whole process, since autograd and DataParallel run layers on threads of their own.
 _requested: str | None = None
 
+# `os.environ` tells that a variable is unset by raising twice: a twentieth of a small call's time.
+_environment = os.environ._data  # type: ignore[attr-defined]
+_VARIABLE = os.environ.encodekey("STRUCTDROP_BACKEND")
+
 _defaults: dict[torch.device, str] = {}
 
 # Why a backend that loaded has since been given up.
@@ -64,7 +68,11 @@ def backend_for(x: Tensor) -> str:
     name = _asked_for()
     if not name:
         return _defaults.get(x.device) or _choose_default(x.device)
-    _load(check_choice("STRUCTDROP_BACKEND", name, NAMES), x.device)
+    if name not in NAMES:
+        check_choice("STRUCTDROP_BACKEND", name, NAMES)
+    backend = try_load(name, x.device)
+    if isinstance(backend, str):
+        raise _cannot_run(name, x.device, backend)
     return name
 
 
@@ -75,8 +83,11 @@ def on_backend(name: str | None, work: Callable[..., _Result], x: Tensor, *argum
     the next backend can start the call again.
     """
     name = name or backend_for(x)
+    backend = try_load(name, x.device)
+    if isinstance(backend, str):
+        raise _cannot_run(name, x.device, backend)
     try:
-        return work(_load(name, x.device), x, *arguments)
+        return work(backend, x, *arguments)
     except Unavailable as error:
         if _asked_for():
             raise _cannot_run(name, x.device, str(error)) from error
@@ -106,14 +117,9 @@ def try_load(name: str, device: torch.device) -> Backend | str:
 
 
 def _asked_for() -> str | None:
-    return _requested or os.environ.get("STRUCTDROP_BACKEND")
-
-
-def _load(name: str, device: torch.device) -> Backend:
-    backend = try_load(name, device)
-    if isinstance(backend, str):
-        raise _cannot_run(name, device, backend)
-    return backend
+    if _requested or _VARIABLE not in _environment:
+        return _requested
+    return os.environ["STRUCTDROP_BACKEND"]
 
 
 def _cannot_run(name: str, device: torch.device, reason: str) -> RuntimeError:

@@ -35,10 +35,11 @@ class Geometry(NamedTuple):
     reaches: tuple[Reach, ...]
     margins: tuple[int, ...]  # for each axis, the positions at either end that cannot be seeds
     covers: tuple[float, ...]  # for each axis, the mean number of positions whose block reaches an element
+    cover: float  # their product
     passes: tuple[Pass, ...]
 
     def seed_rate(self, p: Chance) -> Chance:
-        cover = math.prod(self.covers)
+        cover = self.cover
         return 1 - (1 - p) ** (1 / cover) if self.spec.fraction and cover != 1 else p
 
 
@@ -53,7 +54,7 @@ def geometry_for(spec: Spec, map: tuple[int, ...], sequence: bool = False) -> Ge
             passes.append(Pass(len(map) - 1 - axis, stride, stride * length, margin, shifts))
             margin = 0  # only seeds must keep out of it, and only the first pass sees those
     covers = tuple(_axis_cover(length, reach) for length, reach in zip(map, reaches, strict=True))
-    return Geometry(spec, map, reaches, margins, covers, tuple(passes))
+    return Geometry(spec, map, reaches, margins, covers, math.prod(covers), tuple(passes))
 
 
 def _reach(size: int, leans_back: bool) -> Reach:

@@ -19,7 +19,7 @@ WORD = 32  # elements in one word of a mask
 
 
 class Planes(NamedTuple):
-    """How many planes, masks or scales there are along N and along C."""
+    """How many masks, or scales, there are along N and along C."""
 
     samples: int
     channels: int
@@ -34,44 +34,47 @@ class Saved(NamedTuple):
 
 
 class Storage(NamedTuple):
-    """The shapes of what is saved."""
+    """How a `Saved` is allocated."""
 
-    planes: Planes
     masks: Planes
+    mask_shape: tuple[int, int, int]
+    mask_strides: tuple[int, int, int]
     scales: Planes
-    words: int  # of each mask
-    interleaved: bool
+    scale_dtype: torch.dtype
     padded: bool
 
-    def new_mask(self, like: Tensor, masks: Planes) -> Tensor:
-        channels, words = masks.channels, self.words
-        strides = (channels * words, 1, channels) if self.interleaved else (channels * words, words, 1)
-        return like.new_empty_strided((masks.samples, channels, words), strides, dtype=torch.int32)
-
     def allocate(self, like: Tensor) -> Saved:
-        scale = like.new_empty(self.scales, dtype=wide_dtype(like.dtype))
-        padding = (
-            like.new_empty(self.masks.samples, 1, self.words, dtype=torch.int32) if self.padded else None
-        )
-        return Saved(self.new_mask(like, self.masks), scale, padding)
+        _, shape, strides, scales, scale_dtype, padded = self
+        device = like.device
+        # Both by one function, whose code the host then has in its cache.
+        mask = torch.empty_strided(shape, strides, dtype=torch.int32, device=device)
+        scale = torch.empty_strided(scales, (scales.channels, 1), dtype=scale_dtype, device=device)
+        if not padded:
+            return Saved(mask, scale, None)
+        samples, _, words = shape
+        return Saved(mask, scale, mask.new_empty(samples, 1, words))
 
-    def allocate_gate(self, like: Tensor) -> Saved:
-        """With a ReLU, what is saved has bits for every plane, even where the layer's mask is shared."""
-        scale = like.new_empty(self.scales, dtype=wide_dtype(like.dtype))
-        return Saved(self.new_mask(like, self.planes), scale, None)
 
+def storage_for(y: Tensor, layout: Layout, spec: Spec, padded: bool, gated: bool = False) -> Storage:
+    """For the output `y`.
 
-def storage_for(y: Tensor, layout: Layout, spec: Spec, padded: bool) -> Storage:
-    """For the output `y`. Padded samples that share a mask each have their own, made from the same draws."""
+    Padded samples that share a mask each have their own, made from the same draws. If `gated`, the mask that
+    is allocated is a ReLU's gate, which has bits for every plane even where the layer's masks are shared.
+    """
     planes = layout._planes(y)
     samples, channels, *map = planes.shape
     masks = Planes(
         samples=1 if spec.share == "batch" and not padded else samples,
         channels=channels if spec.share == "none" else 1,
     )
-    scales = masks if spec.rescale == "plane" else Planes(1, 1)
+    if not gated:
+        samples, channels = masks
     words = (math.prod(map) + WORD - 1) // WORD
-    return Storage(Planes(samples, channels), masks, scales, words, is_interleaved(planes, layout), padded)
+    strides = (
+        (channels * words, 1, channels) if is_interleaved(planes, layout) else (channels * words, words, 1)
+    )
+    scales = masks if spec.rescale == "plane" else Planes(1, 1)
+    return Storage(masks, (samples, channels, words), strides, scales, wide_dtype(y.dtype), padded)
 
 
 def pack(flags: Tensor) -> Tensor:

@@ -42,6 +42,9 @@ DROPOUT = Spec(salient=False, block=(1,), share="none", fraction=True, rescale="
 
 def block_spec(block_size: BlockSize, rate: str, rescale: str, salient: bool = False) -> Spec:
     """The spec of a layer with one mask for each plane."""
+    # A layer's attributes may be set at any time, so each call checks them. The usual ones pass at a glance.
+    if type(block_size) is int and block_size > 0 and rate == "fraction" and rescale in _RESCALES:
+        return Spec(salient, (block_size,), "none", True, rescale)
     fraction = check_choice("rate", rate, ("fraction", "seed")) == "fraction"
     block = check_sizes("block_size", block_size)
     return Spec(salient, block, "none", fraction, check_choice("rescale", rescale, _RESCALES))

@@ -129,7 +129,7 @@ torch.library.register_autograd(operator, _differentiate_operator, setup_context
 
 def _allocate(x: Tensor, method: Method) -> tuple[Tensor, Saved]:
     y = torch.empty_like(x)
-    return y, storage_for(y, method.layout, method.spec, padded=False).allocate_gate(y)
+    return y, storage_for(y, method.layout, method.spec, padded=False, gated=True).allocate(y)
 
 
 def _launch(
@@ -143,8 +143,8 @@ def _launch(
     y = torch.empty_like(x)
     source: Source = "relu(x)" if residual is None else "relu(x + residual)"
     storage, geometry, launch = prepare(backend, spec, layout, placement_of(x, y, residual), False, source)
-    gate, scale, _ = saved = storage.allocate_gate(y)
-    mask = gate if spec.share == "none" else storage.new_mask(y, storage.masks)
+    gate, scale, _ = saved = storage.allocate(y)
+    mask = gate if spec.share == "none" else gate.new_empty(*storage.masks, gate.shape[2])
     seed_rate = geometry.seed_rate(draw.chance())
     launch(Operands(x, y, mask, scale, key=draw.key, seed_rate=seed_rate, residual=residual, gate=gate))
     return y, saved

@@ -33,8 +33,9 @@ class Call(NamedTuple):
 
 def drop_blocks(x: Tensor, call: Call, attention_mask: Tensor | None = None) -> Tensor:
     spec, option, odds, training, inplace = call
-    check_flag("inplace", inplace)
-    if not check_flag("training", training):
+    if inplace is not False:
+        check_flag("inplace", inplace)
+    if training is not True and not check_flag("training", training):
         if option is not None:
             check_layout(option, spec.block)
         return check_tensor(x)
@@ -45,14 +46,15 @@ def drop_blocks(x: Tensor, call: Call, attention_mask: Tensor | None = None) -> 
         attention_mask = attention_mask.detach()
     if odds.is_off():
         return x
-    if inplace and not is_compiling():
+    compiling = is_compiling()
+    if inplace and not compiling:
         _check_writable(x)
 
     draw = new_draw(x, odds)
-    if is_compiling():
+    if compiling:
         y, *_ = operator(x, attention_mask, *draw, **Method(spec, layout, None).as_keywords())
     elif is_ordinary(x) and (attention_mask is None or is_ordinary(attention_mask)):
-        return _DropDirectly.apply(x, attention_mask, draw, Method(spec, layout, backend_for(x)), inplace)
+        return _DropDirectly.apply(x, (attention_mask, draw, Method(spec, layout, backend_for(x)), inplace))
     else:
         y, *_ = _Drop.run(x, attention_mask, *draw, Method(spec, layout, backend_of(x)))
     return x.copy_(y) if inplace else y
@@ -76,9 +78,8 @@ def _check_writable(x: Tensor) -> None:
 
 class _DropDirectly(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, attention_mask: Tensor | None, draw: Draw, method: Method, inplace: bool
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, constants: tuple[Tensor | None, Draw, Method, bool]) -> Tensor:
+        attention_mask, draw, method, inplace = constants  # as one, since autograd inspects each argument
         y = x if inplace else torch.empty_like(x)
         saved = on_backend(method.backend, drop_into, x, y, attention_mask, draw, method)
         remember(ctx, saved, method.layout, method.backend)
@@ -88,7 +89,7 @@ class _DropDirectly(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        return mask_again(ctx, dy), None, None, None, None
+        return mask_again(ctx, dy), None
 
 
 class _Drop(Transformable):

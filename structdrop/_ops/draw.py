@@ -25,7 +25,7 @@ class Odds(NamedTuple):
 
     def is_off(self) -> bool:
         """A graph may not branch on p, since a schedule will change it."""
-        return not is_compiling() and self.live_p is None and self.p == 0
+        return self.live_p is None and not is_compiling() and self.p == 0
 
 
 class Draw(NamedTuple):

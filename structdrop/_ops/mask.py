@@ -42,7 +42,7 @@ def mask_again(ctx: Any, x: Tensor | None) -> Tensor | None:
         return None
     if is_compiling() or torch.is_grad_enabled() or not is_ordinary(x):
         return _ApplyMask.run(x, *ctx.saved_tensors, ctx.layout, ctx.backend)
-    return on_backend(ctx.backend, apply_mask, x, Saved(*ctx.saved_tensors), ctx.layout)
+    return on_backend(ctx.backend, apply_mask, x, ctx.saved_tensors, ctx.layout)
 
 
 class _ApplyMask(Transformable):
@@ -82,6 +82,7 @@ def _real(
     layout: str,
     numbers: list[int],
 ) -> Tensor:
+    scale = scale.to(wide_dtype(x.dtype))  # a forward-mode tangent may have any dtype
     saved = Saved(mask, scale, padding if padding.numel() else None)
     return on_backend(backend, apply_mask, x, saved, layout_from(layout, numbers))
 
@@ -107,8 +108,6 @@ def apply_mask(backend: Backend, x: Tensor, saved: Saved, layout: Layout) -> Ten
     y = torch.empty_like(x)
     if x.numel() > 0:
         mask, scale, padding = saved
-        if scale.dtype != wide_dtype(x.dtype):  # a forward-mode tangent may have any dtype
-            scale = scale.to(wide_dtype(x.dtype))
         padded = padding is not None
         launch = _prepare(backend, layout, placement_of(x, y), mask.shape, mask.stride(), scale.shape, padded)
         launch(Operands(x, y, mask, scale.contiguous(), None if padding is None else padding.contiguous()))

@@ -12,7 +12,7 @@ from .._core.masks import Storage, storage_for
 from .._core.spec import Spec
 from .._layouts import Layout, layout_from
 from . import mask
-from .placement import Placement, Task, fit
+from .placement import Placement, Task, fit, stand_ins
 
 # How operators take a `Method`: by name, with the spec's fields spread out.
 METHOD_SCHEMA = (
@@ -64,8 +64,8 @@ def prepare(
     backend: Backend, spec: Spec, layout: Layout, placement: Placement, padded: bool, source: Source
 ) -> Prepared:
     """For an input that is not empty."""
-    y = placement.stand_in(placement.y_strides)
-    storage = storage_for(y, layout, spec, padded)
+    _, y = stand_ins(placement)
+    storage = storage_for(y, layout, spec, padded, gated=source != "x")
     _, _, *map = layout._planes(y).shape
     geometry = geometry_for(spec, tuple(map), layout._is_sequence)
     task = Task(storage.masks, storage.scales, padded, geometry, source)

@@ -6,7 +6,7 @@ once, into the output if it can be, and worked on there. All this is decided onc
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, NewType
 
 import torch
 from torch import Tensor
@@ -20,25 +20,23 @@ from .._layouts import PLANES, Layout
 _ALIGNMENT = 16  # bytes: the widest access of a GPU's thread
 
 
-class Placement(NamedTuple):
-    """How an input and its output lie in memory."""
-
-    shape: tuple[int, ...]
-    x_strides: tuple[int, ...]
-    y_strides: tuple[int, ...]
-    dtype: torch.dtype
-    aligned: bool
-
-    def stand_in(self, strides: tuple[int, ...]) -> Tensor:
-        """A tensor with no memory, on which views can be worked out."""
-        tensor = torch.empty_strided(self.shape, strides, dtype=self.dtype, device="meta")
-        return tensor if self.aligned else tensor.as_strided(self.shape, strides, 1)
+# How an input and its output lie in memory. Every call makes one, only to look it up, so it is a bare tuple.
+Placement = NewType("Placement", tuple[torch.Size, tuple[int, ...], tuple[int, ...], torch.dtype, bool])
 
 
 def placement_of(x: Tensor, y: Tensor, residual: Tensor | None = None) -> Placement:
     """`y` is either `x`, or new and so aligned."""
     addresses = x.data_ptr() if residual is None else x.data_ptr() | residual.data_ptr()
-    return Placement(x.shape, x.stride(), y.stride(), x.dtype, addresses % _ALIGNMENT == 0)
+    return Placement((x.shape, x.stride(), y.stride(), x.dtype, addresses % _ALIGNMENT == 0))
+
+
+def stand_ins(placement: Placement) -> tuple[Tensor, Tensor]:
+    """An input and an output with no memory, on which views can be worked out."""
+    shape, x_strides, y_strides, dtype, aligned = placement
+    x, y = (
+        torch.empty_strided(shape, strides, dtype=dtype, device="meta") for strides in (x_strides, y_strides)
+    )
+    return x if aligned else x.as_strided(shape, x_strides, storage_offset=1), y
 
 
 class Task(NamedTuple):
@@ -53,8 +51,7 @@ class Task(NamedTuple):
 
 def fit(entry: Callable[[Job], Launch], task: Task, layout: Layout, placement: Placement) -> Launch:
     """The launch of one of a backend's entries, with whatever copies the placement needs around it."""
-    x = placement.stand_in(placement.x_strides)
-    y = placement.stand_in(placement.y_strides)
+    x, y = stand_ins(placement)
     if prefix := layout._prefix():
         return partial(_after_prefix, prefix, _fit(entry, task, layout, x[:, prefix:], y[:, prefix:]))
     return _fit(entry, task, layout, x, y)

@@ -1,7 +1,7 @@
 """Hands the records of `interface` to a native module, which reads their fields by name."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -16,7 +16,7 @@ _NO_WORKSPACE = 0
 class Native(Backend):
     def __init__(self, module: ModuleType) -> None:
         self._module = module
-        self._place = lru_cache(module.Place)
+        self._on_cpu = cache(lambda threads: module.Place(threads=threads, device=-1, stream=0))
 
     def draw_mask(self, job: Job) -> Launch:
         return self._drop(job, applies=False)
@@ -54,7 +54,7 @@ class Native(Backend):
     def _call(self, function: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
         """`function(place, *arguments)`, for the device that `x` is on."""
         if not x.is_cuda:
-            return function(self._place(threads=torch.get_num_threads(), device=-1, stream=0), *arguments)
+            return function(self._on_cpu(torch.get_num_threads()), *arguments)
         with torch.cuda.device_of(x):
             stream = torch.cuda.current_stream().cuda_stream
-            return function(self._place(threads=1, device=x.get_device(), stream=stream), *arguments)
+            return function(self._module.Place(threads=1, device=x.get_device(), stream=stream), *arguments)

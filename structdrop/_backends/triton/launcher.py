@@ -5,12 +5,12 @@ small kernel runs. A `Launcher` is for one grid and one set of constants, so it 
 """
 
 import struct
-from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+from triton import knobs
 from triton.runtime import driver
 
 from ..._core.spec import Chance
@@ -19,6 +19,10 @@ from ..interface import Unavailable, is_out_of_memory
 Arguments = dict[str, Any]
 
 CURE = "Triton needs a C compiler, Python's headers, a GPU that it supports, and a writable TRITON_CACHE_DIR."
+
+# A profiler adds to these. With none, a launch needs no description of itself, and no hook before or after.
+_PROFILER_HOOKS = knobs.runtime.launch_enter_hook
+_NO_HOOKS = (None, None, None)
 
 _BLOCK_REGISTERS = 65536
 _THREAD_REGISTERS = 255
@@ -41,35 +45,44 @@ class Launcher:
         self._fixed = fixed
         self._in_order = itemgetter(*kernel.arg_names)
         self._pointers = [name for name in kernel.arg_names if name.endswith("_ptr") and name not in fixed]
-        self._when_aligned: Callable[..., None] | None = None
+        self._when_aligned: Any = None
 
     def __call__(self, given: Arguments) -> None:
         arguments = self._in_order(given | self._fixed)
         if self._device is None:
             self._kernel[self._grid](*arguments, **self._options)
-        elif driver.active.get_current_device() != self._device:
+            return
+        active = driver.active
+        if active.get_current_device() != self._device:
             with torch.cuda.device(self._device):
                 self(given)
+            return
+        addresses = 0
+        for name in self._pointers:
+            if given[name] is not None:
+                addresses |= given[name].data_ptr()
+        # Triton compiles in which pointers are multiples of 16. Only the usual case is kept here.
+        if addresses % 16:
+            compiled = self._compile(arguments)
         else:
-            addresses = 0
-            for name in self._pointers:
-                if given[name] is not None:
-                    addresses |= given[name].data_ptr()
-            # Triton compiles in which pointers are multiples of 16. Only the usual case is kept here.
-            if addresses % 16:
-                launch = self._compile(arguments)
-            else:
-                launch = self._when_aligned = self._when_aligned or self._compile(arguments)
-            launch(*arguments, stream=driver.active.get_current_stream(self._device))
+            compiled = self._when_aligned = self._when_aligned or self._compile(arguments)
+        if _PROFILER_HOOKS.calls:
+            compiled[self._grid](*arguments)
+        else:
+            stream = active.get_current_stream(self._device)
+            compiled.run(
+                *self._grid, stream, compiled.function, compiled.packed_metadata, *_NO_HOOKS, *arguments
+            )
 
-    def _compile(self, arguments: tuple[Any, ...]) -> Callable[..., None]:
+    def _compile(self, arguments: tuple[Any, ...]) -> Any:
         try:
             compiled = self._kernel.warmup(*arguments, grid=self._grid, **self._options)
-            return compiled[self._grid]
+            compiled[self._grid]  # this loads it onto the GPU
         except Exception as error:  # compilers and drivers fail in many ways
             if is_out_of_memory(error):
                 raise
             raise Unavailable(f"compiling {self._kernel.__name__} failed ({error!r}). {CURE}") from error
+        return compiled
 
 
 def _options(warps: int) -> dict[str, Any]:

@@ -58,6 +58,16 @@ class Returns(nn.Module):
         return self.pack(self.norm(self.layer(x)), x)
 
 
+class TimeFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(WIDTH, HEADS)
+        self.feed = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return x + self.feed(self.attention(x, x, x)[0])
+
+
 def layouts(model, run):
     return [call.layout for call in m.calls_in(model, run)]
 
@@ -118,6 +128,14 @@ def test_blocks_lie_on_the_map_of_torchvisions_swin_and_convnext(side):
         sd.attach(model, BLOCK, after=type(block))
         (call,) = m.calls_in(model, lambda model, x=x: model(x))
         assert {axis for axis in (1, 2, 3) if runs_along(call, axis)} == axes
+
+
+def test_an_activation_has_the_order_of_the_layer_before_it():
+    from torchvision.models.convnext import CNBlock
+
+    block = CNBlock(8, 1.0, 0.0)
+    sd.attach(block, BLOCK, after=nn.GELU)
+    assert layouts(block, lambda block: block(torch.randn(2, 8, 8, 8))) == ["NHWC"]
 
 
 def test_channels_last_video():
@@ -254,6 +272,43 @@ def test_the_first_of_several_outputs_is_dropped(pack):
     y, x = output.values() if isinstance(output, dict) else output
     assert 0.2 < (y == 0).float().mean() < 0.4
     assert torch.equal(x, m.images())
+
+
+def test_a_dict_may_begin_with_other_things():
+    model = Returns(lambda y, x: {"name": "a", "labels": torch.ones(2).long(), "loss": y.sum(), "out": y})
+    sd.attach(model, BLOCK, after=Returns)
+    assert not m.on_images(model)["out"].all()
+
+
+def test_an_additive_mask_of_two_axes_is_refused():
+    model = m.Mixer()
+    sd.attach(model, BLOCK, after=m.Mixer)
+    with pytest.raises(ValueError, match="attention_mask"):
+        model(m.tokens(), torch.zeros(MASK.shape).masked_fill(MASK == 0, -torch.inf))
+
+
+@pytest.mark.parametrize("layer", [BLOCK, sd.AttentionDropout(WIDTH)], ids=["blocks", "tokens"])
+def test_the_batch_may_come_second(layer):
+    model = nn.Sequential(TimeFirst(), TimeFirst())
+    sd.attach(model, layer)
+    calls = m.calls_in(model, lambda model: model(m.tokens().transpose(0, 1)))
+    assert [call.x.shape for call in calls] == [(3, 10, WIDTH)] * 2
+
+
+def test_a_block_that_may_turn_its_tokens_needs_a_layout():
+    class Turned(TimeFirst):
+        def forward(self, x):
+            return super().forward(x.transpose(0, 1)).transpose(0, 1)
+
+    model = nn.Sequential(Turned(), Turned())
+    sd.attach(model, BLOCK)
+    with pytest.raises(ValueError, match=r"\(N, T, C\) or \(T, N, C\).*layout=Tokens"):
+        model(m.tokens())
+    sd.detach(model)
+    sd.attach(model, sd.DropBlock(layout=sd.Tokens()))
+    assert [call.x.shape for call in m.calls_in(model, lambda model: model(m.tokens()))] == [
+        (3, 10, WIDTH)
+    ] * 2
 
 
 def test_a_site_may_return_one_of_transformers_outputs():

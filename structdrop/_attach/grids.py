@@ -50,7 +50,7 @@ class PatchGrid:
 
     def enter(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         """A forward pre-hook, for a module that holds both the convolution and the blocks."""
-        open_call(self.key, None)
+        open_call(self.key, module.training)
 
     def leave(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> None:
         """A forward hook for that module, which also runs after an error."""
@@ -66,7 +66,9 @@ class PatchGrid:
             self._cut_unseen = True
         else:
             self._keep(grid)
-            if module.training or torch.is_grad_enabled():
+            call = current_call(self.key)
+            only_infers = call is not None and not (call.value or torch.is_grad_enabled())
+            if not only_infers:
                 self._trained_on.add(tuple(map(int, grid)))
 
     def follow(self, module: nn.Module | None, args: Args, kwargs: Kwargs) -> None:

@@ -56,7 +56,7 @@ class Site:
         if not isinstance(x, Tensor):
             raise TypeError(
                 f"site {self.name!r} returns a {type(x).__name__}; "
-                "name in after= a module that returns a tensor, or a tuple or dict that begins with one"
+                "name in after= a module that returns a tensor, or a tuple or dict that holds one first"
             )
         if x.is_nested:
             return _drop_nested(layer, x, padded=self.reading is not None)
@@ -102,7 +102,15 @@ def _first_key(output: Any) -> Any:
     """Where the tensor is in an output of several things: first, as libraries have it."""
     if isinstance(output, (tuple, list)) and output:
         return 0
-    return next(iter(output)) if isinstance(output, dict) and output else None
+    if isinstance(output, dict):
+        return next((key for key, value in output.items() if _is_feature(value)), None)
+    return None
+
+
+def _is_feature(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.is_floating_point() and value.dim() > 0
+    return isinstance(value, torch.fx.Proxy)
 
 
 def _returned_grid(output: Any) -> Any:

@@ -1,5 +1,6 @@
 """Establishes what a module returns: from its family, or else from its layers."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch import nn
@@ -43,7 +44,8 @@ def output_of(place: Place) -> Output:
     batch_first = False if is_among(around, BATCH_SECOND) else anatomy.batch_first(around)
     if block and _is_for_text(place.tower()[-1]):
         return Output(SEQUENCE, None, width, heads, batch_first)
-    return Output(None, _axes(place, holder, heads), width, heads, batch_first)
+    axes = replace(_axes(place, holder), heads=heads, knows_batch=_knows_batch(place, around))
+    return Output(None, axes, width, heads, batch_first)
 
 
 def is_unclear(place: Place) -> Place | None:
@@ -85,14 +87,25 @@ def _layout_of_maps(place: Place) -> str | None:
     return MAPS[map_axes.pop()]
 
 
-def _axes(place: Place, holder: Place, heads: int) -> Axes:
+def _axes(place: Place, holder: Place) -> Axes:
     layers = holder.weights
     moves = anatomy.moves_axes(holder.module)
     if not moves and len({layer.channels_last for layer in layers}) == 1 and _is_plain(holder):
-        return Axes((), layers[0].channels_last, heads)
+        return Axes((), layers[0].channels_last)
     widths = {width for layer in layers for width in (layer.takes, layer.gives)}
     ends = (layers[0].takes, layers[-1].gives) if place is holder else ()
-    return Axes(tuple(sorted(widths)), _usually_last(place, holder, moves), heads, ends)
+    return Axes(tuple(sorted(widths)), _usually_last(place, holder, moves), ends=ends)
+
+
+def _knows_batch(place: Place, around: nn.Module) -> bool:
+    """Tokens have their batch first, unless the model has layers of torch's that want it second."""
+    flag = anatomy.batch_first(around)
+    if flag is None:
+        model = place.tower()[-1].module
+        return bool(libraries(model)) or anatomy.batch_first(model) is not False
+    # Code around such a layer may turn the tokens for it, or the whole model may have them turned.
+    users = (part for part in anatomy.parts(around) if anatomy.batch_first(part) is False)
+    return flag or not any(anatomy.moves_axes(part) for part in users if not hasattr(part, "batch_first"))
 
 
 def _is_plain(place: Place) -> bool:
@@ -108,12 +121,22 @@ def _usually_last(place: Place, holder: Place, moves: bool) -> bool | None:
         return layers[0].channels_last
     if all(layer.channels_last for layer in layers) and (not moves or anatomy.own_heads(holder.module)):
         return True
-    if moves:
-        return None
     if place is not holder:
-        earlier = [layer for each in place.before(holder) for layer in each.weights]
-        return earlier[-1].channels_last if earlier and isinstance(holder.module, nn.Sequential) else None
-    return layers[0].channels_last if layers[0].channels_last == layers[-1].channels_last else None
+        return _order_before(place, holder)
+    is_settled = not moves and layers[0].channels_last == layers[-1].channels_last
+    return layers[0].channels_last if is_settled else None
+
+
+def _order_before(place: Place, holder: Place) -> bool | None:
+    """In a Sequential, the order that the last layer before this place leaves, unless something moves it."""
+    if not isinstance(holder.module, nn.Sequential):
+        return None
+    for step in (place, *reversed(place.before(holder))):
+        if layer := anatomy.weights_of(step.module):
+            return layer.channels_last if step.parent is holder else None
+        if anatomy.moves_axes(step.module):
+            break
+    return None
 
 
 def width_of(block: Place) -> int | None:

@@ -25,6 +25,7 @@ class Axes:
     widths: tuple[int, ...]  # the numbers of channels that the site's layers take and give
     usually_last: bool | None  # what its structure suggests, for a shape that fits both orders or neither
     heads: int = 1
+    knows_batch: bool = True  # whether it is sure which of N and T comes first, in tokens
     ends: tuple[int, ...] = ()  # the likeliest widths: its first layer's input and its last layer's output
 
 
@@ -62,6 +63,11 @@ class Reading:
                 return View(x, None, "NHWC")
             if x.dim() == 5:
                 return View(x.movedim(4, 1), None, "NCDHW", (0, 2, 3, 4, 1))
+            if not self.axes.knows_batch:
+                raise ValueError(
+                    f"attach cannot tell whether site {self.site!r} returns (N, T, C) or (T, N, C); "
+                    "for the first, give the layer layout=Tokens(heads)"
+                )
         if x.dim() == 2 and self.missing_axis == 1:
             return self._tokens(x[:, None], None, grid)
         if x.dim() == 2 and self.missing_axis == 0:

@@ -106,7 +106,7 @@ class Wiring:
         if isinstance(layer, BlockLayer) and isinstance(place.module, nn.Dropout) and place.parent:
             reading.attention_heads = anatomy.own_heads(place.parent.module)
         # A layout that the user gave describes the output as it is, unless the site's family says more.
-        if output.kind == SEQUENCE or reading.axes:
+        if output.kind == SEQUENCE or (layout is None and output.axes and output.axes.knows_batch):
             reading.batch_first = output.batch_first is not False
         if output.kind == SEQUENCE:
             # Two axes are a sequence without a batch in torch.nn, and a pooled token in transformers.

@@ -192,7 +192,7 @@ def test_one_call_is_enough(entry):
         if entry.causal:
             with pytest.raises(ValueError, match="causal"):
                 sd.attach(model, sd.ProbDropBlock(0.1))
-        sites = sd.attach(model, sd.DropBlock(0.1) if entry.causal else sd.ProbDropBlock(0.1))
+        sites = sd.attach(model, sd.DropBlock(0.3) if entry.causal else sd.ProbDropBlock(0.3))
         assert torch.equal(run(model), before)
 
     calls = m.calls_in(model.train(), lambda model: m.weighted(run(model)).backward())

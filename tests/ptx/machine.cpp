@@ -7,8 +7,10 @@
 #include <cmath>
 #include <cstdio>
 #include <cstring>
+#include <deque>
 #include <random>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 namespace ptx {
@@ -39,11 +41,26 @@ struct Region {
   std::unordered_map<u64, std::array<History, kPage>> history;
 };
 
+struct Copy {
+  u32 target, bytes, group;
+  u8 data[16];
+};
+struct CopyQueue {
+  std::deque<Copy> pending;
+  u32 committed;  // groups
+};
+struct Factors {
+  float a[16][16], b[8][16];  // B is transposed
+};
+
 thread_local struct {
   Job* job;
   std::vector<Region> regions[2];
   std::unordered_map<u64, u32> sectors;  // for each instruction and sector, the bytes that a warp asked for
   u32 block, block_barriers, warp_barriers[32];
+  std::vector<CopyQueue> copies;  // of each thread
+  Factors posted, exchanged;
+  bool has_factors;
 } state;
 
 template <class... Values>
@@ -100,6 +117,7 @@ Wait run_warp(Thread* lanes) {
         fault(lanes[lane], lanes[lane].line, "lane 0 stopped elsewhere, at PTX line %u", lanes[0].line);
       exchanged[lane] = lanes[lane].posted;
     }
+    if (std::exchange(state.has_factors, false)) state.exchanged = state.posted;
     state.warp_barriers[lanes->tid / 32] += waits[0] == WARP_BARRIER;
   } while (waits[0] == WARP_EXCHANGE || waits[0] == WARP_BARRIER);
   for (auto [_, bytes] : state.sectors) job.sector_bytes += 32, job.useful_bytes += std::popcount(bytes);
@@ -114,6 +132,7 @@ void run_block(u64 block, std::mt19937_64& garbage) {
   std::ranges::generate(shared, std::ref(garbage));
   state.regions[SHARED] = {{SHARED_BASE, job.shared, (u8*)shared.data(), {}}};
   state.block = block + 1;
+  state.copies.assign(job.threads, {});
   std::vector<Thread> threads(job.threads);
   for (u32 tid = 0; tid < job.threads; tid++) {
     Thread& t = threads[tid] = {registers.data() + tid * job.registers, job.parameters, 0, tid};
@@ -204,6 +223,47 @@ u32 load_matrix(Thread& t, u32 matrix, bool transposed) {
 void store_matrix(Thread& t, u32 matrix, bool transposed, u32 value) {
   for (u32 i : {0, 1})
     access(t, t.line, SHARED, matrix_element(t, matrix, transposed, i), 2, (u8*)&value + 2 * i);
+}
+
+void post_factors(Thread& t, bool bfloat, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  const u32 row = t.tid % 32 / 4, column = t.tid % 4 * 2, a[] = {a0, a1, a2, a3}, b[] = {b0, b1};
+  const auto unpack = [=](u32 pair, float* to) {
+    for (u32 i : {0, 1}) to[i] = (bfloat ? from_bf16 : from_f16)(pair >> 16 * i);
+  };
+  for (u32 i = 0; i < 4; i++) unpack(a[i], &state.posted.a[row + i % 2 * 8][column + i / 2 * 8]);
+  for (u32 i = 0; i < 2; i++) unpack(b[i], &state.posted.b[row][column + i * 8]);
+  state.has_factors = true;
+}
+
+// PTX leaves the order and the rounding of the sum open. Here it is rounded once.
+u64 add_product(Thread& t, u32 element, u64 addend) {
+  const float* a = state.exchanged.a[t.tid % 32 / 4 + element / 2 * 8];
+  const float* b = state.exchanged.b[t.tid % 4 * 2 + element % 2];
+  double sum = from_f32(addend);
+  for (u32 k = 0; k < 16; k++) sum += double(a[k]) * b[k];
+  return to_f32(sum);
+}
+
+// A copy may land at any time until it is awaited. So it stores twice: NaNs now, and the data then.
+void start_copy(Thread& t, u32 line, u32 target, u64 source, u32 bytes, u32 read) {
+  if (read > bytes) fault(t, line, "a copy of %u bytes reads %u", bytes, read);
+  if (read && source % bytes) fault(t, line, "misaligned global copy of %u bytes at %#lx", bytes, source);
+  CopyQueue& queue = state.copies[t.tid];
+  Copy copy{target, bytes, queue.committed, {}};
+  const u32 step = read == bytes ? bytes : 1;
+  for (u32 i = 0; i < read; i += step)
+    memcpy(copy.data + i, access(t, line, GLOBAL, source + i, step, nullptr), step);
+  const u64 nans[] = {~0ul, ~0ul};
+  access(t, line, SHARED, target, bytes, nans);
+  queue.pending.push_back(copy);
+}
+
+void commit_copies(Thread& t) { state.copies[t.tid].committed++; }
+
+void await_copies(Thread& t, u32 line, u32 groups_left) {
+  auto& [pending, committed] = state.copies[t.tid];
+  for (; !pending.empty() && pending[0].group + groups_left < committed; pending.pop_front())
+    access(t, line, SHARED, pending[0].target, pending[0].bytes, pending[0].data);
 }
 
 float from_f32(u64 bits) { return std::bit_cast<float>(u32(bits)); }

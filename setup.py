@@ -5,5 +5,5 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["structdrop*"]), "structdrop.csrc"],
     package_dir={"structdrop.csrc": "csrc"},
-    package_data={"structdrop": ["py.typed"], "structdrop.csrc": ["*", "*/*"]},
+    package_data={"structdrop": ["py.typed"], "structdrop.csrc": ["*", "*/*", "*/*/*"]},
 )

@@ -10,6 +10,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "cpu/attention/job.h"
 #include "job.h"
 
 namespace py = pybind11;
@@ -236,6 +237,72 @@ void call_choose_tokens(const Place& place, Record record) {
   choose_tokens(job, lottery);
 }
 
+#ifdef SD_CPU
+// A tensor whose first axes broadcast to (N, heads, tokens), or None.
+View read_heads(Record tensor) {
+  if (tensor.is_none()) return {};
+  const py::object shape = tensor.attr("shape"), strides = tensor.attr("stride")();
+  const auto stride = [&](size_t axis) {
+    return axis < py::len(shape) && item(shape, axis) > 1 ? item(strides, axis) : 0;
+  };
+  return {reinterpret_cast<void*>(tensor.attr("data_ptr")().cast<uintptr_t>()), stride(0), stride(1),
+          stride(2)};
+}
+
+// From the records of structdrop/_backends/attention.py.
+AttentionJob read_attention_job(int threads, Record inputs, Record results) {
+  const py::object shape = inputs.attr("shape");
+  AttentionJob job{};
+  job.threads = threads;
+  job.samples = item(shape, 0);
+  job.heads = item(shape, 1);
+  job.queries = item(shape, 2);
+  job.keys = item(shape, 3);
+  job.group = number(inputs, "group");
+  job.channels = item(inputs.attr("query").attr("shape"), 3);
+  job.value_channels = item(inputs.attr("value").attr("shape"), 3);
+  job.softmax_scale = inputs.attr("factor").cast<float>();
+  job.causal = flag(inputs, "causal");
+  job.query = read_heads(inputs.attr("query"));
+  job.key = read_heads(inputs.attr("key"));
+  job.value = read_heads(inputs.attr("value"));
+  job.bias = read_heads(inputs.attr("attn_mask"));
+  job.real = address<bool>(inputs, "real");
+  job.mask = read_heads(results.attr("mask"));
+  job.scale = read_heads(results.attr("scale"));
+  job.out = read_heads(results.attr("out"));
+  job.log_sums = address<float>(results, "log_sums");
+  return job;
+}
+
+void call_attend(int threads, Record inputs, Record results, Record salient, Record dropped) {
+  const AttentionJob job = read_attention_job(threads, inputs, results);
+  SalientDraw draw{};
+  if (!salient.is_none()) {
+    const py::object geometry = salient.attr("geometry"), operands = salient.attr("operands");
+    const py::object reach = geometry.attr("reaches")[py::int_(0)];
+    draw.key = address<uint64_t>(operands, "key");
+    draw.seed_rate = read_chance(operands, "seed_rate");
+    draw.fraction = flag(geometry.attr("spec"), "fraction");
+    for (const Record pass : geometry.attr("passes")) draw.passes.push_back(read_pass(pass));
+    draw.rows = {std::min(number(reach, "before"), job.queries),
+                 std::min(number(reach, "after"), job.queries)};
+    draw.padding = address<uint32_t>(operands, "padding");
+    draw.dropped = static_cast<int64_t*>(read_heads(dropped).data);
+  }
+  const py::gil_scoped_release others_may_run;
+  attend(job, draw.key ? &draw : nullptr);
+}
+
+void call_attend_backward(int threads, Record inputs, Record results, Record d_out, Record record) {
+  const AttentionJob job = read_attention_job(threads, inputs, results);
+  const AttentionGradients gradients{read_heads(d_out), read_heads(record.attr("query")),
+                                     read_heads(record.attr("key")), read_heads(record.attr("value"))};
+  const py::gil_scoped_release others_may_run;
+  attend_backward(job, gradients);
+}
+#endif
+
 }  // namespace
 
 // The classes are local to the module, since one process may load several backends.
@@ -249,4 +316,8 @@ PYBIND11_MODULE(SD_MODULE, module) {
   module.def("find_padding", call_find_padding);
   module.def("copy_tokens", call_copy_tokens);
   module.def("choose_tokens", call_choose_tokens);
+#ifdef SD_CPU
+  module.def("attend", call_attend);
+  module.def("attend_backward", call_attend_backward);
+#endif
 }

@@ -343,6 +343,10 @@ class Observer:
     def __call__(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         raise NotImplementedError
 
+    def add(self, x: Tensor, y: Tensor, dropped: Tensor, real: Tensor) -> None:
+        """Look at a part of a call whose whole input is never formed. All four have one shape."""
+        raise NotImplementedError
+
 
 def observers_if_fusable(layer: nn.Module) -> list[Observer] | None:
     """The layer's observers, or None if calling it would do anything else that its `_call` does not say."""

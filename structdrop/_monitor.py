@@ -102,8 +102,11 @@ class _Meter(Observer):
         with torch.inference_mode(False), torch.no_grad():
             y, dropped = _rehearse(layer, x, rest, options)
             counted = _real_elements(layer, x, rest[0] if rest else options.get("attention_mask"))
-            masses = x.abs().where(counted, 0), x.abs().where(dropped, 0), y.abs().where(counted, 0)
-            sums = torch.stack([each.sum(dtype=wide_dtype(x.dtype)) for each in (counted, dropped, *masses)])
+            self.add(x, y, dropped, counted)
+
+    def add(self, x: Tensor, y: Tensor, dropped: Tensor, real: Tensor) -> None:
+        masses = x.abs().where(real, 0), x.abs().where(dropped, 0), y.abs().where(real, 0)
+        sums = torch.stack([each.sum(dtype=wide_dtype(x.dtype)) for each in (real, dropped, *masses)])
         self.sums[x.device] = self.sums.get(x.device, 0) + sums
 
     def effect(self) -> Effect:

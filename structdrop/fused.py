@@ -7,10 +7,10 @@ ever. For one seed, each gives the mask, the values and the gradients of the pla
 import torch
 from torch import Tensor
 
-from . import _checks, _modules
+from . import _attention, _checks, _modules
 from ._ops import add_relu as _add_relu
 
-__all__ = ["add_relu"]
+__all__ = ["add_relu", "attention"]
 
 
 def add_relu(layer: _modules.Layer, x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -46,3 +46,49 @@ def add_relu(layer: _modules.Layer, x: Tensor, residual: Tensor | None = None) -
         with torch.no_grad():
             observer(layer, (_add_relu.plain_add_relu(x, residual),), {})
     return _add_relu.add_relu(x, residual, layer._call(x))
+
+
+def attention(
+    layer: _modules.Layer,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    *,
+    attention_mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`layer(softmax(query @ key.mT * scale + attn_mask), attention_mask) @ value`, without the matrix.
+
+    Backward keeps one bit for each probability. In eval mode this is torch's `scaled_dot_product_attention`.
+    Dropping blocks of attention is from Zhao et al., "Revisiting Structured Dropout" (2022).
+
+    Args:
+        layer: a `ProbDropBlock`, `DropBlock`, `BatchDropBlock` or `Dropout`. A block layer's layout is
+            `AttentionMap()` or None. One with hooks, which must see the probabilities, runs the plain steps.
+        query: `(N, heads, T, D)`, with any strides.
+        key: `(N, heads, S, D)`.
+        value: `(N, heads, S, E)`.
+        attn_mask: broadcasts to `(N, heads, T, S)`. It is True where a query may see a key, or is added to
+            the scores, and may then be learned. A query that may see no key gives zeros.
+        attention_mask: `(N, T)`, nonzero for a real token, where `S == T`. Padded keys are hidden, and the
+            layer's rate and scale count only real tokens. What a padded query returns is finite, and
+            otherwise unspecified.
+        is_causal: query `i` sees keys up to `i` only. It is an error with `ProbDropBlock`.
+        scale: by default `1 / sqrt(D)`.
+        enable_gqa: let `key` and `value` have fewer heads, each for several adjacent ones of `query`.
+
+    Returns:
+        `(N, heads, T, E)`. In training it lies as `(N, T, heads, E)`, so joining the heads needs no copy.
+
+    Example:
+        >>> layer = sd.ProbDropBlock(0.1, layout=sd.AttentionMap())
+        >>> query, key, value = torch.randn(3, 2, 12, 128, 64)
+        >>> out = sd.fused.attention(layer, query, key, value)
+    """
+    inputs = _attention.checked_inputs(
+        query, key, value, attn_mask, attention_mask, is_causal, scale, enable_gqa
+    )
+    return _attention.attend(layer, inputs)

@@ -6,9 +6,10 @@ import torch
 
 import structdrop as sd
 from structdrop._backends.native import build, recipes
+from structdrop._backends.native.attention import Cpu
 from structdrop._backends.native.binding import Native
 
-from . import shim
+from . import attention_cases, shim
 from .samples import PATHS, path_input
 from .targets import assert_agrees, standing_in
 
@@ -23,11 +24,22 @@ def run_paths(recipe):
                 assert_agrees(layer, path_input(shape, dtype, "cpu", interleaved))
 
 
+def run_attention(recipe):
+    cases = [*attention_cases.CASES.values(), attention_cases.Case(1, 2, 203, head=5, padded=True)]
+    with standing_in("cpu", Cpu(build.load(recipe))), sd.use_backend("cpu"):
+        for case in cases:
+            layer = sd.DropBlock if case.options.get("is_causal") else sd.ProbDropBlock
+            attention_cases.assert_agrees(layer(0.3, (9, 4), layout=sd.AttentionMap()), case.arguments())
+
+
 def sanitized_cpu():
     # The portable code, since the sanitizer cannot see into masked loads and stores.
     cpu = recipes.cpu("portable")
-    (source, step), bindings = cpu.sources
-    sources = ((source, step._replace(flags=(*step.flags, "-O1", *FLAGS))), bindings)
+    *kernels, bindings = cpu.sources
+    sources = (
+        *((source, step._replace(flags=(*step.flags, "-O1", *FLAGS))) for source, step in kernels),
+        bindings,
+    )
     return cpu._replace(sources=sources, link=cpu.link._replace(flags=(*cpu.link.flags, *FLAGS)))
 
 
@@ -36,6 +48,7 @@ if __name__ == "__main__":
     preload = os.environ.pop("LD_PRELOAD")  # the compilers are not under test
     assert "asan" in preload
     run_paths(sanitized_cpu())
+    run_attention(sanitized_cpu())
     for reverse, shared_bytes in [("0", "232448"), ("1", "2048")]:
         os.environ |= {"SHIM_REVERSED": reverse, "SHIM_SHARED_BYTES": shared_bytes}
         run_paths(shim.recipe(*FLAGS))

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from . import instructions, speed, study, targets
+from . import attention, instructions, speed, study, targets
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 
@@ -11,6 +11,7 @@ DOCS = Path(__file__).resolve().parents[2] / "docs"
 def redrawn() -> dict[Path, str]:
     benchmarks = speed.tables() | instructions.tables() | {"targets": targets.table()}
     pages = {DOCS / "benchmarks.md": benchmarks, DOCS / "study.md": study.tables()}
+    pages[DOCS / "attention.md"] = attention.tables()
     return {page: _filled(page.read_text(encoding="utf-8"), tables) for page, tables in pages.items()}
 
 

@@ -11,12 +11,12 @@ HERE = Path(__file__).parent
 
 
 def recipe(*flags):
-    cpu = recipes.cpu("portable")
+    _, bindings = recipes.cuda(90).sources
     version = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(HERE.glob("*.[ch]*")))).hexdigest()
     step = recipes.Step(
         "c++", ("-std=c++17", "-fPIC", "-O1", "-fno-strict-aliasing", f"-I{toolchain.SOURCES}", *flags)
     )
-    sources = ((str(HERE / "backend.cpp"), step), cpu.sources[1])
+    sources = ((str(HERE / "backend.cpp"), step), bindings)
     return recipes.Recipe("shim", version[:8], sources, recipes.Step("c++", ("-shared", *flags)))
 
 

@@ -6,6 +6,7 @@ import torch
 
 from ..interface import Backend, Unavailable, try_a_launch
 from . import build, recipes
+from .attention import Cpu
 from .binding import Native
 
 
@@ -13,7 +14,7 @@ def load(name: str, device: torch.device) -> Backend:
     if device.type != name:
         raise Unavailable(f"it needs a {name.upper()} tensor. Move the input, or choose another backend.")
     if name == "cpu":
-        return Native(build.load(recipes.cpu()))
+        return Cpu(build.load(recipes.cpu()))
     if torch.version.hip:
         raise Unavailable("it needs an NVIDIA GPU. Install Triton, which serves AMD's too.")
     backend = Native(load_cuda(recipes.architecture_of(device)))

@@ -26,7 +26,8 @@ _COMMON = ("-std=c++17", "-fPIC", "-fvisibility=hidden")
 BINDINGS = "bindings.cpp"
 
 # Optimising the bindings takes seconds and gains nothing that a call would show.
-_WITH_BINDINGS = (BINDINGS, Step("c++", (*_COMMON, "-O1")))
+_BINDING_FLAGS = (*_COMMON, "-O1")
+_WITH_BINDINGS = (BINDINGS, Step("c++", _BINDING_FLAGS))
 
 # These are the parts of -O3 that the kernels gain from. The rest only lengthens the build.
 _OPTIMISED = ("-O2", "-ftree-vectorize", "-fpeel-loops")
@@ -53,7 +54,9 @@ def cpu(target: str | None = None) -> Recipe:
     # -Wno-psabi: wide vectors pass only between inlined functions, so their calling convention is moot.
     compiling, linking = _openmp_flags()
     flags = (*_COMMON, *_OPTIMISED, *compiling, "-Wno-psabi", *_VECTOR_FLAGS[target])
-    sources = (("cpu/backend.cpp", Step("c++", flags)), _WITH_BINDINGS)
+    kernels = Step("c++", flags)
+    bindings = Step("c++", (*_BINDING_FLAGS, "-DSD_CPU"))  # which adds attention
+    sources = (("cpu/backend.cpp", kernels), ("cpu/attention/attention.cpp", kernels), (BINDINGS, bindings))
     return Recipe("cpu", target, sources, Step("c++", ("-shared", *linking)))
 
 

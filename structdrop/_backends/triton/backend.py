@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ from ..._core.frames import Frame, Strides
 from ..._core.geometry import Geometry
 from ..._core.masks import WORD, Planes
 from ..._core.spec import wide_dtype
+from ..attention import AttentionKernels, HasAttention, Inputs
 from ..interface import Backend, Job, Launch, Lottery, Operands, PaddingJob, TokenCopy
 from . import bits, stepwise, token_launch, tuning
+from .attention import launch as attention
 from .launcher import Arguments, Launcher, chance_arguments
 from .sizes import Sizes
 from .whole import whole_layer_kernel
@@ -23,26 +26,30 @@ Step = Callable[[Arguments], None]
 _SCALE_LANES = 256
 
 
-class Triton(Backend):
+class Triton(Backend, HasAttention):
     def __init__(self, device: int | None) -> None:
         """`device` is the GPU's index, or None for Triton's interpreter."""
         self.device = device
         self._sizes = Sizes()
+        self._mask_of_seeds = lru_cache(maxsize=4096)(lambda job: _in_turn(self._steps(job).mask_of_seeds()))
 
     def draw_mask(self, job: Job) -> Launch:
-        return _in_turn(self._steps(job).draw_mask())
+        return self._drop(job, applies=False)
 
     def apply_mask(self, job: Job) -> Launch:
         return _in_turn([self._steps(job).apply_mask()])
 
     def drop(self, job: Job) -> Launch:
+        return self._drop(job, applies=True)
+
+    def _drop(self, job: Job, applies: bool) -> Launch:
         steps = self._steps(job)
         spec = steps.geometry.spec
         if spec.share == "none" and not (steps.geometry.passes or spec.counts_drops or spec.salient):
-            return _in_turn(steps.draw_seeds(applies=True))
+            return _in_turn(steps.draw_seeds(applies))
         if spec.share == "none" and spec.rescale != "batch" and tuning.fits_one_program(job.frame):
-            return _in_turn([steps.whole_layer(applies=True)])
-        return _in_turn([*steps.draw_mask(), steps.apply_mask()])
+            return _in_turn([steps.whole_layer(applies)])
+        return _in_turn(steps.draw_mask() + [steps.apply_mask()] * applies)
 
     # Every kernel that reads x reads the job's source, and every one that writes y also fills the gate.
     add_relu = drop
@@ -56,13 +63,16 @@ class Triton(Backend):
     def choose_tokens(self, lottery: Lottery) -> None:
         token_launch.choose_tokens(lottery, self.device)
 
+    def attention(self, inputs: Inputs, learns_mask: bool) -> AttentionKernels | None:
+        return attention.kernels_for(inputs, self.device, self._mask_of_seeds)
+
     def _steps(self, job: Job) -> "_Steps":
         return _Steps(job, self.device, self._sizes.is_varying(job.frame))
 
 
-def _in_turn(steps: list[Step]) -> Launch:
-    def launch(operands: Operands) -> None:
-        arguments = {
+def _in_turn(steps: list[Step]) -> Callable[..., None]:
+    def launch(operands: Operands, **more: Any) -> None:
+        arguments = more | {
             "x_ptr": operands.x,
             "residual_ptr": operands.residual,
             "y_ptr": operands.y,
@@ -96,14 +106,19 @@ class _Steps:
         return self.job.geometry
 
     def draw_mask(self) -> list[Step]:
-        spec = self.geometry.spec
-        if tuning.fits_one_program(self.job.frame):
-            steps, counts_drops = [self.whole_layer(applies=False)], spec.rescale == "batch"
-        else:
-            steps, counts_drops = self._stepwise_mask(), spec.counts_drops
-            if not counts_drops:
-                steps.append(_scale_by_one)
-        return [_start_counting, *steps, self._scales()] if counts_drops else steps
+        if not tuning.fits_one_program(self.job.frame):
+            return self._scaled(self._stepwise_mask(self.draw_seeds(applies=False)))
+        steps = [self.whole_layer(applies=False)]
+        return self._scaled(steps) if self.geometry.spec.rescale == "batch" else steps
+
+    def mask_of_seeds(self) -> list[Step]:
+        """`draw_mask`, with the seeds drawn by a step that each call brings as its `draw_seeds`."""
+        return self._scaled(self._stepwise_mask([lambda arguments: arguments["draw_seeds"](arguments)]))
+
+    def _scaled(self, steps: list[Step]) -> list[Step]:
+        if self.geometry.spec.counts_drops:
+            return [_start_counting, *steps, self._scales()]
+        return [*steps, _scale_by_one]
 
     def whole_layer(self, applies: bool) -> Step:
         spec, map = self.geometry.spec, self.geometry.map
@@ -147,9 +162,9 @@ class _Steps:
             stepwise.apply_kernel, grid, reads=True, writes=True, MASK_FOR=mask_for, SCALE_FOR=scale_for
         )
 
-    def _stepwise_mask(self) -> list[Step]:
+    def _stepwise_mask(self, seed_steps: list[Step]) -> list[Step]:
         """Passes go back and forth between the mask and a spare one, and the last ends in the real one."""
-        seed_steps, dilations = self.draw_seeds(applies=False), self._dilations()
+        dilations = self._dilations()
 
         def draw_and_dilate(arguments: Arguments) -> None:
             mask = arguments["mask_ptr"]

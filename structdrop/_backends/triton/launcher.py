@@ -33,15 +33,18 @@ class Launcher:
 
     Args:
         device: the GPU's index, or None for Triton's interpreter.
+        stages: how many turns of a loop its loads may run ahead.
         fixed: the arguments that are the same in every call. They override those of a call. Each of the
             others must keep its type, and if it is a number, the kernel must not specialise on it.
     """
 
-    def __init__(self, kernel: Any, device: int | None, programs: int, warps: int, /, **fixed: Any) -> None:
+    def __init__(
+        self, kernel: Any, device: int | None, programs: int, warps: int, stages: int = 3, /, **fixed: Any
+    ) -> None:
         self._kernel = kernel
         self._device = device
         self._grid = (programs, 1, 1)
-        self._options = _options(warps)
+        self._options = _options(warps) | {"num_stages": stages}
         self._fixed = fixed
         self._in_order = itemgetter(*kernel.arg_names)
         self._pointers = [name for name in kernel.arg_names if name.endswith("_ptr") and name not in fixed]

@@ -92,29 +92,34 @@ def _zeros_laid_out_as(x):
 
 
 @triton.jit
-def seeds(tile, padding, inverse, seed_rate, key, plane, start, FRACTION: tl.constexpr, TILING: tl.constexpr):
-    """For each chunk, a byte of seeds a group. With no `inverse` of the mean, all elements are alike."""
+def seed_byte(tile, inverse, seed_rate, key, plane, group, FRACTION: tl.constexpr, CHUNK: tl.constexpr):
+    """The seeds of each `group` of one chunk. With no `inverse` of the mean, all elements are alike."""
     threshold = seed_rate.to(tl.float32) * 4294967296.0
-    everything = tl.where((seed_rate == 1) & FRACTION, 255, 0)
+    if tile is not None:
+        group += _zeros_laid_out_as(tile[8 * CHUNK])
+    words = philox(key, group, plane)
+    byte = tl.zeros_like(words[0])
+    for k in tl.static_range(7, -1, -1):
+        word = words[k // 2]
+        draw = (word if k % 2 == 0 else word << 16 | word >> 16).to(tl.float32)
+        if inverse is None:
+            margin = draw - threshold
+        else:
+            margin = draw - (tl.abs(widen(tile[8 * CHUNK + k])) * inverse).to(tl.float32) * threshold
+        # Shifting in the sign takes one instruction, where compare, select and OR take three.
+        byte = byte << 1 | margin.to(tl.uint32, bitcast=True) >> 31
+    if inverse is not None:
+        byte = tl.where(inverse > 0, byte, 0)
+    return byte | tl.where((seed_rate == 1) & FRACTION, 255, 0)
+
+
+@triton.jit
+def seeds(tile, padding, inverse, seed_rate, key, plane, start, FRACTION: tl.constexpr, TILING: tl.constexpr):
+    """For each chunk, a byte of seeds a group."""
     chosen = ()
     for chunk in tl.static_range(TILING.chunks):
         group = tiles.groups(start, chunk, TILING)
-        if tile is not None:
-            group += _zeros_laid_out_as(tile[8 * chunk])
-        words = philox(key, group, plane)
-        byte = tl.zeros_like(words[0])
-        for k in tl.static_range(7, -1, -1):
-            word = words[k // 2]
-            draw = (word if k % 2 == 0 else word << 16 | word >> 16).to(tl.float32)
-            if inverse is None:
-                margin = draw - threshold
-            else:
-                margin = draw - (tl.abs(widen(tile[8 * chunk + k])) * inverse).to(tl.float32) * threshold
-            # Shifting in the sign takes one instruction, where compare, select and OR take three.
-            byte = byte << 1 | margin.to(tl.uint32, bitcast=True) >> 31
-        if inverse is not None:
-            byte = tl.where(inverse > 0, byte, 0)
-        byte |= everything
+        byte = seed_byte(tile, inverse, seed_rate, key, plane, group, FRACTION, chunk)
         if padding is not None:
             byte ^= byte & padding[chunk].to(tl.uint32)
         chosen += (byte,)

@@ -54,10 +54,11 @@ def seed_kernel(
     if not RELU or y_ptr is None:
         within = bits.lowest(size - 8 * tiles.groups(start, 0, TILING))
         bits.store_bytes(masks, live, size, start, (seeds[0] & within,), TILING)
-    if y_ptr is not None:
+    if RESCALE == "expected" or RESCALE == "none":
         scale = steps.scale_of(None, None, seed_rate, RESCALE, scale_ptr.dtype.element_ty)
         # One comparison, since Triton 3.9's interpreter refuses a mask made from a scalar one.
         tl.store(scale_ptr + plane, scale, (plane | start) == 0)
+    if y_ptr is not None:
         y = tiles.view(y_ptr, y_sample_stride, y_stride, sample, channel, TILING)
         zeros = steps.apply_mask(y, live, size, start, seeds, padding, tile, scale, TILING)
         if RELU:

@@ -1,0 +1,72 @@
+"""Runs a layer within attention: fused wherever nothing needs to see the probabilities."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ._backends.attention import Inputs
+from ._checks import check_flag, full_name
+from ._layouts import AttentionMap, check_layout
+from ._modules import BlockLayer, Dropout, observers_if_fusable
+from ._ops import attention
+from ._ops.attention import checked_inputs
+from ._torch import has_tangents, is_transforming
+
+__all__ = ["attend", "attend_in_steps", "checked_inputs"]
+
+_LAYOUT = AttentionMap()
+
+
+def attend(layer: object, inputs: Inputs) -> Tensor:
+    layer = _checked_layer(layer, inputs.causal)
+    observers = observers_if_fusable(layer)
+    # `torch.func` and forward mode need rules that only the plain steps have.
+    if observers is None or is_transforming() or has_tangents():
+        out, _ = attend_in_steps(layer, inputs)
+        return out
+    call = layer._call(inputs.query)
+    if check_flag("training", call.training) and observers:
+        with torch.no_grad():
+            for piece in attention.rehearse(inputs, call):
+                for observer in observers:
+                    observer.add(*piece)
+    return attention.attend(inputs, call)
+
+
+def attend_in_steps(layer: object, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    """The output, and the weights that the layer made of the probabilities."""
+    layer = _checked_layer(layer, inputs.causal)
+    return attention.attend_in_steps(inputs, partial(_drop, layer, inputs.real))
+
+
+def _drop(layer: BlockLayer | Dropout, attention_mask: Tensor | None, probabilities: Tensor) -> Tensor:
+    if layer.inplace:  # the softmax needs its output for backward
+        probabilities = probabilities.clone()
+    if attention_mask is None or isinstance(layer, Dropout):
+        return layer(probabilities)
+    if layer.layout is None:
+        return layer(probabilities, attention_mask, _layout=_LAYOUT)
+    return layer(probabilities, attention_mask)
+
+
+def _checked_layer(layer: object, causal: bool) -> BlockLayer | Dropout:
+    if isinstance(layer, Dropout):
+        return layer
+    if not isinstance(layer, BlockLayer):
+        raise TypeError(
+            f"layer is a {full_name(type(layer))}; pass structdrop's ProbDropBlock, DropBlock, "
+            "BatchDropBlock or Dropout"
+        )
+    if not (layer.layout is None or isinstance(layer.layout, AttentionMap)):
+        raise ValueError(
+            f"the layer has layout={layer.layout!r}; for attention, give it AttentionMap() or None"
+        )
+    spec = layer._spec()
+    check_layout(_LAYOUT, spec.block)
+    if spec.salient and causal:
+        raise ValueError(
+            "ProbDropBlock draws its seeds from the probabilities, and a block reaches earlier queries, so "
+            "with is_causal=True it would leak later tokens; use DropBlock, BatchDropBlock or Dropout"
+        )
+    return layer

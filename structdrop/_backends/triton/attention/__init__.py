@@ -1,0 +1,1 @@
+"""Flash-style attention on tensor cores, which reads the packed mask."""

@@ -1,0 +1,87 @@
+"""ProbDropBlock's seeds, drawn from each tile of probabilities while it is in registers."""
+
+import triton
+import triton.language as tl
+
+from .. import steps, tiles
+from . import scores
+from .scores import INFINITY
+
+
+@triton.jit
+def _key_order(TILE: tl.constexpr):
+    """The key in each column of a tile.
+
+    Tensor cores leave a thread with 2 adjacent columns of every 8. In this order, its 8 columns of every 32
+    are adjacent keys: one group, and so one Philox call.
+    """
+    column = tl.arange(0, TILE.keys)
+    return (column & ~30) | (column & 6) << 2 | (column & 24) >> 2
+
+
+@triton.jit
+def _by_element(tile, TILE: tl.constexpr):
+    """From `_key_order`, a `(rows, groups)` tensor for each element of a group, as `steps` takes them."""
+    tile = tile.reshape(TILE.queries, TILE.keys // 32, 4, 4, 2).permute(0, 1, 3, 2, 4)
+    even, odd = tile.reshape(TILE.queries, TILE.keys // 8, 2, 2, 2).split()
+    at_0_4, at_2_6 = even.split()
+    at_1_5, at_3_7 = odd.split()
+    at_0, at_4 = at_0_4.split()
+    at_1, at_5 = at_1_5.split()
+    at_2, at_6 = at_2_6.split()
+    at_3, at_7 = at_3_7.split()
+    return at_0, at_1, at_2, at_3, at_4, at_5, at_6, at_7
+
+
+@triton.jit(do_not_specialize=[*scores.INTEGERS, "chance_bits", "row_step"])
+def attention_seed_kernel(
+    query_ptr, query_sample, query_head, query_row, key_ptr, key_sample, key_head, key_row,
+    bias_ptr, bias_sample, bias_head, bias_row, real_ptr, heads, group, queries, keys, softmax_scale,
+    log_sums_ptr, masses_ptr, counts_ptr, seeds_ptr, draw_key_ptr,
+    chance_bits: tl.int64, chance_ptr, row_step,
+    FRACTION: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """ORs the seeds into `seeds`, which begins as zeros.
+
+    Groups run on from one row into the next. Rows that are `row_step` apart begin equally far into a group,
+    so a program takes such rows, and begins that many columns early.
+    """
+    parts = row_step * tl.cdiv(queries, row_step * TILE.queries)
+    plane, sample, head, part = scores.locate(0, parts, heads)
+    query = scores.input_plane(query_ptr, query_sample, query_head, query_row, sample, head)
+    key = scores.input_plane(key_ptr, key_sample, key_head, key_row, sample, head // group)
+    bias = scores.input_plane(bias_ptr, bias_sample, bias_head, bias_row, sample, head)
+    size = queries.to(tl.int64) * keys
+    seeds = seeds_ptr + plane * tiles.words_in(size)
+    seed_rate = steps.read_chance(chance_bits, chance_ptr if real_ptr is None else chance_ptr + sample)
+    draw_key = tl.load(draw_key_ptr)
+    inverse = steps.inverse_mean(
+        tl.load(masses_ptr + plane) / steps.count_of(counts_ptr, sample, size).to(tl.float32)
+    )
+
+    first_row = part // row_step * row_step * TILE.queries + part % row_step
+    row_offsets = row_step * tl.arange(0, TILE.queries)
+    rows = first_row + row_offsets
+    q = scores.load_tokens(query, first_row, row_offsets, queries, TILE)
+    real_rows = scores.is_real(real_ptr, sample, rows, queries)
+    terms = scores.load_log_sums(log_sums_ptr, plane, rows, real_rows, queries, bias is not None)
+    early = (first_row & 7) * keys & 7
+    first_groups = (rows.to(tl.int64) * keys >> 3).to(tl.uint32)[:, None] + tl.arange(0, TILE.keys // 8).to(
+        tl.uint32
+    )
+    order = _key_order(TILE)
+    for first in range(-early, keys, TILE.keys):
+        k = scores.load_tokens(key, first, order, keys, TILE)
+        real_keys = scores.is_real(real_ptr, sample, first + order, keys)
+        tile = tl.dot(q, k.T) * softmax_scale + tl.where(real_keys, 0.0, -INFINITY)[None, :]
+        if bias is not None:
+            start = bias[0] + first_row.to(tl.int64) * bias[1] + first
+            offsets = row_offsets[:, None] * bias[1] + order[None, :]
+            tile += tl.load(start + offsets, real_rows[:, None] & real_keys[None, :], 0.0).to(tl.float32)
+        # Not a NaN, which padded tokens may give, and whose sign would decide whether it is a seed.
+        chances = _by_element(tl.maximum(scores.probabilities(tile, terms, False), 0.0), TILE)
+        groups = first_groups + ((first + early) >> 3).to(tl.uint32)
+        chosen = steps.seed_byte(chances, inverse, seed_rate, draw_key, plane, groups, FRACTION, 0)
+        # Two rows may share a word. Few groups have a seed, so few of these are issued.
+        wanted = (chosen != 0) & (groups < ((size + 7) >> 3).to(tl.uint32))
+        tl.atomic_or(seeds + (groups >> 2), (chosen << 8 * (groups & 3)).to(tl.int32), wanted, sem="relaxed")

@@ -1,0 +1,121 @@
+"""Checks attention's arguments, before anything is drawn or launched."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..._backends.attention import Inputs
+from ..._checks import DTYPES, check_flag, check_tensor, is_number
+from ..._layouts import AttentionMap, check_attention_mask
+
+
+def is_autocasting(x: Tensor) -> bool:
+    return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
+
+
+def checked_inputs(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    attention_mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Inputs:
+    """Cast as autocast would. `real` is still the caller's `attention_mask`, of any dtype."""
+    query, key, value = (
+        _checked_tokens(name, each) for name, each in (("query", query), ("key", key), ("value", value))
+    )
+    for name, each in (("key", key), ("value", value)):
+        _check_device(name, each, query)
+        if each.dtype != query.dtype:
+            raise TypeError(f"{name} has dtype {each.dtype} and query {query.dtype}; convert them to one")
+    _check_shapes(query, key, value, check_flag("enable_gqa", enable_gqa))
+    shape = (*query.shape[:3], key.shape[2])
+    if attn_mask is not None:
+        attn_mask = _checked_attn_mask(attn_mask, query, shape)
+    if attention_mask is not None:
+        if query.shape[2] != key.shape[2]:
+            raise ValueError(
+                f"attention_mask marks both queries and keys, but there are {query.shape[2]} and "
+                f"{key.shape[2]}; hide padded keys with attn_mask instead"
+            )
+        check_attention_mask(attention_mask, query[..., :1].expand(shape), AttentionMap())
+        attention_mask = attention_mask.detach()
+    return Inputs(
+        query,
+        key,
+        value,
+        attn_mask,
+        attention_mask,
+        _checked_scale(scale),
+        check_flag("is_causal", is_causal),
+    )
+
+
+def _checked_tokens(name: str, x: Tensor) -> Tensor:
+    if check_tensor(x, name).dtype not in DTYPES:
+        raise TypeError(f"{name} has dtype {x.dtype}; convert it to float32, bfloat16, float16 or float64")
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError(f"{name} is a sparse or nested tensor; pass a dense one")
+    if x.dim() != 4 or x.shape[3] == 0:
+        raise ValueError(
+            f"{name} has shape {tuple(x.shape)}; pass (N, heads, tokens, D), with D of 1 or more"
+        )
+    if x.dtype != torch.float64 and is_autocasting(x):
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    return x
+
+
+def _check_device(name: str, x: Tensor, query: Tensor) -> None:
+    if x.device != query.device:
+        raise ValueError(f"{name} is on {x.device}; move it to {query.device}, where query is")
+
+
+def _check_shapes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> None:
+    if key.shape[0] != query.shape[0] or key.shape[3] != query.shape[3] or value.shape[:3] != key.shape[:3]:
+        raise ValueError(
+            f"query, key and value have shapes {tuple(query.shape)}, {tuple(key.shape)} and "
+            f"{tuple(value.shape)}; pass (N, heads, T, D), (N, heads, S, D) and (N, heads, S, any width)"
+        )
+    heads, key_heads = query.shape[1], key.shape[1]
+    # One head broadcasts, as in torch.
+    if key_heads == heads or (key_heads == 1 and heads > 0):
+        return
+    if not 0 < key_heads < heads or heads % key_heads:
+        raise ValueError(f"query has {heads} heads and key {key_heads}; pass the same number, or a divisor")
+    if not enable_gqa:
+        raise ValueError(f"query has {heads} heads and key {key_heads}; pass enable_gqa=True to share them")
+
+
+def _checked_attn_mask(attn_mask: Tensor, query: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """With 4 axes."""
+    _check_device("attn_mask", check_tensor(attn_mask, "attn_mask"), query)
+    if attn_mask.dtype not in (torch.bool, *DTYPES) or attn_mask.layout != torch.strided:
+        raise TypeError(
+            f"attn_mask is sparse or has dtype {attn_mask.dtype}; pass a dense one, either True where a "
+            "query may see a key or floats to add to the scores"
+        )
+    lengths = zip(attn_mask.shape[::-1], shape[::-1], strict=False)
+    if attn_mask.dim() > 4 or any(length != 1 and length != full for length, full in lengths):
+        raise ValueError(
+            f"attn_mask has shape {tuple(attn_mask.shape)}, which does not broadcast to the scores' {shape}; "
+            "pass an (N, T) padding mask as attention_mask instead"
+        )
+    if attn_mask.dtype not in (torch.bool, torch.float32, query.dtype):
+        attn_mask = attn_mask.to(torch.promote_types(query.dtype, torch.float32))
+    return attn_mask[(None,) * (4 - attn_mask.dim())]
+
+
+def _checked_scale(scale: float | None) -> float | None:
+    if scale is None:
+        return None
+    if not (is_number(scale) or isinstance(scale, torch.SymFloat)):
+        raise TypeError(
+            f"scale={scale!r} is not a number; pass a float, or multiply query by a learned scale"
+        )
+    if not torch.compiler.is_compiling() and not math.isfinite(scale):
+        raise ValueError(f"scale={scale!r} is not finite; pass a finite float")
+    return float(scale)

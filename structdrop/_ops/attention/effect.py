@@ -1,0 +1,37 @@
+"""Measures what a layer does to attention's probabilities, a piece at a time."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..._backends import on_backend
+from ..._backends.attention import Inputs
+from ..._core.masks import unpack
+from ..blocks import Call
+from ..draw import new_draw
+from . import chunked, launch
+from .entry import with_real_tokens
+
+
+def rehearse(inputs: Inputs, call: Call) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+    """For each piece of the call that is about to be made: its probabilities, what the layer makes of them,
+    which are dropped, and which are not padding.
+    """
+    if 0 in inputs.shape:
+        return
+    inputs = with_real_tokens(inputs)
+    query = inputs.query
+    with torch.random.fork_rng([] if query.is_cpu else [query.device], device_type=query.device.type):
+        results = on_backend(None, launch.forward, query, inputs, new_draw(query, call.odds), call.spec)
+    for piece in chunked.pieces_of(inputs, whole_planes=False):
+        part = chunked.part_of(inputs, piece)
+        with launch.without_autocast(query):
+            probabilities = chunked.probabilities_of(part, results, piece)
+        _, _, rows, keys = probabilities.shape
+        dropped = unpack(chunked.mask_of(results, piece, keys), rows * keys).unflatten(2, (rows, keys))
+        real = dropped.new_ones(())
+        if part.real is not None:
+            real = part.real[:, None, piece.rows, None] & part.real[:, None, None, :]
+        weights = probabilities.masked_fill(dropped, 0) * piece.planes_of(results.scale)[:, :, None, None]
+        yield probabilities, weights, (dropped & real).expand_as(weights), real.expand_as(weights)

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from ._backends.attention import Inputs
 from ._checks import check_flag, full_name
+from ._fusion import observers_if_fusable
 from ._layouts import AttentionMap, check_layout
-from ._modules import BlockLayer, Dropout, observers_if_fusable
+from ._modules import BlockLayer, Dropout
 from ._ops import attention
 from ._ops.attention import checked_inputs
 from ._torch import has_tangents, is_transforming

@@ -15,7 +15,7 @@ from ._layouts import ELEMENTS, LayoutOption, check_layout, real_tokens
 from ._ops.blocks import Call, drop_blocks
 from ._ops.draw import Odds
 from ._ops.token_drop import check_tokens, drop_tokens
-from ._torch import PLAIN, hooks_of
+from ._torch import PLAIN
 from ._tracers import NO_TORCHSCRIPT, as_leaf
 
 # The devices whose work can be captured in a graph, and replayed without Python.
@@ -335,22 +335,3 @@ class AttentionDropout(Layer):
             return scores.softmax(1)
         padding = ~real_tokens(attention_mask)
         return scores.masked_fill(padding, -math.inf).softmax(1).masked_fill(padding, 0)
-
-
-class Observer:
-    """A forward pre-hook that only looks at a layer's input. Fused functions call it, and stay fused."""
-
-    def __call__(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        raise NotImplementedError
-
-    def add(self, x: Tensor, y: Tensor, dropped: Tensor, real: Tensor) -> None:
-        """Look at a part of a call whose whole input is never formed. All four have one shape."""
-        raise NotImplementedError
-
-
-def observers_if_fusable(layer: nn.Module) -> list[Observer] | None:
-    """The layer's observers, or None if calling it would do anything else that its `_call` does not say."""
-    if type(layer).forward not in (BlockLayer.forward, Dropout.forward) or "forward" in vars(layer):
-        return None
-    hooks = hooks_of(layer)
-    return hooks if all(isinstance(hook, Observer) for hook in hooks) else None

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from ._checks import check_model
 from ._core.spec import wide_dtype
+from ._fusion import Observer
 from ._layouts import Tokens
-from ._modules import Layer, Observer
+from ._modules import Layer
 
 
 class Effect(NamedTuple):

@@ -7,8 +7,7 @@ ever. For one seed, each gives the mask, the values and the gradients of the pla
 import torch
 from torch import Tensor
 
-from . import _attention, _checks, _modules
-from ._ops import add_relu as _add_relu
+from . import _attention, _checks, _fusion, _modules
 
 __all__ = ["add_relu", "attention"]
 
@@ -36,16 +35,12 @@ def add_relu(layer: _modules.Layer, x: Tensor, residual: Tensor | None = None) -
     """
     if not isinstance(layer, _modules.Layer):
         raise TypeError(f"layer is a {_checks.full_name(type(layer))}; pass a structdrop layer")
+    if isinstance(x, torch.fx.Proxy):  # the layer is then a leaf, so that the graph follows its mode
+        return layer((x if residual is None else x + residual).relu())
     _checks.check_tensor(x)
     if residual is not None:
         _checks.check_tensor(residual, "residual")
-    observers = _modules.observers_if_fusable(layer)
-    if observers is None:
-        return layer(_add_relu.plain_add_relu(x, residual))
-    for observer in observers:
-        with torch.no_grad():
-            observer(layer, (_add_relu.plain_add_relu(x, residual),), {})
-    return _add_relu.add_relu(x, residual, layer._call(x))
+    return _fusion.layer_after_add_relu(layer, x, residual)
 
 
 def attention(

@@ -9,6 +9,7 @@ Start at `entry`. `attach` takes four steps:
 
 What then runs with the model is `hooks.Site`. `reading` shows the site's output to the layer, `arguments`,
 `calls` and `grids` bring it its own call's padding and grid, and `guards` and `attention` stand beside it.
+In a block that ends in an add and a ReLU, `fusing` calls the site before those steps, which `tails` finds.
 
 A pickled model names the classes of those modules, of `changes` and of `relay`, and holds their attributes.
 Those names are a format: add to them, and never move or rename one.

@@ -17,7 +17,7 @@ _RECORD = "_structdrop_changes"
 
 @dataclass(eq=False)
 class Changes:
-    children: list[str] = field(default_factory=list)
+    children: list[str] = field(default_factory=list)  # and other attributes that the module did not have
     # Unpickling a handle also reserves its id, which a hook added later could otherwise overwrite.
     hooks: list[RemovableHandle] = field(default_factory=list)
     attributes: dict[str, Any] = field(default_factory=dict)  # as they were
@@ -61,6 +61,11 @@ def add_hook(module: nn.Module, hook: Callable[..., Any], first: bool = False, a
 
 def add_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
     _changes(module).hooks.append(module.register_forward_pre_hook(hook, with_kwargs=True))
+
+
+def add_attribute(module: nn.Module, name: str, value: Any) -> None:
+    setattr(module, name, value)
+    _changes(module).children.append(name)
 
 
 def replace(module: nn.Module, name: str, value: Any) -> None:

@@ -24,6 +24,7 @@ def attach(
     *,
     after: Selector | Iterable[Selector] | None = None,
     attention: bool = False,
+    fuse: bool = True,
 ) -> list[str]:
     """Run a copy of `layer` after each block of `model`, which is changed in place.
 
@@ -39,14 +40,22 @@ def attach(
             attention alone.
         attention: also replace the dropout on the attention probabilities, in the blocks that have a site.
             This gives up fused attention in training.
+        fuse: in a block that ends in an add and a ReLU, run those and the layer as `sd.fused.add_relu`, which
+            is faster and keeps less for backward. Results are the same. `print(model)` shows where it does.
 
     Returns:
         The sites' names, as in `model.named_modules()`. Those of attention come last.
+
+    Example:
+        >>> import torchvision
+        >>> len(sd.attach(torchvision.models.resnet18(), sd.ProbDropBlock(0.1)))
+        8
     """
     _check_layer(layer)
     assert isinstance(layer, Layer)
     _check_model(model, layer)
     check_flag("attention", attention)
+    check_flag("fuse", fuse)
     root = Place(model)
     sites = _find_sites(root, after, layer)
     if not sites and not attention:
@@ -54,7 +63,7 @@ def attach(
     blocks = select_attention(root, sites) if attention else []
     check_causality(root, sites or blocks, layer)
     with changes.all_or_nothing(model):
-        wiring = Wiring(root, layer)
+        wiring = Wiring(root, layer, fuse)
         wiring.add_after(sites)
         names = [site.name for site in sites] + [wiring.add_to_attention(block) for block in blocks]
         _warn(model, layer, sites)
@@ -62,7 +71,16 @@ def attach(
 
 
 def detach(model: nn.Module) -> None:
-    """Undo every `attach`. Learned layer vectors go with their layers."""
+    """Undo every `attach`. Learned layer vectors go with their layers.
+
+    Args:
+        model: the model that was given to `attach`. It is changed in place.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3))
+        >>> sites = sd.attach(model, sd.Dropout(0.1), after="0")
+        >>> sd.detach(model)
+    """
     if not changes.undo_all(check_model(model)):
         raise ValueError(
             f"nothing is attached to this {type(model).__name__}; pass the model given to attach"

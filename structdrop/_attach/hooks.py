@@ -7,8 +7,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from .._fusion import layer_after_add_relu
+from .._ops.add_relu import plain_add_relu
 from .arguments import Args, Argument, Kwargs
 from .calls import Enclosing
+from .fusing import FusedForward, is_traced
 from .guards import CausalGuard
 from .reading import Reading, View, restore
 
@@ -39,6 +42,13 @@ class Site:
         vars(self).update(state)
 
     def __call__(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
+        forward = module.forward
+        if isinstance(forward, FusedForward) and forward.drops_for(module) and not is_traced(args, kwargs):
+            return output
+        return self.finish(module, args, kwargs, output)
+
+    def finish(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
+        """The module's output, after the layer."""
         if not torch.compiler.is_compiling():
             self.has_run = True
         layer = module.get_submodule(self.path)
@@ -52,6 +62,17 @@ class Site:
             return output
         return y if key is None else _replaced(output, key, y)
 
+    def finish_sum(
+        self, module: nn.Module, args: Args, kwargs: Kwargs, x: Tensor, residual: Tensor | None
+    ) -> Tensor:
+        """`finish`, in training, of the output `relu(x + residual)`, which is never formed if it is a map."""
+        view = View(x) if self.reading is None else self._view(self.reading, x, args, kwargs, None)
+        if view.x is not x or view.padding is not None:
+            return self.finish(module, args, kwargs, plain_add_relu(x, residual))
+        if not torch.compiler.is_compiling():
+            self.has_run = True
+        return layer_after_add_relu(module.get_submodule(self.path), x, residual, view.layout)
+
     def _drop(self, layer: nn.Module, x: Any, args: Args, kwargs: Kwargs, new_grid: Any) -> Tensor:
         if not isinstance(x, Tensor):
             raise TypeError(
@@ -62,14 +83,17 @@ class Site:
             return _drop_nested(layer, x, padded=self.reading is not None)
         if self.reading is None:
             return layer(x)
-        padding = grid = None
-        if not self.reading.is_map(x):
-            padding = self.padding.read(args, kwargs) if self.padding else None
-            grid = (new_grid or self.grid.read(args, kwargs)) if self.grid else None
-        view = self.reading.view(x, padding, grid)
+        view = self._view(self.reading, x, args, kwargs, new_grid)
         inputs = (view.x,) if view.padding is None else (view.x, view.padding)
         y = layer(*inputs) if view.layout is None else layer(*inputs, _layout=view.layout)
         return restore(y, view.back, x)
+
+    def _view(self, reading: Reading, x: Tensor, args: Args, kwargs: Kwargs, new_grid: Any) -> View:
+        padding = grid = None
+        if not reading.is_map(x):
+            padding = self.padding.read(args, kwargs) if self.padding else None
+            grid = (new_grid or self.grid.read(args, kwargs)) if self.grid else None
+        return reading.view(x, padding, grid)
 
     def _trace(self, layer: Any, x: Any, args: Args, kwargs: Kwargs) -> Any:
         """`_drop` for torch.fx. The layer is a leaf in either mode, and shapes are read when it runs."""

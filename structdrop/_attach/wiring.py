@@ -13,6 +13,7 @@ from .attention import AdditiveMask, FusedInEval, RoutingConfig, check_implement
 from .causality import check_causality, guards_for
 from .families import PATCHES, SEQUENCE
 from .fitting import check_hidden_size, copy_for_attention, copy_for_output
+from .fusing import FusedForward, can_fuse
 from .guards import RollCall
 from .hooks import Site
 from .libraries import is_whole_model, libraries
@@ -24,8 +25,9 @@ from .sources import Sources, drops_patches, unknown_mask
 
 
 class Wiring:
-    def __init__(self, root: Place, layer: Layer) -> None:
+    def __init__(self, root: Place, layer: Layer, fuse: bool) -> None:
         self._root = root
+        self._fuse = fuse
         self._layer = layer
         self._uses = Counter(module for _, module in root.module.named_modules(remove_duplicate=False))
         self._sources = Sources()
@@ -36,6 +38,8 @@ class Wiring:
         check_hidden_size(self._layer, outputs)
         for place, end, output in zip(places, ends, outputs, strict=True):
             site = self._add_site(end, copy_for_output(self._layer, end, output), output)
+            if self._fuse:
+                _fuse(end.module, site)
             if not place.is_block and place.parent:
                 changes.add_hook((place.parent.block() or self._root).module, RollCall(site))
 
@@ -135,6 +139,14 @@ class Wiring:
     def _guard(self, place: Place, layer: Layer) -> None:
         for module, guard in guards_for(place, layer):
             changes.add_pre_hook(module, guard)
+
+
+def _fuse(block: nn.Module, site: Site) -> None:
+    if can_fuse(block, block.get_submodule(site.path)):
+        attributes = FusedForward(block, site).attributes()
+        if not attributes.keys() & vars(block).keys():
+            for name, value in attributes.items():
+                changes.add_attribute(block, name, value)
 
 
 def _may_read_tokens(layer: Layer, output: Output) -> bool:

@@ -1,0 +1,45 @@
+"""Runs a layer as part of a fused operation, without calling it, where nothing could tell the difference."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._layouts import LayoutOption
+from ._modules import BlockLayer, Dropout, Layer
+from ._ops.add_relu import add_relu, plain_add_relu
+from ._torch import hooks_of
+
+
+class Observer:
+    """A forward pre-hook that only looks at a layer's input. Fused functions call it, and stay fused."""
+
+    def __call__(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def add(self, x: Tensor, y: Tensor, dropped: Tensor, real: Tensor) -> None:
+        """Look at a part of a call whose whole input is never formed. All four have one shape."""
+        raise NotImplementedError
+
+
+def observers_if_fusable(layer: nn.Module) -> list[Observer] | None:
+    """The layer's observers, or None if calling it would do anything else that its `_call` does not say."""
+    if type(layer).forward not in (BlockLayer.forward, Dropout.forward) or "forward" in vars(layer):
+        return None
+    hooks = hooks_of(layer)
+    return hooks if all(isinstance(hook, Observer) for hook in hooks) else None
+
+
+def layer_after_add_relu(
+    layer: nn.Module, x: Tensor, residual: Tensor | None, layout: LayoutOption = None
+) -> Tensor:
+    """`layer(relu(x + residual))`, in the layer's own layout unless one is given."""
+    options = {} if layout is None else {"_layout": layout}
+    observers = observers_if_fusable(layer)
+    if observers is None or not isinstance(layer, Layer):
+        return layer(plain_add_relu(x, residual), **options)
+    for observer in observers:
+        with torch.no_grad():
+            observer(layer, (plain_add_relu(x, residual),), options)
+    call = layer._call(x)
+    return add_relu(x, residual, call if layout is None else call._replace(layout=layout))

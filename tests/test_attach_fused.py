@@ -234,7 +234,7 @@ def _wrap_forward(block):
 
 
 def _replace_forward(block):
-    block.forward = block.conv1
+    block.forward = block.conv1.forward
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
@@ -330,7 +330,7 @@ def test_compiled_with_a_schedule(whole):
         for schedule in schedules:
             schedule.step()
         torch.testing.assert_close(step(fused, x), step(unfused, x))
-    assert counters["stats"]["unique_graphs"] == 1
+    assert counters["stats"]["unique_graphs"] == (1 if whole else 2)  # a block, and its hook
     with torch.profiler.profile() as profile:
         fused(x)
     assert sum(event.name == "structdrop::add_relu" for event in profile.events()) == 2

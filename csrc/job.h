@@ -28,12 +28,8 @@ struct Float16 {
 };
 
 // The type that arithmetic on T is done in, and that scales are stored in.
-template <class T> struct WideOf {
-  using type = float;
-};
-template <> struct WideOf<double> {
-  using type = double;
-};
+template <class T> struct WideOf { using type = float; };
+template <> struct WideOf<double> { using type = double; };
 template <class T> using Wide = typename WideOf<T>::type;
 
 // An (N, C, size) tensor, or an (N, T, C) one. Strides count elements, and are 0 where it is broadcast.
@@ -69,9 +65,9 @@ struct Job {
   int64_t samples, channels, size;
   int64_t row;  // if not 0, a plane is rows of this length, and the step of x and y is from row to row
   View x, y, mask, scale;
-  bool relu;             // whether the layer's input is relu(x + residual). Such a job has no rows or padding.
+  bool relu;  // whether the layer's input is relu(x + residual). Such a job has no rows or padding.
   const void* residual;  // if any, it lies as x does
-  View gate;             // with a ReLU: gets the mask's bits, and those of the input's zeros. It may be the mask.
+  View gate;  // with a ReLU: gets the mask's bits, and those of the input's zeros. It may be the mask.
   const uint32_t* padding;  // if any: a plane's bits for each sample. Such a job is not interleaved.
   const int64_t* counts;    // with padding, when dropping: the real elements in a sample's planes
 
@@ -102,7 +98,9 @@ struct Method {
 
   SD_INLINE bool shared() const { return share != Share::kNone; }
   // Padded samples that share a mask each have their own, made from the same draws.
-  SD_INLINE int64_t draws_for(int64_t plane) const { return share == Share::kBatch ? 0 : first_plane + plane; }
+  SD_INLINE int64_t draws_for(int64_t plane) const {
+    return share == Share::kBatch ? 0 : first_plane + plane;
+  }
 };
 
 // How far a block runs from its seed, on one axis.
@@ -113,9 +111,9 @@ struct Reach {
 struct PaddingJob {
   Place place;
   int64_t samples, tokens, row;
-  bool square;            // whether columns are tokens, as rows are
+  bool square;  // whether columns are tokens, as rows are
   Reach reaches[2];
-  double row_cover;       // the cover along a row, unless square
+  double row_cover;  // the cover along a row, unless square
   bool fraction;
   Chance p;
   const bool* real;  // (N, T)

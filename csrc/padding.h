@@ -27,7 +27,8 @@ SD_INLINE void store_count_and_rate(const PaddingJob& job, int64_t sample, const
   const double real = static_cast<double>(census.real), p = job.p.value();
   const double across = job.square ? census.reaching[1] / real : job.row_cover;
   job.counts[sample] = census.real * (job.square ? census.real : job.row);
-  job.seed_rates[sample] = job.fraction && census.real ? 1 - pow(1 - p, real / (census.reaching[0] * across)) : p;
+  job.seed_rates[sample] =
+      job.fraction && census.real ? 1 - pow(1 - p, real / (census.reaching[0] * across)) : p;
 }
 
 // A word is filled a run at a time, one for each row that it meets.

@@ -118,7 +118,7 @@ def test_bad_arguments():
         add_relu(nn.Dropout(), x)
     with pytest.raises(TypeError, match="residual is a list"):
         add_relu(sd.DropBlock(), x, [1])
-    with pytest.raises(TypeError, match="dtype torch.int64"):
+    with pytest.raises(TypeError, match=r"dtype torch\.int64"):
         add_relu(sd.DropBlock(), x.long(), x.long())
     with pytest.raises(ValueError, match="ambiguous"):
         add_relu(sd.DropBlock(), x[0], x[0])

@@ -31,9 +31,9 @@ def agree_on_random_cases(device, examples, most_elements, part=0):
 
 @both_formats
 @pytest.mark.parametrize("path", PATHS)
-def test_each_path(on_kernels, path, interleaved):
+def test_each_path(on_native_or_gpu, path, interleaved):
     layer, shape, dtype = PATHS[path]
-    x = path_input(shape, dtype, on_kernels.device, interleaved)
+    x = path_input(shape, dtype, on_native_or_gpu.device, interleaved)
     result = assert_agrees(layer, x)
     assert result["mask"].any()
     # Attention Dropout always gives a token's channels side by side.
@@ -42,12 +42,14 @@ def test_each_path(on_kernels, path, interleaved):
 
 
 @pytest.mark.parametrize("part", range(3))
-def test_random_shapes_strides_and_dtypes(on_kernels, part):
+def test_random_shapes_strides_and_dtypes(on_native_or_gpu, part):
+    on = on_native_or_gpu
     # On a GPU, nearly each example makes Triton compile, so the parts can go to different workers.
-    examples = {"triton": 10 if on_kernels.emulated else 5, "cuda": 40, "cpu": 100}[on_kernels.backend]
-    agree_on_random_cases(on_kernels.device, examples, on_kernels.planes(200_000, 12_000), part)
+    examples = {"triton": 5, "cuda": 40, "cpu": 100}[on.backend]
+    agree_on_random_cases(on.device, examples, on.planes(200_000, 12_000), part)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", recipes.cpu_targets())
 def test_each_vector_width(target):
     if target not in recipes.cpu_targets()[recipes.cpu_targets().index(recipes.cpu().target) :]:

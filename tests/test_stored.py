@@ -58,3 +58,15 @@ def test_version_1_of_an_attached_model():
     assert (bool(fused), config._attn_implementation) == (False, "structdrop")
     layer.eval()
     assert (bool(fused), config._attn_implementation) == (True, "sdpa")
+
+
+def test_a_program_exported_with_version_1_gives_what_it_gave():
+    """It has each kind of layer, in training mode, with the peers' rules named in its operators."""
+    stored = torch.load(STORED / "exported-1-results.pt")
+    program = torch.export.load(STORED / "exported-1.pt2").module()
+    x, tokens, attention_mask = stored["inputs"]
+    torch.manual_seed(1)
+    outputs = program(x.requires_grad_(), tokens, attention_mask)
+    torch.testing.assert_close(outputs, stored["outputs"])
+    for y in outputs[:6]:
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y / x)

@@ -5,8 +5,38 @@
 
 namespace structdrop {
 
+template <class T> SD_INLINE T piece(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
 SD_INLINE Floats load_raw(const float* from, int count) {
   return _mm256_maskload_ps(from, __m256i(Vector<int32_t>(lane_numbers()) < count));
+}
+
+// The last few elements of a plane go by pieces of 4, 2 and 1. AVX2 has no masked access to 16-bit elements,
+// and its masked store is slow on AMD's processors.
+SD_INLINE Vector<uint16_t> load_raw(const uint16_t* from, int count) {
+  __m128i v = _mm_setzero_si128();
+  if (count & 1) v = _mm_cvtsi32_si128(from[count - 1]);
+  if (count & 2) v = _mm_slli_si128(v, 4) | _mm_cvtsi32_si128(piece<int32_t>(from + (count & 4)));
+  if (count & 4) v = _mm_slli_si128(v, 8) | _mm_cvtsi64_si128(piece<int64_t>(from));
+  return Vector<uint16_t>(v);
+}
+
+SD_INLINE void store_raw(uint16_t* to, Vector<uint16_t> v, int count) {
+  __m128i rest = __m128i(v);
+  if (count & 4) std::memcpy(to, &rest, 8), rest = _mm_srli_si128(rest, 8);
+  if (count & 2) std::memcpy(to + (count & 4), &rest, 4), rest = _mm_srli_si128(rest, 4);
+  if (count & 1) std::memcpy(to + count - 1, &rest, 2);
+}
+
+SD_INLINE void store_raw(float* to, Floats v, int count) {
+  __m128 rest = _mm256_castps256_ps128(v);
+  if (count & 4) _mm_storeu_ps(to, rest), rest = _mm256_extractf128_ps(v, 1);
+  if (count & 2) std::memcpy(to + (count & 4), &rest, 8), rest = _mm_movehl_ps(rest, rest);
+  if (count & 1) _mm_store_ss(to + count - 1, rest);
 }
 
 SD_INLINE void multiply_wide(Words a, uint32_t b, Words& high, Words& low) {
@@ -15,6 +45,12 @@ SD_INLINE void multiply_wide(Words a, uint32_t b, Words& high, Words& low) {
   const __m256i odd = _mm256_mul_epu32(_mm256_srli_epi64(__m256i(a), 32), factor);
   high = Words(_mm256_blend_epi32(_mm256_srli_epi64(even, 32), odd, 0xAA));
   low = Words(_mm256_blend_epi32(even, _mm256_slli_epi64(odd, 32), 0xAA));
+}
+
+SD_INLINE float sum_lanes(Floats v) {
+  const __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
+  const __m128 two = four + _mm_movehl_ps(four, four);
+  return two[0] + two[1];
 }
 
 SD_INLINE uint32_t bits_below(Floats a, Floats b) {
@@ -33,11 +69,21 @@ SD_INLINE void store_groups(uint32_t* to, const Words (&words)[4]) {
   }
 }
 
-SD_INLINE Words load_draws(const uint32_t* words) {
-  const Words bytes = lane_numbers() / 2 * 0x04040404u +
-                      ((lane_numbers() & 1) == 0 ? Words{} + 0x03020100u : Words{} + 0x01000302u);
-  const __m128i loaded = _mm_loadu_si128(reinterpret_cast<const __m128i*>(words));
-  return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(loaded), __m256i(bytes)));
+// AVX2 cannot convert unsigned words, so a draw is put together from its halves, with one rounding. The two
+// draws of a word share that work.
+SD_INLINE Floats from_halves(Floats high, Floats low) {
+  return _mm256_fmadd_ps(high, _mm256_set1_ps(65536), low);
+}
+
+SD_INLINE Floats float_draw(const Words (&words)[4], int k) {
+  const Floats high = _mm256_cvtepi32_ps(__m256i(words[k / 2] >> 16));
+  const Floats low = _mm256_cvtepi32_ps(__m256i(words[k / 2] & 0xFFFFu));
+  return k % 2 ? from_halves(low, high) : from_halves(high, low);
+}
+
+SD_INLINE Floats load_draws(const uint32_t* words) {
+  const Floats lows = _mm256_cvtepi32_ps(_mm256_cvtepu16_epi32(piece<__m128i>(words)));
+  return from_halves(_mm256_permute_ps(lows, 0xB1), lows);
 }
 
 SD_INLINE Words widen_halves(Vector<uint16_t> halves) {

@@ -41,11 +41,11 @@ SD_INLINE void store_groups(uint32_t* to, const Words (&words)[4]) {
   }
 }
 
-SD_INLINE Words load_draws(const uint32_t* words) {
+SD_INLINE Floats load_draws(const uint32_t* words) {
   const Words halves =
       (lane_numbers() & ~1u) * 0x10001u + ((lane_numbers() & 1) == 0 ? Words{} + 0x10000u : Words{} + 1u);
   const __m256i loaded = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(words));
-  return Words(_mm512_permutexvar_epi16(__m512i(halves), _mm512_castsi256_si512(loaded)));
+  return convert<float>(Words(_mm512_permutexvar_epi16(__m512i(halves), _mm512_castsi256_si512(loaded))));
 }
 
 SD_INLINE Words widen_halves(Vector<uint16_t> halves) {

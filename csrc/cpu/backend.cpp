@@ -11,9 +11,17 @@
 namespace structdrop {
 namespace {
 
-// Fills the masks and scales, and y too if the job has one.
+// The job that is left once y holds the ReLU's output: it is masked there, while it is still in the cache.
+Job after_the_relu(Job job) {
+  if (job.relu) job.x = job.y;
+  job.relu = false;
+  job.residual = nullptr;
+  return job;
+}
+
+// Fills the masks and scales, and y too if it `applies` them. A ReLU comes first if the seeds depend on it.
 template <class Steps>
-void make_masks(const Job& job, const Method& method, const std::vector<Pass>& passes) {
+void make_masks(const Job& job, const Method& method, const std::vector<Pass>& passes, bool applies) {
   using W = typename Steps::W;
   const Tiling tiling(job, method.salient || !passes.empty() || method.rescale == Rescale::kPlane);
   const Steps steps(job, tiling);
@@ -22,15 +30,19 @@ void make_masks(const Job& job, const Method& method, const std::vector<Pass>& p
   const Scratch<W> inverses(tiling.threads, 2 * tiling.channels);
   const Scratch<int64_t> counts(tiling.threads, tiling.channels), totals(tiling.threads, 1);
 
+  const Job applying = after_the_relu(job);
+  const bool relu_first = job.relu && method.salient;
+
   if (!is_counted(method.rescale))
     *job.scale.at<W>(0, 0) = scale_of<W>(method.rescale, 0, 0, method.seed_rate.value());
   tiling.for_each([&](const Tile& tile, int thread) {
     const Odds odds(job, method, tile.sample);
     uint32_t* bits = buffers[thread] + dilation.margin();
+    if (relu_first) Steps::rectify(job, tile, false);
     if (method.salient) steps.inverse_means(tile, inverses[thread]);
     steps.seeds(tile, *method.key, method.draws_for(tile.plane(job)), odds.threshold,
                 method.salient ? inverses[thread] : nullptr, bits);
-    steps.keep_mask(tile, dilation.grow(bits, bits + dilation.buffer_size()), odds.everything,
+    steps.keep_mask(tile, dilation.grow(bits, bits + dilation.buffer_size()), odds.everything, relu_first,
                     counts[thread]);
     const int64_t* dropped = counts[thread];
     if (method.rescale == Rescale::kPlane) {
@@ -40,7 +52,9 @@ void make_masks(const Job& job, const Method& method, const std::vector<Pass>& p
     } else {
       *totals[thread] += std::accumulate(dropped, dropped + tile.channels, int64_t{0});
     }
-    if (job.y.data) Steps::apply_mask(job, tile);
+    if (!applies) return;
+    if (job.relu && !relu_first) Steps::rectify(job, tile, true);
+    Steps::apply_mask(applying, tile);
   });
 
   if (method.rescale == Rescale::kBatch) {
@@ -50,15 +64,12 @@ void make_masks(const Job& job, const Method& method, const std::vector<Pass>& p
   }
 }
 
-template <class Steps> struct Tag {
-  using type = Steps;
-};
+template <class Steps> struct Tag { using type = Steps; };
 
 template <class Body> void with_steps(const Job& job, Body body) {
   with_dtype(job.dtype, [&](auto element) {
     using T = decltype(element);
-    if (job.interleaved) return job.relu ? body(Tag<Interleaved<T, true>>{}) : body(Tag<Interleaved<T, false>>{});
-    if (job.relu) return body(Tag<Planar<RectifiedPlane<T>>>{});
+    if (job.interleaved) return body(Tag<Interleaved<T>>{});
     job.row || job.padding ? body(Tag<Planar<SequencePlane<T>>>{}) : body(Tag<Planar<FlatPlane<T>>>{});
   });
 }
@@ -72,23 +83,30 @@ void prepare(const Job& job) {
 }  // namespace
 
 int64_t drop(const Job& whole, const Method& method, const std::vector<Pass>& passes, void*) {
-  const bool in_one_sweep = whole.y.data && !method.shared() && method.rescale != Rescale::kBatch;
+  const bool applies = whole.y.data != nullptr;
+  const bool in_one_sweep = applies && !method.shared() && method.rescale != Rescale::kBatch;
+  const bool writes_y = in_one_sweep || (whole.relu && method.salient);
   Job job = method.shared() ? shared_masks(whole) : whole;
-  if (in_one_sweep)
+  if (writes_y)
     prepare(job);
   else
     job.y = View{};
   job = merge_samples(job);
-  with_steps(job, [&](auto tag) { make_masks<typename decltype(tag)::type>(job, method, passes); });
-  if (!in_one_sweep && whole.y.data) apply_mask(whole);
+  with_steps(job,
+             [&](auto tag) { make_masks<typename decltype(tag)::type>(job, method, passes, in_one_sweep); });
+  if (applies && !in_one_sweep) apply_mask(writes_y ? after_the_relu(whole) : whole);
   return 0;
 }
 
 void apply_mask(const Job& whole) {
-  const Job job = merge_samples(whole);
+  const Job job = merge_samples(whole), applying = after_the_relu(job);
   prepare(job);
   with_steps(job, [&](auto tag) {
-    Tiling(job, false).for_each([&](const Tile& tile, int) { decltype(tag)::type::apply_mask(job, tile); });
+    using Steps = typename decltype(tag)::type;
+    Tiling(job, false).for_each([&](const Tile& tile, int) {
+      if (job.relu) Steps::rectify(job, tile, true);
+      Steps::apply_mask(applying, tile);
+    });
   });
 }
 

@@ -34,7 +34,7 @@ class Dilation {
   int64_t buffer_size() const { return (rows_ + 2) * width_; }
 
   // Returns whichever of the two buffers the blocks end up in.
-  uint32_t* grow(uint32_t* bits, uint32_t* spare) const {
+  SD_STEP uint32_t* grow(uint32_t* bits, uint32_t* spare) const {
     const uint32_t* reached = reached_.data();
     for (const Pass& pass : passes_) {
       pass.margin ? std::fill_n(spare, rows_ * width_, 0) : std::copy_n(bits, rows_ * width_, spare);

@@ -17,7 +17,10 @@ template <class Plane> class Planar {
   using W = Wide<T>;
 
   Planar(const Job& job, const Tiling& tiling)
-      : job_(job), span_(span_for(job, tiling.channels)), groups_(divide_up<int64_t>(span_, kGroup)) {
+      : job_(job),
+        input_(job.relu ? job.y : job.x),
+        span_(span_for(job, tiling.channels)),
+        groups_(divide_up<int64_t>(span_, kGroup)) {
     // Philox runs across a tile's planes too, so that small ones fill its lanes.
     for (int64_t first = 0; first < tiling.channels * groups_; first += kLanes) {
       for (int lane = 0; lane < kLanes; ++lane) {
@@ -28,7 +31,7 @@ template <class Plane> class Planar {
     }
   }
 
-  void inverse_means(const Tile& tile, W* inverses) const {
+  SD_STEP void inverse_means(const Tile& tile, W* inverses) const {
     const W weight = W{1} / job_.count(tile.sample);
     double means[Tiling::kMostPlanes];
     std::fill_n(means, tile.channels, 0);
@@ -40,16 +43,17 @@ template <class Plane> class Planar {
   }
 
   // `plane` is the first one's number among the draws. With no `inverses`, all elements are alike.
-  void seeds(const Tile tile, uint64_t key, int64_t plane, float threshold, const W* inverses,
-             uint32_t* bits) const {
+  SD_STEP void seeds(const Tile tile, uint64_t key, int64_t plane, float threshold, const W* inverses,
+                     uint32_t* bits) const {
     const Job job = job_;
+    const View input = input_;
     alignas(64) uint32_t words[4 * (kMostGroups + 2 * kLanes)];
     for (int64_t done = 0; done < tile.size; done += span_) {
       const int64_t first = tile.first + done, size = std::min(span_, tile.size - done);
       draw(tile, key, plane, first / kGroup, (tile.channels - 1) * groups_ + divide_up<int64_t>(size, kGroup),
            words);
       for_planes(tile, size, [&](int64_t c, int64_t size) SD_LAMBDA {
-        const Plane x(job, job.x, tile.sample, tile.channel + c);
+        const Plane x(job, input, tile.sample, tile.channel + c);
         uint32_t* seeds = bits + c * tile.words + done / kWord;
         if (inverses) {
           const W inverse = inverses[c];
@@ -66,16 +70,18 @@ template <class Plane> class Planar {
     }
   }
 
-  // Stores the mask, and counts what it drops from each plane.
-  void keep_mask(const Tile tile, const uint32_t* bits, uint32_t everything, int64_t* dropped) const {
+  // Stores the mask, and counts what it drops from each plane. If `gated`, it joins the bits that are there.
+  SD_STEP void keep_mask(const Tile tile, const uint32_t* bits, uint32_t everything, bool gated,
+                         int64_t* dropped) const {
     const View masks = job_.mask;
     const uint32_t last = within_plane(tile.word + tile.words - 1, job_.size);
     const Plane x = input(tile, 0);
     for (int64_t c = 0; c < tile.channels; ++c, bits += tile.words) {
       uint32_t* mask = masks.at<uint32_t>(tile.sample, tile.channel + c, tile.word);
       const auto keep = [=](int64_t w, uint32_t within) SD_LAMBDA {
-        return __builtin_popcount(mask[w] =
-                                      (bits[w] | everything) & within & ~x.padding(tile.first + w * kWord));
+        const uint32_t word = (bits[w] | everything) & within & ~x.padding(tile.first + w * kWord);
+        mask[w] = gated ? mask[w] | word : word;
+        return __builtin_popcount(word);
       };
       int64_t count = keep(tile.words - 1, last);
       for (int64_t w = 0; w < tile.words - 1; ++w) count += keep(w, ~0u);
@@ -83,7 +89,26 @@ template <class Plane> class Planar {
     }
   }
 
-  static void apply_mask(const Job job, const Tile tile) {
+  // Sets y to relu(x + residual), and the gate to its zeros. If `masked`, the gate gets the mask's bits too.
+  SD_STEP static void rectify(const Job job, const Tile tile, bool masked) {
+    if (Plane::kPadded) return;  // no such job has a ReLU
+    for_planes(tile, tile.size, [&](int64_t c, int64_t size) SD_LAMBDA {
+      c += tile.channel;
+      const T *x = job.x.at<T>(tile.sample, c, tile.first), *residual = job.residual_of(x);
+      T* y = job.y.at<T>(tile.sample, c, tile.first);
+      const uint32_t* mask = job.mask.at<uint32_t>(tile.sample, c, tile.word);
+      uint32_t* gate = job.gate.at<uint32_t>(tile.sample, c, tile.word);
+      for_words(size, [=](int64_t word, int length) SD_LAMBDA {
+        uint32_t zeros = 0;
+        for_vectors(length, [&](int bit, int count) SD_LAMBDA {
+          zeros |= bits_of_zeros(rectify_vector(x, residual, y, word * kWord + bit, count)) << bit;
+        });
+        gate[word] = (zeros & lowest(length)) | (masked ? mask[word] : 0);
+      });
+    });
+  }
+
+  SD_STEP static void apply_mask(const Job job, const Tile tile) {
     const int64_t span = span_for(job, tile.channels), end = tile.first + tile.size;
     for (int64_t first = tile.first; first < end; first += span) {
       for_planes(tile, std::min(span, end - first), [&](int64_t c, int64_t size) SD_LAMBDA {
@@ -91,10 +116,8 @@ template <class Plane> class Planar {
         const Plane x(job, job.x, tile.sample, c), y(job, job.y, tile.sample, c);
         const uint32_t* mask = job.mask.at<uint32_t>(tile.sample, c, first / kWord);
         const W scale = *job.scale.at<W>(tile.sample, c);
-        uint32_t* gate = Plane::kRelu ? job.gate.at<uint32_t>(tile.sample, c, first / kWord) : nullptr;
         for_words(size, [=](int64_t word, int length) SD_LAMBDA {
           const uint32_t dropped = mask[word];
-          uint32_t zeros = 0;
           for_vectors(length, [&](int bit, int count) SD_LAMBDA {
             const int64_t i = first + word * kWord + bit;
             Vector<W> factor = Vector<W>{} + scale;
@@ -102,11 +125,8 @@ template <class Plane> class Planar {
               const uint32_t padding = x.padding(i);
               factor = zero_bits(padding, factor) + zero_bits(~padding, Vector<W>{} + 1);
             }
-            const Vector<W> input = x.read(i, count);
-            if (Plane::kRelu) zeros |= bits_of_zeros(input) << bit;
-            y.write(i, zero_bits(dropped >> bit, input * factor), count);
+            y.write(i, zero_bits(dropped >> bit, x.read(i, count) * factor), count);
           });
-          if (Plane::kRelu) gate[word] = dropped | (zeros & lowest(length));
         });
       });
     }
@@ -119,16 +139,19 @@ template <class Plane> class Planar {
     return std::min(job.size, Tiling::kMostPlanes / planes * kWord);
   }
 
-  // Calls body(c, size) for each plane. A map of one vector, such as 4x4, gets code with no inner loop.
+  // Calls body(c, size) for each plane. Maps of 4x4 and 7x7, the last stages of most networks, get code with
+  // no inner loop.
   template <class Body> static SD_INLINE void for_planes(const Tile& tile, int64_t size, Body body) {
-    if (!Plane::kPadded && size == kLanes)
-      for (int64_t c = 0; c < tile.channels; ++c) body(c, kLanes);
+    if (!Plane::kPadded && size == 4 * 4)
+      for (int64_t c = 0; c < tile.channels; ++c) body(c, 4 * 4);
+    else if (!Plane::kPadded && size == 7 * 7)
+      for (int64_t c = 0; c < tile.channels; ++c) body(c, 7 * 7);
     else
       for (int64_t c = 0; c < tile.channels; ++c) body(c, size);
   }
 
   SD_INLINE Plane input(const Tile& tile, int64_t c) const {
-    return {job_, job_.x, tile.sample, tile.channel + c};
+    return {job_, input_, tile.sample, tile.channel + c};
   }
 
   static SD_INLINE W part_of_mean(const Plane& x, int64_t first, int64_t size, W weight) {
@@ -136,20 +159,21 @@ template <class Plane> class Planar {
       const Vector<W> all = magnitude(x.read(first + i, count));
       return (Plane::kPadded ? zero_bits(x.padding(first + i), all) : all) * weight;
     };
-    Vector<W> sums[4] = {};
+    // Four sums, so that no addition waits for the last. As an array, they would be kept in memory.
+    Vector<W> a{}, b{}, c{}, d{};
     int64_t i = 0;
-    for (; i + 4 * kLanes <= size; i += 4 * kLanes)
-      for (int k = 0; k < 4; ++k) sums[k] += part(i + k * kLanes, kLanes);
-    for_vectors(size - i, [&](int64_t j, int count) SD_LAMBDA { sums[0] += part(i + j, count); });
-    return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    for (; i + 4 * kLanes <= size; i += 4 * kLanes) {
+      a += part(i, kLanes);
+      b += part(i + kLanes, kLanes);
+      c += part(i + 2 * kLanes, kLanes);
+      d += part(i + 3 * kLanes, kLanes);
+    }
+    for_vectors(size - i, [&](int64_t j, int count) SD_LAMBDA { a += part(i + j, count); });
+    return sum_lanes((a + b) + (c + d));
   }
 
-  static SD_INLINE void prefetch(const T* first) {
-    for (size_t i = 0; i < kLanes * kGroup; i += 64 / sizeof(T)) __builtin_prefetch(first + i, 0, 2);
-  }
-
-  void draw(const Tile& tile, uint64_t key, int64_t plane, int64_t group, int64_t groups,
-            uint32_t* to) const {
+  SD_STEP void draw(const Tile& tile, uint64_t key, int64_t plane, int64_t group, int64_t groups,
+                    uint32_t* to) const {
     for (int64_t i = 0; i < groups; i += kLanes) {
       Words words[4];
       draw_words(key, group, load(lane_groups_ + i), plane, load(lane_planes_ + i), words);
@@ -157,10 +181,10 @@ template <class Plane> class Planar {
       // Philox leaves memory idle, so fetch meanwhile what comes next: this tile of y, and the next of x.
       if (job_.y.data && !job_.row) {
         const int64_t element = (group + i) * kGroup;
-        prefetch(job_.y.at<T>(tile.sample, tile.channel, element));
+        prefetch_groups(job_.y.at<T>(tile.sample, tile.channel, element));
         const T* next = job_.x.at<T>(tile.sample, tile.channel, element + tile.channels * tile.size);
-        prefetch(next);
-        if (Plane::kRelu && job_.residual) prefetch(job_.residual_of(next));
+        prefetch_groups(next);
+        if (job_.residual) prefetch_groups(job_.residual_of(next));
       }
     }
     // The last vector of a plane may read on past its words.
@@ -173,7 +197,7 @@ template <class Plane> class Planar {
       uint32_t bits = 0;
       for_vectors(length, [&](int bit, int count) SD_LAMBDA {
         const int64_t i = word * kWord + bit;
-        bits |= bits_below(convert<float>(load_draws(words + i / 2)), chance(i, count)) << bit;
+        bits |= bits_below(load_draws(words + i / 2), chance(i, count)) << bit;
       });
       seeds[word] = bits;
     });
@@ -187,6 +211,7 @@ template <class Plane> class Planar {
   }
 
   const Job& job_;
+  const View input_;             // after a ReLU, that is y
   const int64_t span_, groups_;  // how much of a plane is drawn at once
   uint32_t lane_groups_[kMostGroups + kLanes], lane_planes_[kMostGroups + kLanes];
 };

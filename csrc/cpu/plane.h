@@ -9,7 +9,7 @@ namespace structdrop {
 template <class Element> class FlatPlane {
  public:
   using T = Element;
-  static constexpr bool kPadded = false, kRelu = false;
+  static constexpr bool kPadded = false;
 
   FlatPlane(const Job&, const View& view, int64_t sample, int64_t channel)
       : first_(view.at<T>(sample, channel)) {}
@@ -23,27 +23,11 @@ template <class Element> class FlatPlane {
   T* const first_;
 };
 
-// Reading it gives relu(x + residual).
-template <class Element> class RectifiedPlane : public FlatPlane<Element> {
- public:
-  static constexpr bool kRelu = true;
-
-  RectifiedPlane(const Job& job, const View& view, int64_t sample, int64_t channel)
-      : FlatPlane<Element>(job, view, sample, channel), residual_(job.residual_of(this->at(0))) {}
-
-  SD_INLINE Vector<Wide<Element>> read(int64_t i, int count) const {
-    return load_rectified(this->at(0), residual_, i, count);
-  }
-
- private:
-  const Element* const residual_;
-};
-
 // Its rows may lie apart, and it may be padded.
 template <class Element> class SequencePlane {
  public:
   using T = Element;
-  static constexpr bool kPadded = true, kRelu = false;
+  static constexpr bool kPadded = true;
 
   SequencePlane(const Job& job, const View& view, int64_t sample, int64_t channel)
       : first_(view.at<T>(sample, channel)),

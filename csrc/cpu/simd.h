@@ -19,9 +19,7 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
-template <class T> struct VectorOf {
-  typedef T type __attribute__((vector_size(kLanes * sizeof(T))));
-};
+template <class T> struct VectorOf { typedef T type __attribute__((vector_size(kLanes * sizeof(T)))); };
 template <class T> using Vector = typename VectorOf<T>::type;
 using Words = Vector<uint32_t>;
 using Floats = Vector<float>;
@@ -91,11 +89,16 @@ template <class V> SD_INLINE void store_groups(uint32_t* to, const V (&words)[4]
     for (int k = 0; k < 4; ++k) to[4 * group_of_lane(lane) + k] = words[k][lane];
 }
 
-// The draws of kLanes adjacent elements, from half as many words.
-template <class T> SD_INLINE Vector<T> load_draws(const T* words) {
+// Draw k of each lane's group, as a float.
+template <class V> SD_INLINE Floats float_draw(const V (&words)[4], int k) {
+  return convert<float>(draw_of(words, k));
+}
+
+// The draws of kLanes adjacent elements as floats, from half as many words.
+template <class T> SD_INLINE Floats load_draws(const T* words) {
   Vector<T> twice;
   for (int lane = 0; lane < kLanes; ++lane) twice[lane] = words[lane / 2];
-  return (lane_numbers() & 1) == 0 ? twice : twice << 16 | twice >> 16;
+  return convert<float>((lane_numbers() & 1) == 0 ? twice : twice << 16 | twice >> 16);
 }
 
 template <class V> SD_INLINE Words widen_halves(V halves) { return convert<uint32_t>(halves); }
@@ -149,22 +152,19 @@ SD_INLINE void store(T* to, V v, int count = kLanes) {
   count == kLanes ? store_raw<T>(to, v, kLanes) : store_raw(to, v, count);
 }
 SD_INLINE void store(Float16* to, Floats v, int count = kLanes) { store(&to->bits, to_float16(v), count); }
-// The high halves, rounded to even. A NaN here has a low half of zero, so it cannot round to infinity.
-SD_INLINE Words carry_to_bfloat16(Floats v) { return Words(v) + 0x7FFFu + (Words(v) >> 16 & 1); }
+// Rounds to even. A NaN here has a low half of zero, so it cannot round to infinity.
 SD_INLINE void store(BFloat16* to, Floats v, int count = kLanes) {
-  store(&to->bits, narrow_words(carry_to_bfloat16(v) >> 16), count);
+  store(&to->bits, narrow_words((Words(v) + 0x7FFFu + (Words(v) >> 16 & 1)) >> 16), count);
 }
 
-// The nearest values that a T can hold.
-template <class V, class T> SD_INLINE V rounded(V v, T) { return v; }
-SD_INLINE Floats rounded(Floats v, Float16) { return from_float16(to_float16(v)); }
-SD_INLINE Floats rounded(Floats v, BFloat16) { return Floats(carry_to_bfloat16(v) & 0xFFFF0000u); }
-
-// relu(x + residual), with the sum rounded as torch's is. The residual may be null. NaN stays NaN.
-template <class T> SD_INLINE auto load_rectified(const T* x, const T* residual, int64_t i, int count) {
+// Sets y to relu(x + residual), and returns that. The sum is rounded as torch's is, and NaN stays NaN.
+template <class T> SD_INLINE auto rectify_vector(const T* x, const T* residual, T* y, int64_t i, int count) {
   auto sum = load(x + i, count);
-  if (residual) sum = rounded(sum + load(residual + i, count), T{});
-  return sum < 0 ? decltype(sum){} : sum;
+  if (residual) sum += load(residual + i, count);
+  // A sum of two 16-bit numbers that is not zero does not round to zero, so the store alone may round it.
+  sum = sum < 0 ? decltype(sum){} : sum;
+  store(y + i, sum, count);
+  return sum;
 }
 
 // Calls body(i, count) for each vector of `length` lanes. All but the last get a constant count.
@@ -172,6 +172,11 @@ template <class Body> SD_INLINE void for_vectors(int64_t length, Body body) {
   int64_t i = 0;
   for (; i + kLanes <= length; i += kLanes) body(i, kLanes);
   if (i < length) body(i, static_cast<int>(length - i));
+}
+
+// Starts fetching as many elements as one vector of counters serves.
+template <class T> SD_INLINE void prefetch_groups(const T* first) {
+  for (size_t i = 0; i < kLanes * kGroup; i += 64 / sizeof(T)) __builtin_prefetch(first + i, 0, 2);
 }
 
 // The random words of the counters (group + groups[i], plane + planes[i]).
@@ -187,3 +192,5 @@ SD_INLINE void draw_words(uint64_t key, uint64_t group, Words groups, uint64_t p
 }  // namespace structdrop
 
 #define SD_LAMBDA __attribute__((always_inline))
+// A step on a whole tile is compiled once, not into each caller. That keeps the build short.
+#define SD_STEP __attribute__((noinline))

@@ -31,8 +31,8 @@ void launch_copy(const TokenJob& job, const Products& products, const bool* drop
   const bool by_vectors = job.channels % kWidth == 0 && is_aligned<T>(job.x) && is_aligned<T>(job.y) &&
                           is_aligned<Other>(products.other);
   Gpu(job.place).launch(by_vectors ? copy_tokens_kernel<T, Other, kWidth> : copy_tokens_kernel<T, Other, 1>,
-                  divide_up<int64_t>(job.samples * job.tokens * kWarp, kTokenThreads), kTokenThreads, 0, job,
-                  products, dropped);
+                        divide_up<int64_t>(job.samples * job.tokens * kWarp, kTokenThreads), kTokenThreads, 0,
+                        job, products, dropped);
 }
 
 void copy_tokens(const TokenJob& job, const Products& products, const bool* dropped) {
@@ -45,7 +45,7 @@ void copy_tokens(const TokenJob& job, const Products& products, const bool* drop
 void choose_tokens(const TokenJob& job, const Lottery& lottery) {
   with_dtype(job.dtype, [&](auto element) {
     Gpu(job.place).launch(choose_tokens_kernel<decltype(element)>, job.samples * words_in(job.tokens),
-                    kTokenThreads, kTokenThreads * sizeof(int), job, lottery);
+                          kTokenThreads, kTokenThreads * sizeof(int), job, lottery);
   });
 }
 

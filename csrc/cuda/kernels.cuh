@@ -25,8 +25,8 @@ SD_DEVICE void add_to_total(Count* total, int dropped) {
 
 // With no y, it stops at the mask. Rescale::kBatch then finds its count added to `total`.
 template <class T, bool kWholeGroups> SD_KERNEL whole_layer_kernel(const Job job, const Method method,
-                                                             const Passes passes, const Tiling tiling,
-                                                             Count* total) {
+                                                                   const Passes passes, const Tiling tiling,
+                                                                   Count* total) {
   using W = Wide<T>;
   const Tile<T, kWholeGroups> tile(job, tiling);
   const Odds odds(job, method, tile.sample);
@@ -58,7 +58,8 @@ template <class T, bool kWholeGroups> SD_KERNEL whole_layer_kernel(const Job job
 
   const bool speaks_for_plane = tile.live && tile.member == 0;
   if (method.rescale == Rescale::kBatch) return add_to_total(total, speaks_for_plane ? dropped : 0);
-  const W scale = scale_of<W>(method.rescale, static_cast<int>(job.count(tile.sample)), dropped, odds.seed_rate);
+  const W scale =
+      scale_of<W>(method.rescale, static_cast<int>(job.count(tile.sample)), dropped, odds.seed_rate);
   if (speaks_for_plane && (method.rescale == Rescale::kPlane || tile.plane() == 0))
     *job.scale.at<W>(tile.sample, tile.channel) = scale;
 

@@ -20,7 +20,8 @@ template <class T, class Gpu> class Launches {
       draw_seeds(applying, method, nullptr);
       return 0;
     }
-    if (!method.shared() && method.rescale != Rescale::kBatch && launch_whole_layer(applying, method, passes, nullptr))
+    if (!method.shared() && method.rescale != Rescale::kBatch &&
+        launch_whole_layer(applying, method, passes, nullptr))
       return 0;
 
     Job masking = whole;
@@ -61,12 +62,14 @@ template <class T, class Gpu> class Launches {
            Tiler<T>(job).whole_planes(gpu_.shared_bytes).bytes <= gpu_.shared_bytes;
   }
 
-  bool launch_whole_layer(const Job& job, const Method& method, const std::vector<Pass>& passes, Count* total) const {
+  bool launch_whole_layer(const Job& job, const Method& method, const std::vector<Pass>& passes,
+                          Count* total) const {
     if (!fits(job, passes)) return false;
     const Tiling tiling = Tiler<T>(job).whole_planes(gpu_.shared_bytes);
     Passes all{static_cast<int>(passes.size()), {}};
     std::copy(passes.begin(), passes.end(), all.each);
-    launch(whole_layer_kernel<T, true>, whole_layer_kernel<T, false>, job, tiling, job, method, all, tiling, total);
+    launch(whole_layer_kernel<T, true>, whole_layer_kernel<T, false>, job, tiling, job, method, all, tiling,
+           total);
     return true;
   }
 

@@ -89,7 +89,7 @@ template <class Index> struct Bits {
 template <class Tile, class Index, class Draw>
 SD_DEVICE void store_bytes(const Tile& tile, const Bits<Index>& bits, Draw draw) {
   tile.for_own(4 * words_in(tile.size),
-             [&](int group) { bits.byte(group) = group < tile.groups() ? draw(group) : 0; });
+               [&](int group) { bits.byte(group) = group < tile.groups() ? draw(group) : 0; });
 }
 
 // A group's byte of the gate: what is dropped, and what the ReLU made zero.

@@ -153,7 +153,8 @@ template <class T, bool kWholeGroups> class Tile {
       Vector values = *reinterpret_cast<const Vector*>(x);
       if (residual && reinterpret_cast<uintptr_t>(residual) % kAccess == 0) {
         const Vector others = *reinterpret_cast<const Vector*>(residual);
-        for (int k = 0; k < kVector; ++k) values.elements[k] = rectified(values.elements[k], &others.elements[k]);
+        for (int k = 0; k < kVector; ++k)
+          values.elements[k] = rectified(values.elements[k], &others.elements[k]);
       } else {
         for (int k = 0; k < kVector; ++k)
           values.elements[k] = rectified(values.elements[k], residual ? residual + k : nullptr);

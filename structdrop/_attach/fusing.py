@@ -1,4 +1,4 @@
-"""Stands in for the `forward` of a block that ends in an add and a ReLU, so that its layer is fused with both.
+"""Stands in for the `forward` of a block that ends in an add and a ReLU, to fuse its layer with both.
 
 A site's hook runs after the ReLU, which is too late. So in training the stand-in runs the block's twin from
 `tails`, and hands the terms of the sum to the site. The hook then has nothing left to do.
@@ -32,7 +32,7 @@ class _Site(Protocol):
 
 
 class FusedForward:
-    """The `forward` attribute of one block. Whatever may have changed since `attach` is looked at on each call."""
+    """The `forward` attribute of one block. Each call looks at what may have changed since `attach`."""
 
     def __init__(self, block: nn.Module, site: _Site) -> None:
         self.__setstate__({"block": block, "site": site})
@@ -65,7 +65,7 @@ class FusedForward:
         return self._site.finish_sum(block, args, kwargs, *_terms(operand, (*args, *kwargs.values())))
 
     def drops_for(self, block: nn.Module) -> bool:
-        """Whether it runs the layer, and the hook does not. Once something else wraps `forward`, the hook does."""
+        """Whether this runs the layer, not the hook. Once something wraps `forward`, the hook does."""
         return block.forward is self and block.get_submodule(self._site.path).training
 
     def extra_repr(self) -> str:
@@ -95,7 +95,7 @@ def can_fuse(block: nn.Module, layer: nn.Module) -> bool:
 
 
 def is_traced(args: Args, kwargs: Kwargs) -> bool:
-    """Whether torch.fx makes this call. Its graph must hold the model's own steps, to follow the mode later."""
+    """Whether torch.fx makes this call. Its graph needs the model's own steps, to follow the mode."""
     return any(isinstance(each, Proxy) for each in (*args, *kwargs.values()))
 
 

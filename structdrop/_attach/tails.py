@@ -3,8 +3,8 @@
 The twin is the block's own source, compiled again with only those steps changed. So unlike a traced graph it
 keeps the block's branches and side effects, and reads the block's attributes afresh on each call.
 
-Where the original returns `relu(a + b)`, the twin returns `(RELU, (ADD, a, b))`. On a path that adds nothing it
-returns `(RELU, a)`, and any other `return` is left alone.
+Where the original returns `relu(a + b)`, the twin returns `(RELU, (ADD, a, b))`. On a path that adds nothing
+it returns `(RELU, a)`, and any other `return` is left alone.
 """
 
 import ast
@@ -66,7 +66,7 @@ def _defines(node: ast.AST, code: CodeType) -> bool:
 
 
 def _compiled(tree: ast.Module, like: CodeType) -> CodeType | None:
-    """The function's code. The whole file is compiled, so that its names resolve as they did; none of it runs."""
+    """The function's code. The whole file is compiled, so that names resolve as they did. None of it runs."""
 
     def within(code: CodeType) -> Iterator[CodeType]:
         yield code
@@ -108,7 +108,7 @@ def _stop_short(body: list[ast.stmt]) -> tuple[str, ...] | None:
 
 
 def _defer_last_sum(body: list[ast.stmt], variable: str) -> bool:
-    """Where the statements end by setting the variable to a sum, set it to the terms. Returns whether any do."""
+    """Where the statements end by setting the variable to a sum, set it to the terms. True if any do."""
     match body:
         case [*_, ast.If(_, first, second)]:
             return _defer_last_sum(first, variable) | _defer_last_sum(second, variable)

@@ -51,7 +51,8 @@ def record(pytestconfig: pytest.Config, device: str) -> Any:
         rows.append({"group": group, "workload": workload, "contender": contender} | results | machine)
         if path := pytestconfig.getoption("csv"):
             with path.open("w", newline="") as file:
-                writer = csv.DictWriter(file, list(max(rows, key=len)), lineterminator="\n")
+                columns = dict.fromkeys(name for row in [max(rows, key=len), *rows] for name in row)
+                writer = csv.DictWriter(file, list(columns), lineterminator="\n")
                 writer.writeheader()
                 writer.writerows(rows)
 

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import pytest
@@ -29,7 +30,9 @@ TORCH, PLAIN_STEPS = "torch, dropout_p=0.1", "ProbDropBlock, plain steps"
 
 _LENGTHS = (128, 512, 2048)
 _TOKENS = {"cpu": 2048, "cuda": 16384}  # in a batch
+_DTYPES = {"cpu": torch.float32, "cuda": torch.bfloat16}
 _ROUNDS = 9
+_ROBERTA = "FacebookAI/roberta-base"
 _LONG = 8192
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -55,8 +58,9 @@ def _contenders() -> dict[str, Attention]:
 
 def _tensors(samples: int, length: int, device: str) -> list[Tensor]:
     """The query, the key, the value, and the output's gradient."""
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    tensors = [torch.randn(samples, length, HEADS, HEAD, dtype=dtype, device=device) for _ in range(4)]
+    tensors = [
+        torch.randn(samples, length, HEADS, HEAD, dtype=_DTYPES[device], device=device) for _ in range(4)
+    ]
     return [each.transpose(1, 2).requires_grad_(i < 3) for i, each in enumerate(tensors)]
 
 
@@ -120,23 +124,30 @@ def test_speed(pytestconfig: pytest.Config, record: Any, device: str, length: in
             times_plain_steps=times_over(name, PLAIN_STEPS),
             page_faults=statistics.median(faults),
             saved_bits=round(_saved_bits(attention, tensors), 2),
-            peak_bytes="",  # a column of the other tests
         )
 
 
 def _saved_bits(attention: Attention, tensors: list[Tensor]) -> float:
     """For each probability, in tensors other than the inputs, the output, and copies of those."""
     query, key, value, _ = tensors
+    size = _saved_bytes(
+        lambda: attention(query, key, value),
+        lambda each: each.numel() != query.numel() or not each.is_floating_point(),
+    )
+    return 8 * size / (query.shape[:3].numel() * key.shape[2])
+
+
+def _saved_bytes(call: Callable[[], object], counts: Callable[[Tensor], bool]) -> int:
     storages = {}
 
     def note(tensor: Tensor) -> Tensor:
-        if tensor.numel() != query.numel() or not tensor.is_floating_point():
+        if counts(tensor):
             storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        attention(query, key, value)
-    return 8 * sum(storages.values()) / (query.shape[:3].numel() * key.shape[2])
+        call()
+    return sum(storages.values())
 
 
 @pytest.mark.parametrize("contender", ["torch, no dropout", "ProbDropBlock", "DropBlock"])
@@ -152,6 +163,55 @@ def test_peak_memory_of_a_long_sequence(record: Any, device: str, contender: str
     else:
         pytest.skip("a process's peak is read from Linux's /proc")
     record("attention peak", f"1 x {_LONG}", contender, peak_bytes=peak)
+
+
+def test_what_roberta_keeps(record: Any, device: str) -> None:
+    """For backward, beside its weights. The plain model has no attention dropout, and so is fused."""
+    from transformers import RobertaConfig, RobertaModel
+
+    config = RobertaConfig(max_position_embeddings=514, attention_probs_dropout_prob=0.0)
+    model = RobertaModel(config).to(device, _DTYPES[device])
+    weights = {each.untyped_storage().data_ptr() for each in model.parameters()}
+    tokens = torch.randint(3, 1000, (1, 512), device=device)
+
+    def kept(**options: bool) -> int:
+        return _saved_bytes(
+            lambda: model(tokens, **options), lambda each: each.untyped_storage().data_ptr() not in weights
+        )
+
+    plain = kept()
+    sd.attach(model, sd.ProbDropBlock(P), after=[], attention=True)
+    for name, size in {
+        "Plain": plain,
+        "attention=True": kept(),
+        "The same, with output_attentions": kept(output_attentions=True),
+    }.items():
+        record("RoBERTa keeps", "1 x 512", name, saved_bytes=size, times_plain_model=round(size / plain, 3))
+
+
+@pytest.mark.parametrize("length", [128, 512])
+def test_mass_dropped_in_pretrained_roberta(record: Any, device: str, length: int) -> None:
+    """On 2,048 tokens of English from Python's own help, with the layer on the attention alone."""
+    from transformers import AutoModel, AutoTokenizer
+
+    try:
+        model = AutoModel.from_pretrained(_ROBERTA, hidden_dropout_prob=0.0).to(device).train()
+        tokenizer = AutoTokenizer.from_pretrained(_ROBERTA)
+    except OSError:
+        pytest.skip(f"{_ROBERTA} cannot be downloaded")
+    text = " ".join(" ".join(topics[name] for name in ("objects", "execmodel", "exceptions")).split())
+    chunks = tokenizer(text, max_length=length, truncation=True, return_overflowing_tokens=True)["input_ids"]
+    tokens = torch.tensor(chunks[: 2048 // length], device=device)
+    for kind, p in [(sd.ProbDropBlock, P), (sd.ProbDropBlock, 0.01), (sd.DropBlock, P)]:
+        sd.attach(model, kind(p), after=[], attention=True)
+        torch.manual_seed(0)
+        with torch.no_grad(), sd.monitor(model) as report:
+            model(tokens)
+        dropped, mass, _ = (round(statistics.mean(each), 4) for each in zip(*report.values(), strict=True))
+        record(
+            "RoBERTa mass", f"{length} tokens", f"{kind.__name__}({p})", dropped=dropped, mass_dropped=mass
+        )
+        sd.detach(model)
 
 
 def _resident_bytes(field: str) -> int:

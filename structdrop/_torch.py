@@ -130,3 +130,12 @@ def hooks_of(module: nn.Module) -> list[Any]:
         for found in (getattr(module, name, None), getattr(nn.modules.module, f"_global{name}", None)):
             hooks += [None] if found is None else list(found.values())
     return hooks
+
+
+def call_with_passing_effects(function: Callable[[], Any]) -> Any:
+    """Call a function that undoes its own side effects, which the compiler would refuse in a checkpoint."""
+    if torch.compiler.is_dynamo_compiling():
+        allow = getattr(torch._dynamo.utils, "_disable_side_effect_safety_checks_for_current_subtracer", None)
+        if allow is not None:
+            return allow(function)
+    return function()

@@ -135,7 +135,9 @@ def test_attention_drops_in_each_block_and_is_otherwise_the_models_own(name):
     assert len({call.name for call in calls}) == len(sites)
     for call in calls:
         assert call.layout == sd.AttentionMap()
-        assert torch.allclose(call.x.sum(-1), torch.tensor(1.0), atol=1e-5)
+        # In a sliding window, a padded query may see no key.
+        real_rows = call.x.sum(-1).transpose(1, 2)[MASK.bool() if name in TEXT else ...]
+        assert torch.allclose(real_rows, torch.tensor(1.0), atol=1e-5)
         assert m.dropped(call) > 0.1
         assert not torch.equal(call.y[:, 0] == 0, call.y[:, 1] == 0)
         if name in TEXT:

@@ -227,6 +227,7 @@ def test_timms_boolean_mask_holds(monkeypatch):
         "timm.layers.attention.resolve_self_attn_mask", lambda *given: given[2], raising=False
     )
     model = m.timm_vit()
+    model.blocks[0].attn.forward = model.blocks[0].attn.forward  # this one then forms its probabilities
     sd.attach(model, sd.DropBlock(0.0), after=[], attention=True)
     mask = (torch.arange(25) < torch.tensor([[20], [25]]))[:, None, None]
     torch.testing.assert_close(model(m.images(), attn_mask=mask), model.eval()(m.images(), attn_mask=mask))

@@ -20,5 +20,15 @@ def tables() -> dict[str, str]:
             lambda row: f"{1 / float(row['times_torch']):.2f} ({float(row['median_ms']):.0f} ms)",
         ),
         "bits": _table(rows, "attention", lambda row: f"{float(row['saved_bits']):.2f}"),
+        "keeps": _table(
+            rows,
+            "RoBERTa keeps",
+            lambda row: f"{float(row['times_plain_model']):.2f} ({int(row['saved_bytes']) / 1e6:.0f} MB)",
+        ),
+        "mass": _table(
+            rows,
+            "RoBERTa mass",
+            lambda row: f"{float(row['dropped']):.1%} / {float(row['mass_dropped']):.0%}",
+        ),
         "peak": _table(rows, "attention peak", lambda row: f"{int(row['peak_bytes']) / 1e6:.0f} MB"),
     }

@@ -39,7 +39,7 @@ def attach(
             pattern, `*` stands for one part of a dotted name and `**` for any number of parts. `[]` is for
             attention alone.
         attention: also replace the dropout on the attention probabilities, in the blocks that have a site.
-            This gives up fused attention in training.
+            In training they then run `sd.fused.attention`.
         fuse: in a block that ends in an add and a ReLU, run those and the layer as `sd.fused.add_relu`, which
             is faster and keeps less for backward. Results are the same. `print(model)` shows where it does.
 

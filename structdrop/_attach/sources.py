@@ -67,6 +67,14 @@ class Sources:
             self._carry(place, block)
         return grid
 
+    def withheld(self, place: Place, name: str) -> Source | None:
+        """A keyword that the model around a site looks up by name, as GPT-2 does to take it out of a call."""
+        model = place.tower()[-1]
+        code = getattr(inspect.unwrap(type(model.module).forward), "__code__", None)
+        if code is None or name not in code.co_consts:
+            return None
+        return self._argument(place, model, Argument(model.module, name))
+
     def _argument(self, place: Place, holder: Place, argument: Argument) -> Source:
         if holder is place:
             return argument

@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter
+from functools import partial
 
 from torch import nn
 
@@ -9,7 +10,14 @@ from .._layouts import AttentionMap, TokenGrid, Tokens
 from .._modules import AttentionDropout, BlockLayer, Layer
 from . import anatomy, changes
 from .arguments import Argument, position
-from .attention import AdditiveMask, FusedInEval, RoutingConfig, check_implementation
+from .attention import (
+    AdditiveMask,
+    FusedInEval,
+    RoutingConfig,
+    check_implementation,
+    name_the_module,
+    routed_forward,
+)
 from .causality import check_causality, guards_for
 from .families import PATCHES, SEQUENCE
 from .fitting import check_hidden_size, copy_for_attention, copy_for_output
@@ -53,9 +61,14 @@ class Wiring:
         layer = copy_for_attention(self._layer, attention)
         module = attention.module
         if dropout and "timm" in libraries(block.module):
-            self._add_site(dropout, layer, Output())
+            site = self._add_site(dropout, layer, Output())
             changes.replace(dropout.module, "p", 0.0)
-            if getattr(module, "fused_attn", False):
+            if hasattr(module, "fused_attn") and "forward" not in vars(module):
+                path = f"{dropout.name.removeprefix(attention.name).lstrip('.')}.{site.path}"
+                forward = partial(routed_forward, module, path, site.padding is not None)
+                changes.add_attribute(module, "forward", forward)
+                changes.add_pre_hook(module, name_the_module)
+            elif getattr(module, "fused_attn", False):
                 changes.replace(module, "fused_attn", FusedInEval(layer))
                 if position(module, "attn_mask") is not None:
                     changes.add_pre_hook(module, AdditiveMask(layer, Argument(module, "attn_mask")))
@@ -67,7 +80,8 @@ class Wiring:
             check_implementation(module.config)
             self._guard(attention, layer)
             changes.add_layer(module, layer)
-            changes.replace(module, "config", RoutingConfig(module.config, layer))
+            asked = self._sources.withheld(attention, "output_attentions")
+            changes.replace(module, "config", RoutingConfig(module.config, layer, asked))
         return attention.name
 
     def _end_of(self, place: Place) -> Place:

@@ -11,7 +11,9 @@ import torch
 
 from .machine import describe
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+_PR_SET_THP_DISABLE = 41
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -26,12 +28,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.option.batch = config.option.batch or (256 if config.option.device == "cuda" else 16)
-    # Left alone, glibc gives memory back at moments that depend on what ran before. With these settings, an
-    # output over 32 MB is mapped afresh on each call and a smaller one is not.
+    # glibc then keeps all that is freed, so no timed loop has page faults. And with huge pages off, the CPU
+    # kernel's request for them gives it nothing that the others lack.
     if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 2**25)
-        mallopt(_M_TRIM_THRESHOLD, 2**30)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        libc.prctl(_PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
 @pytest.fixture(scope="session")

@@ -16,6 +16,7 @@ from .workloads import HEADS, Workload
 Layer = Callable[[Tensor], Tensor]
 
 FLOOR = "x * 2"
+PLAIN_TAIL = "add and ReLU"
 
 
 def by_heads(layer: Layer, x: Tensor) -> Tensor:
@@ -51,8 +52,8 @@ def contenders(workload: Workload, device: str) -> dict[str, Callable[[], Layer]
         kind = torchvision.ops.DropBlock3d if workload.form == "NCDHW" else torchvision.ops.DropBlock2d
         peers["torchvision"] = kind(p, block)
     if workload.form != "NCDHW":
-        peers["timm"] = timm.layers.DropBlock2d(p, block, couple_channels=False)
-        peers["timm, shared mask"] = timm.layers.DropBlock2d(p, block, couple_channels=True)
+        peers["timm"] = timm.layers.DropBlock2d(p, block)  # one mask for a sample, as in BatchDropBlock
+        peers["timm, a mask a channel"] = timm.layers.DropBlock2d(p, block, couple_channels=False)
     peers["naive"] = partial(naive_prob_drop_block, p=p, block_size=block)
     if workload.form == "tokens":
         peers = {name: partial(by_heads, layer) for name, layer in peers.items()}
@@ -62,7 +63,7 @@ def contenders(workload: Workload, device: str) -> dict[str, Callable[[], Layer]
         FLOOR: lambda: lambda x: x * 2,
         **{
             f"{name} ({backend})": partial(layer.to, device)
-            for backend in (("triton", "cuda") if device == "cuda" else ("cpu",))
+            for backend in _backends(device)
             for name, layer in ours(workload).items()
         },
         "F.dropout": partial(torch.nn.Dropout, p),
@@ -71,11 +72,37 @@ def contenders(workload: Workload, device: str) -> dict[str, Callable[[], Layer]
     }
 
 
+def tails(workload: Workload, device: str) -> dict[str, Callable[[], Callable[[Tensor, Tensor], Tensor]]]:
+    """The end of a residual block: with no layer, with one fused, and with one after it."""
+
+    def plain(x: Tensor, residual: Tensor) -> Tensor:
+        return (x + residual).relu_()
+
+    layers = ours(workload)
+    steps = {PLAIN_TAIL: plain}
+    for backend in _backends(device):
+        for name in ("ProbDropBlock", "DropBlock"):
+            steps[f"{name}, fused ({backend})"] = partial(sd.fused.add_relu, layers[name])
+        steps[f"ProbDropBlock, unfused ({backend})"] = lambda *both: layers["ProbDropBlock"](plain(*both))
+    makers = {name: lambda step=step: step for name, step in steps.items()}
+    return makers | {f"{PLAIN_TAIL}, compiled": partial(_compiled, plain)}
+
+
+def is_headline(contender: str) -> bool:
+    name = contender.partition(" (")[0]
+    alone = (FLOOR, "ProbDropBlock", "DropBlock", "torchvision", "naive")
+    return name in (*alone, PLAIN_TAIL, "ProbDropBlock, fused")
+
+
+def _backends(device: str) -> tuple[str, ...]:
+    return ("triton", "cuda") if device == "cuda" else ("cpu",)
+
+
 def backend_of(contender: str) -> str:
     """The one in its name. Those without use none."""
     return contender.partition("(")[2].removesuffix(")") or "reference"
 
 
-def _compiled(layer: Layer) -> Layer:
+def _compiled(layer: Callable[..., Tensor]) -> Callable[..., Tensor]:
     torch.compiler.reset()  # or torch would stop compiling at the ninth workload
     return torch.compile(layer, dynamic=False, fullgraph=True)

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import triton
 
+import structdrop as sd
 from structdrop._backends.native import toolchain
 
 from .contenders import ours
@@ -51,6 +52,8 @@ def rows(workload: Workload, backend: str) -> Iterator[dict[str, Any]]:
         "forward": lambda: outputs.append(layer(x)),
         "backward": lambda: torch.autograd.grad(outputs, x, x),
     }
+    if workload.is_headline:
+        calls["add_relu"] = lambda: sd.fused.add_relu(layer, x, workload.empty("cpu"))
     version = f"Triton {triton.__version__}" if backend == "triton" else Path(toolchain.version("nvcc")).name
     for direction, call in calls.items():
         row = {"group": workload.group, "workload": workload, "backend": backend, "direction": direction}

@@ -15,4 +15,4 @@ def describe(device: str) -> dict[str, str]:
         vectors, threads = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
         hardware = f"{get_cpu_info().get('brand_raw', 'CPU')}, {vectors}, {threads} threads"
     versions = " ".join(f"{name}={version(name)}" for name in ("torch", "triton", "torchvision", "timm"))
-    return {"hardware": hardware, "versions": versions}
+    return {"device": device, "hardware": hardware, "versions": versions}

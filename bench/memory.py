@@ -1,6 +1,6 @@
 """Bytes that torch allocates during a call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 
 import torch
@@ -20,8 +20,8 @@ def peak_bytes(call: Callable[[], object], device: str) -> int:
     return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
-def saved_bytes(layer: Callable[[Tensor], Tensor], x: Tensor) -> int:
-    """What the layer keeps for backward."""
+def saved_bytes(layer: Callable[[Tensor], Tensor], x: Tensor, but: Iterable[Tensor] = ()) -> int:
+    """What the layer keeps for backward, less the tensors of `but`."""
     storages = {}
 
     def note(tensor: Tensor) -> Tensor:
@@ -30,4 +30,5 @@ def saved_bytes(layer: Callable[[Tensor], Tensor], x: Tensor) -> int:
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         layer(x)
-    return sum(storages.values())
+    left_out = {tensor.untyped_storage().data_ptr() for tensor in but}
+    return sum(size for address, size in storages.items() if address not in left_out)

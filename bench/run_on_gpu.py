@@ -1,9 +1,10 @@
-"""Everything that needs a GPU, from a bare checkout, with no network and no install, in under 8 minutes.
+"""Everything that needs a GPU, from a bare checkout, with no network and no install, in under 10 minutes.
 
     python bench/run_on_gpu.py RESULTS_FOLDER [STAGE ...]
+    python -m bench.draw RESULTS_FOLDER
 
-A step that fails or runs out of time is noted, and the next one starts. Where torch sees no GPU, this is
-a rehearsal: the same steps run on the CPU, at small sizes.
+The headline table comes first, and is printed. A step that fails or runs out of time is noted, and the next
+one starts. Where torch sees no GPU, this is a rehearsal: the same steps run on the CPU, at small sizes.
 """
 
 import argparse
@@ -21,78 +22,83 @@ import torch
 ROOT = Path(__file__).resolve().parents[1]
 PYTEST = (sys.executable, "-m", "pytest", "-p", "no:cacheprovider")
 GPU_BACKENDS = ("triton", "cuda")
-SECONDS = 460
+SECONDS = 560
 
 # Each tensor is then an allocation: an overrun lands outside all of them, and workers hoard no memory.
 UNCACHED = ("env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1")
 
-
-class Step(NamedTuple):
-    name: str
-    command: tuple[str, ...]
+# Commands by name. They run side by side.
+Step = dict[str, tuple[str, ...]]
 
 
 class Stage(NamedTuple):
-    share: int  # of the time; what a stage does not use goes to the next
-    steps: list[Step]  # they run side by side
+    seconds: int  # when all stages run; what one does not use goes to the next
+    steps: list[Step]
 
 
 def stages(out: Path, gpu: bool) -> dict[str, Stage]:
-    # A worker holds a CUDA context. The tests that hold gigabytes are a group, and take turns.
-    workers = ("-n", str(min(os.cpu_count() or 1, 12)))
-    chosen = ("-m", "gpu") if gpu else ("tests/test_agreement.py", "-k", "test_each_path and (7x7 or volume)")
-    tests = (*PYTEST, *workers, "--dist=loadgroup", *chosen, "-v")
-    sanitizers = [_sanitizer(tool, name, gpu) for tool in ("memcheck", "racecheck") for name in GPU_BACKENDS]
+    """docs/benchmarks.md gives the compile times that these seconds rest on."""
+    workers = ("-n", str(min(os.cpu_count() or 1, 14)), "--dist=worksteal")
 
-    # Compiling takes longer than timing, so the caches are filled first, by several processes at once.
-    slow_to_compile = "triton or compiled or test_setting" if gpu else "7x7 and cpu"
-    warm = (*UNCACHED, *_bench(gpu, "bench"), *workers, "--benchmark-disable", "-k", slow_to_compile)
+    def bench(file: str, *choice: str, rehearsed: str) -> tuple[str, ...]:
+        chosen = choice if gpu else (*choice, "--batch=2", "-k", rehearsed)
+        return (*PYTEST, f"bench/test_{file}.py", "--benchmark-columns=median,iqr", *chosen)
 
-    def timed(name: str, rehearsed: str, *prefix: str) -> list[Step]:
-        command = (*_bench(gpu, f"bench/test_{name}.py"), f"--csv={out / name}.csv")
-        return [Step(name, command if gpu else (*prefix, *command, "-k", rehearsed))]
+    def timed(name: str, command: tuple[str, ...]) -> Step:
+        return {name: (*command, f"--csv={out / name}.csv")}
+
+    def compiled_then_timed(name: str, command: tuple[str, ...]) -> list[Step]:
+        """Compiling takes longer than timing, so several processes first fill the caches, on small batches."""
+        warm = (*command, *workers, "--benchmark-disable", "--batch=2")
+        return [{f"{name}, compiling": warm}, timed(name, command)]
 
     one_case = "7x7 and channels_last and bfloat16"
+    headline = bench("layers", "-m", "headline", rehearsed=one_case)
+    layers = bench("layers", "-m", "not headline", rehearsed=f"{one_case} and not compiled")
+    settings = bench("settings", rehearsed=f"{one_case} and triton")
+    resnet = bench("models", "-m", "headline", rehearsed="fuse")
+    models = bench("models", "-m", "not headline", rehearsed="ResNet and F.dropout")
+    attention = bench("attention", *("-k", "test_speed or peak or keeps"), rehearsed="test_speed and 128")
+    tests = ("-m", "gpu") if gpu else ("tests/test_agreement.py", "-k", "test_each_path and 7x7")
+    show = (sys.executable, "-m", "bench.draw.gpu", str(out / "headline.csv"))
     return {
-        "tests": Stage(30, [Step("tests", tests)]),
-        "check": Stage(5, [Step("check", (sys.executable, "-m", "structdrop", "check"))]),
-        "sanitizers": Stage(8, sanitizers),
-        "warm": Stage(17, [Step("warm", warm)]),
-        "settings": Stage(7, timed("settings", f"{one_case} and not SD_", "env", "TRITON_INTERPRET=1")),
-        "layers": Stage(23, timed("layers", one_case)),
-        "models": Stage(10, timed("models", "ResNet and ProbDropBlock")),
+        "headline": Stage(120, [*compiled_then_timed("headline", headline), {"table": show}]),
+        "resnet": Stage(45, [timed("resnet", resnet)]),
+        "tests": Stage(150, [{"tests": (*PYTEST, *workers, *tests, "-v")}]),
+        "check": Stage(20, [{"check": (sys.executable, "-m", "structdrop", "check")}]),
+        "sanitizers": Stage(35, [_sanitizers(gpu)]),
+        "attention": Stage(40, [timed("attention", attention)]),
+        "settings": Stage(55, compiled_then_timed("settings", settings)),
+        "layers": Stage(65, compiled_then_timed("layers", layers)),
+        "models": Stage(30, [timed("models", models)]),
     }
 
 
-def _bench(gpu: bool, path: str) -> tuple[str, ...]:
-    return (*PYTEST, path, "--benchmark-columns=median,iqr", *(() if gpu else ("--batch=2",)))
-
-
-def _sanitizer(tool: str, backend: str, gpu: bool) -> Step:
-    """compute-sanitizer is slow, so it gets one small test of each path through the kernels."""
-    tests = (*PYTEST, "tests/test_agreement.py", "-v", "-k", f"test_each_path and {backend}-gpu")
-    if not gpu:  # there the tests skip, which shows at least that they are found
-        return Step(f"{tool}-{backend}", tests)
+def _sanitizers(gpu: bool) -> Step:
+    """compute-sanitizer is slow, so it gets the small cases of one dtype, which the tests have compiled."""
     program = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
-    options = (
-        f"--tool={tool}",
-        "--error-exitcode=1",
-        "--kernel-name",
-        "regex=(fused|mean|share|seed|dilate|scale|apply|padding|tokens)_kernel",
-    )
-    return Step(f"{tool}-{backend}", (*UNCACHED, program, *options, *tests))
+    ours = "regex=(whole_layer|mean|seed|dilate|scale|apply|padding|tokens)_kernel"
+    step = {}
+    for backend in GPU_BACKENDS:
+        choice = f"test_case and {backend}-gpu and bfloat16"
+        tests = (*PYTEST, "tests/test_branches.py", "-v", "-m", "gpu", "-k", choice)
+        for tool in ("memcheck", "racecheck") if gpu else ("found",):
+            checked = (*UNCACHED, program, f"--tool={tool}", "--error-exitcode=1", "--kernel-name", ours)
+            # With no GPU the tests skip, which shows at least that they are found.
+            step[f"{backend}, {tool}"] = (*checked, *tests) if gpu else tests
+    return step
 
 
-def run_stage(steps: list[Step], out: Path, deadline: float) -> dict[str, str]:
+def run_step(step: Step, out: Path, deadline: float) -> dict[str, str]:
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]),
         "PYTHONUNBUFFERED": "1",
     }
     running = {}
-    for step in steps:
-        with open(out / f"{step.name}.log", "w") as log:
-            running[step.name] = subprocess.Popen(
-                step.command, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True
+    for name, command in step.items():
+        with open(out / f"{name}.log", "w") as log:
+            running[name] = subprocess.Popen(
+                command, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True
             )
     results = {}
     for name, process in running.items():
@@ -125,21 +131,25 @@ def main() -> int:
     every = stages(out, gpu)
     if unknown := set(arguments.stages) - set(every):
         parser.error(f"there is no stage {min(unknown)!r}; choose from {', '.join(every)}")
-    chosen = [stage for name, stage in every.items() if name in (arguments.stages or every)]
+    chosen = {name: stage for name, stage in every.items() if name in (arguments.stages or every)}
     out.mkdir(parents=True, exist_ok=True)
     summary = [torch.cuda.get_device_name() if gpu else "No GPU: a rehearsal on the CPU"]
     passed = True
     with open(out / "log.txt", "w") as log:
         deadline = start
-        for stage in chosen:
-            deadline += SECONDS * stage.share / sum(each.share for each in chosen)
-            for name, result in run_stage(stage.steps, out, deadline).items():
-                part = out / f"{name}.log"
-                print(f"===== {name} =====\n{part.read_text(errors='replace')}", file=log, flush=True)
-                part.unlink()
-                summary.append(f"{name:<18}{result}, by {time.monotonic() - start:.0f} s")
-                print(summary[-1], flush=True)
-                passed &= result == "passed"
+        for stage_name, stage in chosen.items():
+            deadline += SECONDS * stage.seconds / sum(each.seconds for each in chosen.values())
+            for step in stage.steps:
+                # The headline is what a run is for, so if it is slow, the later stages lose the time.
+                limit = start + SECONDS if stage_name == "headline" else deadline
+                for name, result in run_step(step, out, limit).items():
+                    part = out / f"{name}.log"
+                    text = part.read_text(errors="replace")
+                    part.unlink()
+                    print(f"===== {name} =====\n{text}", file=log, flush=True)
+                    summary.append(f"{name:<22}{result}, by {time.monotonic() - start:.0f} s")
+                    print(text if name == "table" else summary[-1], flush=True)
+                    passed &= result == "passed"
         print("===== summary =====", *summary, sep="\n", file=log)
     print(f"{summary[0]}. The results are in {out}")
     return 0 if passed else 1

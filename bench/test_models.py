@@ -17,6 +17,7 @@ import structdrop as sd
 from structdrop._naive import naive_prob_drop_block
 
 from .contenders import Layer, by_heads, naive_attention_dropout
+from .memory import saved_bytes
 from .timing import Step, measure
 
 P, BLOCK = 0.1, 5
@@ -25,7 +26,7 @@ NAIVE = partial(naive_prob_drop_block, p=P, block_size=BLOCK)
 
 def _hook(layer: Layer, model: nn.Module) -> None:
     """Put another library's layer wherever `attach` would put one of ours."""
-    sites = sd.attach(model, sd.Dropout())
+    sites = sd.attach(model, sd.Dropout(), fuse=False)
     sd.detach(model)
     for site in sites:
         model.get_submodule(site).register_forward_hook(lambda module, inputs, output: layer(output))
@@ -44,8 +45,9 @@ SHARED: dict[str, Callable[[nn.Module], object]] = {
 CONTENDERS = {
     "ResNet-50": SHARED
     | {
+        "ProbDropBlock, fuse=False": partial(sd.attach, layer=sd.ProbDropBlock(P, BLOCK), fuse=False),
         "torchvision": partial(_hook, torchvision.ops.DropBlock2d(P, BLOCK)),
-        "timm": partial(_hook, timm.layers.DropBlock2d(P, BLOCK, couple_channels=False)),
+        "timm": partial(_hook, timm.layers.DropBlock2d(P, BLOCK)),
         "naive": partial(_hook, NAIVE),
     },
     "RoBERTa-base": SHARED
@@ -56,6 +58,7 @@ CONTENDERS = {
         "naive Attention Dropout": partial(_hook, _naive_tokens),
     },
 }
+HEADLINE = ("none", "ProbDropBlock", "DropBlock", "ProbDropBlock, fuse=False", "torchvision")
 
 
 @lru_cache(maxsize=1)
@@ -74,12 +77,16 @@ def _model_and_input(name: str, batch: int, device: str) -> tuple[nn.Module, Ten
         return RobertaForSequenceClassification(config), ids
 
 
+def _autocast(x: Tensor) -> torch.autocast:
+    return torch.autocast(x.device.type, torch.bfloat16, enabled=x.is_cuda)
+
+
 def _training_step(model: nn.Module, x: Tensor) -> Step:
     optimizer = torch.optim.SGD(model.parameters(), 1e-6)
     labels = torch.zeros(len(x), dtype=torch.int64, device=x.device)
 
     def step() -> None:
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=x.is_cuda):
+        with _autocast(x):
             output = model(x)
             loss = F.cross_entropy(getattr(output, "logits", output), labels)
         loss.backward()
@@ -90,7 +97,12 @@ def _training_step(model: nn.Module, x: Tensor) -> Step:
 
 
 @pytest.mark.parametrize(
-    ("name", "contender"), [(name, each) for name in CONTENDERS for each in CONTENDERS[name]]
+    ("name", "contender"),
+    [
+        pytest.param(name, each, marks=[pytest.mark.headline] * (name == "ResNet-50" and each in HEADLINE))
+        for name in CONTENDERS
+        for each in CONTENDERS[name]
+    ],
 )
 def test_model(
     benchmark: Any, record: Any, pytestconfig: pytest.Config, device: str, name: str, contender: str
@@ -99,5 +111,8 @@ def test_model(
     model = copy.deepcopy(plain)
     CONTENDERS[name][contender](model)
     benchmark.group = name
-    if results := measure(benchmark, _training_step(model.to(device), x), _training_step(plain, x), device):
+    steps = _training_step(model.to(device), x), _training_step(plain, x)
+    if results := measure(benchmark, *steps, device, least_rounds=7 if name == "ResNet-50" else 3):
+        with _autocast(x):
+            results["saved_bytes"] = saved_bytes(model, x, but=model.parameters())
         record("Models", f"{name} {'x'.join(map(str, x.shape))}", contender, **results)

@@ -27,6 +27,11 @@ class Workload(NamedTuple):
         return f"{'x'.join(map(str, self.shape))} {self.form} {dtype} B={self.block}{p}"
 
     @property
+    def is_headline(self) -> bool:
+        """Whether it is among the commonest ways to train on a GPU, which are measured first."""
+        return self.group == "ResNet-50" and self.dtype == torch.bfloat16
+
+    @property
     def bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 

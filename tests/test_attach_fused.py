@@ -102,12 +102,9 @@ def test_a_training_run_on_a_schedule_under_autocast(kind):
 @pytest.mark.slow
 def test_resnet50_keeps_no_more_for_backward_than_with_no_layer():
     plain, x = torchvision.models.resnet50(), torch.randn(2, 3, 224, 224)
-    weights = sum(each.nbytes for each in plain.parameters())
-    fused, unfused = (
-        (saved_bytes(each, x) - weights) / (saved_bytes(plain, x) - weights) for each in both(plain)
-    )
-    assert fused < 1.02
-    assert unfused > 1.2
+    alone, fused, unfused = (saved_bytes(each, x, but=each.parameters()) for each in (plain, *both(plain)))
+    assert fused < 1.02 * alone
+    assert unfused > 1.2 * alone
 
 
 class Block(nn.Module):

@@ -17,9 +17,12 @@ from . import branches, ptx, sweep
 from .processes import ROOT, python
 
 CASES = list(cases())
+FAR = [case for case in CASES if case.name == "64-bit offsets"]
 CPU = torch.device("cpu")
-# No real attention map is large enough for the padding kernel's 64-bit offsets.
 PADDED_ATTENTION = next(case for case in CASES if case.name == "attention")
+# To need 64-bit offsets, these would take too much memory.
+TOO_FAR = [PADDED_ATTENTION]
+TOO_FAR += [case for case in CASES if case.name == "a large map" and case.arrange.__name__ == "channels_last"]
 
 
 def kind_of(case):
@@ -39,6 +42,7 @@ def ways_taken():
     return taken
 
 
+@pytest.mark.slow
 def test_the_cases_take_every_branch_both_ways():
     with mock.patch.object(tuning, "FAR", 0):
         taken = branches.ways_of(PADDED_ATTENTION).union(*ways_taken().values())
@@ -46,6 +50,7 @@ def test_the_cases_take_every_branch_both_ways():
     assert sorted(branches.every_way() - taken) == []
 
 
+@pytest.mark.slow
 def test_no_random_input_takes_a_branch_that_the_cases_of_its_element_size_and_order_do_not():
     missed = {}
     for case in map(sweep.random_case, range(300)):
@@ -56,15 +61,20 @@ def test_no_random_input_takes_a_branch_that_the_cases_of_its_element_size_and_o
     assert missed == {}
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
-def test_case(on_kernels, case, request):
-    if on_kernels.device == "cuda" and "64-bit" in case.name:
-        request.getfixturevalue("gigabytes")
+@pytest.mark.parametrize("case", [each for each in CASES if each not in FAR], ids=str)
+def test_case(on_kernels, case):
     compare(case, on_kernels.backend, torch.device(on_kernels.device))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [each for each in CASES if each.dtype == torch.bfloat16], ids=str)
+@pytest.mark.usefixtures("gigabytes")
+@pytest.mark.parametrize("case", FAR, ids=str)
+def test_far_case(on_kernels, case):
+    compare(case, on_kernels.backend, torch.device(on_kernels.device))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [each for each in CASES if each.dtype == torch.bfloat16 and each not in FAR], ids=str)
 def test_case_as_compiled_with_threads_in_reverse(case):
     with ptx.running("reverse") as launches:
         compare(case, "triton", CPU)
@@ -72,9 +82,10 @@ def test_case_as_compiled_with_threads_in_reverse(case):
 
 
 @pytest.mark.slow
-def test_padding_with_64_bit_offsets():
+@pytest.mark.parametrize("case", TOO_FAR, ids=str)
+def test_with_64_bit_offsets_forced(case):
     with mock.patch.object(tuning, "FAR", 0), ptx.running():
-        compare(PADDED_ATTENTION, "triton", CPU)
+        compare(case, "triton", CPU)
 
 
 def test_the_commonest_case_as_compiled():

@@ -25,6 +25,7 @@ _ELEMENT_SIZES = (torch.bfloat16, torch.float32, torch.float64)
 
 # Offsets of this many elements are past what the Triton backend keeps in 32 bits.
 _FAR = 2**29
+_FAR_NAME = "64-bit offsets"
 
 _RESNET = [
     Case("ResNet's stage", _PROB, (2, 64, side, side), fused=fused)
@@ -36,15 +37,17 @@ _MAPS = [
     Case("DropBlock", _UNIFORM, (2, 64, 14, 14), fused="add_relu"),
     Case("Dropout", partial(Dropout, 0.3), (2, 64, 14, 14), fused="add_relu"),
     Case("a mask for each sample", partial(_SHARED, rescale="plane"), (2, 64, 14, 14), fused="relu"),
-    Case("a mask for the batch", partial(_SHARED, share="batch"), (2, 64, 14, 14)),
+    Case("a mask for the batch", partial(_SHARED, share="batch"), (2, 64, 4, 4)),
     Case("a small map", _PROB, (2, 64, 4, 4), fused="add_relu"),
     Case("odd channels, in place", partial(_PROB, 3, inplace=True), (3, 5, 3, 5)),
     Case("a last, short strip", partial(_PROB, rescale="batch"), (2, 34, 4, 6), fused="add_relu"),
     Case("a map of over 32x32", _PROB, (1, 8, 34, 36), fused="add_relu"),
-    Case("changing sizes, odd", _PROB, (2, 24, 11, 13), varying=True),
+    Case("changing sizes, odd", _PROB, (2, 24, 5, 7), varying=True),
+    Case("changing sizes, shared", _SHARED, (2, 24, 5, 7), varying=True),
     Case("changing sizes, even", _PROB, (1, 24, 32, 34), fused="add_relu", varying=True),
     Case("a large map", _PROB, (1, 4, 66, 70), fused="add_relu"),
     Case("a large map, in place", partial(_UNIFORM, rescale="none", inplace=True), (1, 4, 66, 70)),
+    Case("a long line", partial(_PROB, 1, layout="NCL", rescale="none"), (1, 4, 4620)),
     Case("blocks of 1, in place", partial(_UNIFORM, 1, inplace=True), (2, 3, 4, 4)),
 ]
 
@@ -60,11 +63,15 @@ _SEQUENCES = [
     Case("attention", partial(_PROB, layout=AttentionMap()), (5, 2, 24, 24), padded=True),
     Case("Attention Dropout", partial(AttentionDropout, 64, 0.3, prefix=1), (5, 45, 64), padded=True),
     Case("unpadded tokens", partial(AttentionDropout, 7, 0.3, learn=False), (1, 300, 7)),
-    Case("unpadded heads", partial(_UNIFORM, layout=Tokens(3)), (2, 9, 39)),
+    Case("unpadded heads", partial(_UNIFORM, 1, layout=Tokens(3)), (2, 171, 39)),
     Case("long heads", partial(_PROB, layout=Tokens(2), rescale="batch"), (2, 130, 512), padded=True),
     Case("shared by heads", partial(_SHARED, layout=Tokens(2), share="batch"), (2, 24, 128), padded=True),
     Case("odd attention", partial(_SHARED, layout=AttentionMap()), (2, 2, 13, 13), padded=True),
     Case("blocks of 1", partial(_UNIFORM, 1, layout=Tokens(2), rescale="none"), (2, 24, 128), padded=True),
+    Case("salient elements", partial(_PROB, 1, layout=Tokens(2), rescale="none"), (2, 24, 128)),
+    Case("scaled by sample", partial(_SHARED, layout=Tokens(2), rescale="plane"), (2, 24, 128)),
+    Case("unscaled", partial(_UNIFORM, (1, 6), layout=AttentionMap(), rescale="none"), (2, 2, 24, 24)),
+    Case("scaled by head", partial(_UNIFORM, layout=AttentionMap(), rescale="plane"), (2, 2, 24, 24)),
     Case("a grid", partial(_PROB, layout=TokenGrid(4, prefix=1)), (2, 17, 64)),
 ]
 
@@ -85,14 +92,15 @@ def cases() -> Iterator[Case]:
             yield Case("an unaligned input", _PROB, (2, 8, 4, 4), dtype, arrange)
         for case in _far_cases():
             yield case._replace(dtype=dtype)
+    # Its rows touch every huge page of its gigabytes, so it is not made larger still.
+    yield Case(_FAR_NAME, _PROB, (1, 2, 64, 66), arrange=far_channels_last)
 
 
 def _far_cases() -> Iterator[Case]:
-    name = "64-bit offsets"
-    for arrange in (far_channels_last, far):
-        yield Case(name, _PROB, (1, 2, 6, 8), arrange=arrange)
-        yield Case(name, _PROB, (1, 2, 64, 66), arrange=arrange)
-    yield Case(name, partial(_PROB, layout=Tokens(2)), (1, 24, 128), arrange=far_tokens, padded=True)
+    yield Case(_FAR_NAME, _PROB, (1, 2, 6, 8), arrange=far_channels_last)
+    yield Case(_FAR_NAME, _PROB, (1, 2, 6, 8), arrange=far)
+    yield Case(_FAR_NAME, _PROB, (1, 2, 64, 66), arrange=far)
+    yield Case(_FAR_NAME, partial(_PROB, layout=Tokens(2)), (1, 24, 128), arrange=far_tokens, padded=True)
 
 
 def unaligned(x: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ def compare(case: Case, backend: str, device: torch.device) -> None:
 def outcome(case: Case, backend: str, device: torch.device) -> dict[str, Tensor]:
     torch.manual_seed(0)
     layer = case.layer().to(device)
-    values, others = torch.randn(2, *case.shape).to(device, case.dtype)
+    values, others = (torch.randn(case.shape).to(device, case.dtype) for _ in range(2))
     if not isinstance(layer, AttentionDropout):
         _spoil(values)
     leaf = case.arrange(values).requires_grad_()

@@ -29,7 +29,7 @@ def binaries():
 @pytest.mark.parametrize("target", ["sm80", "sm90"])
 def test_cuda_compiles_and_links_with_no_spills(binaries, target):
     kernels = sass.resources(binaries[f"cuda for {target}"])
-    assert sum("whole_layer_kernel" in name for name in kernels) == 8
+    assert sum("whole_layer_kernel" in name for name in kernels) == 16
     assert [name for name, used in kernels.items() if used.stack] == []
     assert binaries["cpu for portable"].is_file()
 

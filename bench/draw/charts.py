@@ -1,23 +1,15 @@
 """The README's speed chart, and the study's."""
 
 from pathlib import Path
+from statistics import geometric_mean
 
 from matplotlib import rcParams
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from . import speed, study
+from . import headline, speed, study
 
 OURS, OTHERS, SECOND = "#1668b8", "#a5abb3", "#e08a1e"
-SHOWN = {
-    "ProbDropBlock": "structdrop ProbDropBlock",
-    "DropBlock": "structdrop DropBlock",
-    "F.dropout": "F.dropout",
-    "naive, compiled": "naive, torch.compile",
-    "torchvision": "torchvision DropBlock",
-    "timm": "timm DropBlock",
-}
-
 
 def draw(folder: Path) -> None:
     rcParams.update({"font.size": 9, "axes.spines.top": False, "axes.spines.right": False})
@@ -25,19 +17,39 @@ def draw(folder: Path) -> None:
     _study().savefig(folder / "study.png", dpi=150)
 
 
+def _bars(axes: Axes, title: str, values: dict[str, float], format: str = "%.2f") -> None:
+    colours = [OURS if name.startswith("ProbDropBlock") else OTHERS for name in values]
+    axes.bar_label(axes.barh(list(values), list(values.values()), color=colours), fmt=format, padding=2)
+    axes.set(xticks=[], xlim=(0, 1.3 * max(values.values())), ylim=(len(values) - 0.5, -0.5))
+    axes.set_title(title, size=9, loc="left")
+    axes.spines["bottom"].set_visible(False)
+
+
 def _speed() -> Figure:
-    stages = {name: each for name, each in speed.workloads("ResNet-50").items() if "NCHW float32" in name}
-    figure = Figure((9.5, 2.4), layout="constrained")
-    for axes, (name, contenders) in zip(figure.subplots(1, 4, sharey=True), stages.items(), strict=True):
-        times = [speed.times_floor(contenders[each]) for each in SHOWN]
-        colours = [OURS if label.startswith("structdrop") else OTHERS for label in SHOWN.values()]
-        axes.bar_label(axes.barh(list(SHOWN.values()), times, color=colours), fmt="%.1f", padding=2)
-        axes.set(title=name.split()[0], xticks=[], xlim=(0, 1.25 * max(times)), ylim=(len(SHOWN) - 0.5, -0.5))
-        axes.spines["bottom"].set_visible(False)
-    figure.supxlabel(
-        "Time of forward plus backward, as a multiple of x * 2. ResNet-50's stages, float32, on a CPU.",
-        size=9,
-    )
+    """What a user decides on: the layer, a whole step's time and memory, and attention."""
+    rows, ours, time = headline.source()
+    figure = Figure((9.5, 3.8), layout="constrained")
+    (layer, attention), (step, memory) = figure.subplots(2, 2)
+
+    stages = speed.by_workload(rows, "ResNet-50").values()
+    names = {"ProbDropBlock": f"ProbDropBlock{ours}", "naive": "naive", "torchvision": "torchvision"}
+    times = {label: geometric_mean(float(each[name][time]) for each in stages) for label, name in names.items()}
+    _bars(layer, "The layer on ResNet-50's stages: time over x * 2", times, "%.1f")
+
+    _, steps = speed.model(rows, "ResNet-50")
+    shown = ("none", "ProbDropBlock", "ProbDropBlock, fuse=False", "torchvision")
+    _bars(step, "A ResNet-50 step: time over none", {name: speed.times_floor(steps[name]) for name in shown})
+    peaks = {name: int(steps[name]["peak_bytes"]) / 1e6 for name in shown}
+    _bars(memory, "A ResNet-50 step: peak memory, MB", peaks, "%.0f")
+
+    measured = headline.attention_rows()
+    ratios = {
+        name: geometric_mean(float(row["times_torch"]) for row in measured if row["contender"] == name)
+        for name in ("torch, no dropout", "ProbDropBlock", "torch, dropout_p=0.1")
+    }
+    _bars(attention, "Attention: time over torch's with dropout", ratios)
+    places = dict.fromkeys(row["hardware"] for row in (rows[0], measured[0]))
+    figure.supxlabel(f"Forward plus backward, on {'; attention on '.join(places)}. Shorter is better.", size=9)
     return figure
 
 

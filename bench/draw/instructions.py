@@ -18,7 +18,7 @@ def _table(rows: list[Row]) -> str:
 
 def tables() -> dict[str, str]:
     rows = read("instructions.csv")
-    shown = [row for row in rows if "bfloat16" in row["workload"]]
+    shown = [row for row in rows if "bfloat16" in row["workload"] and row["group"] == "ResNet-50"]
     return {
         "compilers": "; ".join(dict.fromkeys(row["compiler"] for row in rows))
         + f". The most that any kernel spills is {max(int(row['spilled_bytes']) for row in rows)} bytes.",

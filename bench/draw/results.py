@@ -7,8 +7,15 @@ from pathlib import Path
 Row = dict[str, str]
 
 
-def read(name: str) -> list[Row]:
-    with (Path(__file__).resolve().parents[1] / "results" / name).open(newline="") as file:
+FOLDER = Path(__file__).resolve().parents[1] / "results"
+
+
+def machine(row: Row) -> str:
+    return f"{row['hardware']}; {row['versions'].replace(' ', ', ').replace('=', ' ')}."
+
+
+def read(name: str | Path) -> list[Row]:
+    with (FOLDER / name).open(newline="") as file:
         return list(csv.DictReader(file))
 
 

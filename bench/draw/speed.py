@@ -1,22 +1,27 @@
-"""Tables of time and memory."""
+"""Tables of time and memory on a CPU."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from .results import Row, pivot, read
+from .results import Row, machine, pivot, read
 
 Contenders = dict[str, Row]
 
 FLOOR = "x * 2"
+PLAIN_TAIL = "add and ReLU"
 NAIVE = ("naive", "naive, compiled")
 
 
-def workloads(*groups: str) -> dict[str, Contenders]:
+def by_workload(rows: list[Row], *groups: str) -> dict[str, Contenders]:
     """Those of the groups, or else of every group of single layers."""
     found: dict[str, Contenders] = {}
-    for row in read("cpu.csv"):
-        if row["group"] in groups if groups else row["group"] != "Models":
+    for row in rows:
+        if row["group"] in groups if groups else row["group"] not in ("Models", "Tails"):
             found.setdefault(row["workload"], {})[row["contender"].removesuffix(" (cpu)")] = row
     return found
+
+
+def workloads(*groups: str) -> dict[str, Contenders]:
+    return by_workload(read("cpu.csv"), *groups)
 
 
 def times_floor(row: Row) -> float:
@@ -32,31 +37,31 @@ def figure(value: float) -> str:
     return f"{value:.2f}" if value < 3 else f"{value:.1f}" if value < 30 else f"{value:.0f}"
 
 
-def _layers(*groups: str) -> Iterator[tuple[str, str, str]]:
-    def order(workload: str) -> tuple[object, ...]:
-        shape, form, dtype, block = workload.split()[:4]
-        return dtype == "bfloat16", form, [int(each) for each in shape.split("x")], int(block[2:]), workload
-
-    for workload, contenders in sorted(workloads(*groups).items(), key=lambda item: order(item[0])):
-        yield workload, "Floor, ms", f"{float(contenders[FLOOR]['median_ms']):.3g}"
+def _layers(group: str, floor: str, shown: Callable[[str], bool]) -> Iterator[tuple[str, str, str]]:
+    for workload, contenders in workloads(group).items():
+        label = workload.partition(" B=")[0]
+        yield label, "Floor, ms", f"{float(contenders[floor]['median_ms']):.3g}"
         for name, row in contenders.items():
-            if name != FLOOR and "Attention" not in name:
-                yield workload, name, figure(times_floor(row))
+            if name != floor and shown(name):
+                yield label, name, figure(times_floor(row))
 
 
 def _memory() -> Iterator[tuple[str, str, str]]:
     contenders = next(iter(workloads("ResNet-50").values()))
+    floor = int(contenders[FLOOR]["peak_bytes"])
     for name, row in contenders.items():
-        yield (
-            name,
-            "Peak, over the floor's",
-            figure(int(row["peak_bytes"]) / int(contenders[FLOOR]["peak_bytes"])),
-        )
-        yield name, "Kept for backward, bits an element", row["saved_bits_an_element"]
+        yield name, "Peak, over the floor's", figure(int(row["peak_bytes"]) / floor)
+        yield name, "Saved for backward, bits an element", row["saved_bits_an_element"]
 
 
-def _model(name: str) -> str:
-    ((workload, contenders),) = (item for item in workloads("Models").items() if item[0].startswith(name))
+def model(rows: list[Row], name: str) -> tuple[str, Contenders]:
+    (found,) = (item for item in by_workload(rows, "Models").items() if item[0].startswith(name))
+    return found
+
+
+def model_table(rows: list[Row], name: str) -> str:
+    workload, contenders = model(rows, name)
+    plain = int(contenders["none"]["saved_bytes"])
     cells = (
         (contender, column, text)
         for contender, row in contenders.items()
@@ -64,23 +69,25 @@ def _model(name: str) -> str:
             ("Step, ms", f"{float(row['median_ms']):.0f}"),
             ("Over the step with none", figure(times_floor(row))),
             ("Peak, MB", f"{int(row['peak_bytes']) / 1e6:.0f}"),
+            ("Saved for backward, over none", figure(int(row["saved_bytes"]) / plain)),
         ]
     )
     return pivot(cells, workload)
 
 
+def _host() -> str:
+    rows = [row for row in read("host.csv") if row["contender"] != "F.dropout"]
+    return pivot((f"`{row['backend']}`", row["contender"], row["times_dropout"]) for row in rows)
+
+
 def tables() -> dict[str, str]:
-    first = read("cpu.csv")[0]
+    rows = read("cpu.csv")
     return {
-        "machine": f"{first['hardware']}; {first['versions'].replace(' ', ', ').replace('=', ' ')}.",
-        **{group: pivot(_layers(group)) for group in ("ResNet-50", "CIFAR", "Tokens and large maps")},
-        "scaling": pivot(_layers("Blocks and rates", "Ten times the size", "Tiny")),
-        "Attention Dropout": pivot(
-            (workload.partition(" B=")[0], name, figure(times_floor(row)))
-            for workload, contenders in workloads().items()
-            for name, row in contenders.items()
-            if "Attention" in name
-        ),
+        "machine": machine(rows[0]),
+        "ResNet-50": pivot(_layers("ResNet-50", FLOOR, bool)),
+        "tails": pivot(_layers("Tails", PLAIN_TAIL, bool)),
+        "tokens": pivot(_layers("Tokens and large maps", FLOOR, lambda name: "," not in name)),
         "memory": pivot(_memory(), next(iter(workloads("ResNet-50")))),
-        **{f"{name} step": _model(name) for name in ("ResNet-50", "RoBERTa-base")},
+        "host": _host(),
+        **{f"{name} step": model_table(rows, name) for name in ("ResNet-50", "RoBERTa-base")},
     }

@@ -1,7 +1,7 @@
 """The CPU's targets, each held against every result that it covers."""
 
-import math
 from collections.abc import Callable, Iterator
+from statistics import mean
 
 from .results import pivot
 from .speed import NAIVE, Contenders, figure, ratio, times_floor, workloads
@@ -11,11 +11,6 @@ Target = tuple[str, float, dict[str, float]]
 
 LAYERS = ("ProbDropBlock", "DropBlock")
 SIZED = ("ResNet-50", "CIFAR", "Tokens and large maps", "Blocks and rates", "Ten times the size")
-
-
-def _is_large(workload: str) -> bool:
-    elements = math.prod(map(int, workload.split()[0].split("x")))
-    return elements * (4 if "float32" in workload else 2) >= 2**25
 
 
 def _cases(
@@ -49,14 +44,20 @@ def _over_block_4(ending: str) -> dict[str, float]:
 
 
 def _targets() -> Iterator[Target]:
-    small = _cases(_over_floor, lambda name: "float32" in name and not _is_large(name))
-    yield "float32 under 32 MB, over the floor", 2.5, small
-    yield "32 MB and more, over the floor", 1.25, _cases(_over_floor, _is_large)
+    def of(*words: str) -> Callable[[str], bool]:
+        return lambda name: all(word in name for word in words)
+
+    resnet, salient = ("ResNet-50",), ("ProbDropBlock",)
+    yield "float32, over the floor", 2.5, _cases(_over_floor, of("float32"))
+    yield "float32 on ResNet-50, over the floor", 1.5, _cases(_over_floor, of("float32"), salient, resnet)
+    yield "bfloat16 at 7x7, over the floor", 2.5, _cases(_over_floor, of("bfloat16", "x7x7"), salient, resnet)
+    tails = _cases(_over_floor, of("float32"), ("ProbDropBlock, fused",), ("Tails",))
+    yield "float32 fused, over the add and ReLU alone", 1.3, {"the mean of ResNet-50's": mean(tails.values())}
     yield "Over `F.dropout`", 1, _cases(_over("F.dropout"))
     yield "Over the better naive layer", 0.2, _cases(_over(*NAIVE))
     yield "Over torchvision", 0.2, _cases(_over("torchvision"), groups=("ResNet-50",))
-    shared = _cases(_over("timm, shared mask"), lambda name: "NCDHW" not in name, ("BatchDropBlock",))
-    yield "BatchDropBlock over timm's shared mask", 1, shared
+    shared = _cases(_over("timm"), lambda name: "NCDHW" not in name, ("BatchDropBlock",))
+    yield "BatchDropBlock over timm's, which shares its mask too", 1, shared
     tokens = ("AttentionDropout", "AttentionDropout, learning")
     yield "Attention Dropout over the floor", 2, _cases(_over_floor, layers=tokens)
     yield (
@@ -64,7 +65,6 @@ def _targets() -> Iterator[Target]:
         1,
         _cases(_over("naive Attention Dropout"), layers=tokens[:1]),
     )
-    yield "A tiny tensor, over `F.dropout`", 2, _cases(_over("F.dropout"), groups=("Tiny",))
     yield "A block of 31 over one of 4", 2, _over_block_4("B=31")
     yield "`p = 0.5` over `p = 0.1`", 2, _over_block_4("p=0.5")
 

@@ -24,11 +24,11 @@ SD_DEVICE void add_to_total(Count* total, int dropped) {
 }
 
 // With no y, it stops at the mask. Rescale::kBatch then finds its count added to `total`.
-template <class T, bool kWholeGroups> SD_KERNEL whole_layer_kernel(const Job job, const Method method,
-                                                                   const Passes passes, const Tiling tiling,
-                                                                   Count* total) {
+template <class T, bool kWholeGroups, bool kRelu>
+SD_KERNEL whole_layer_kernel(const Job job, const Method method, const Passes passes, const Tiling tiling,
+                             Count* total) {
   using W = Wide<T>;
-  const Tile<T, kWholeGroups> tile(job, tiling);
+  const Tile<T, kWholeGroups, kRelu> tile(job, tiling);
   const Odds odds(job, method, tile.sample);
   const uint64_t key = *method.key;
   if (job.x.data) tile.load();
@@ -64,7 +64,7 @@ template <class T, bool kWholeGroups> SD_KERNEL whole_layer_kernel(const Job job
     *job.scale.at<W>(tile.sample, tile.channel) = scale;
 
   if (!job.y.data) return;
-  if (job.relu) {
+  if (kRelu) {
     __syncthreads();  // every thread has counted its words
     tile.for_own(tile.groups(), [&](int group) {
       mask_group(tile, group, bits.byte(group) = gate_of_group(tile, group, bits.byte(group)), scale);
@@ -78,9 +78,9 @@ template <class T, bool kWholeGroups> SD_KERNEL whole_layer_kernel(const Job job
 }
 
 // Each tile's part of its planes' means, as [spans, planes].
-template <class T, bool kWholeGroups>
+template <class T, bool kWholeGroups, bool kRelu>
 SD_KERNEL partial_mean_kernel(const Job job, const Tiling tiling, Wide<T>* parts) {
-  const Tile<T, kWholeGroups> tile(job, tiling);
+  const Tile<T, kWholeGroups, kRelu> tile(job, tiling);
   tile.load();
   const Wide<T> part = part_of_mean(tile, job.count(tile.sample));
   if (tile.live && tile.member == 0) parts[tile.span * job.samples * job.channels + tile.plane()] = part;
@@ -98,10 +98,10 @@ template <class W> SD_KERNEL inverse_mean_kernel(W* parts, int64_t planes, int64
 }
 
 // With y, the seeds are the whole mask and the scale needs no count, so it applies them.
-template <class T, bool kWholeGroups>
+template <class T, bool kWholeGroups, bool kRelu>
 SD_KERNEL seed_kernel(const Job job, const Method method, const Tiling tiling, const Wide<T>* inverses) {
   using W = Wide<T>;
-  const Tile<T, kWholeGroups> tile(job, tiling);
+  const Tile<T, kWholeGroups, kRelu> tile(job, tiling);
   const Odds odds(job, method, tile.sample);
   const uint64_t key = *method.key;
   const W inverse = method.salient && tile.live ? inverses[tile.plane()] : 0;
@@ -110,7 +110,7 @@ SD_KERNEL seed_kernel(const Job job, const Method method, const Tiling tiling, c
   store_bytes(tile, mask_of(job.mask, tile), [&](int group) {
     uint32_t byte = seeds(tile, group, method, key, odds, inverse);
     if (!job.y.data) return byte;
-    if (job.relu) byte = gate_of_group(tile, group, byte);  // here the gate is the mask
+    if (kRelu) byte = gate_of_group(tile, group, byte);  // here the gate is the mask
     mask_group(tile, group, byte, scale);
     return byte;
   });
@@ -144,8 +144,8 @@ template <class W> SD_KERNEL scale_kernel(const Job job, const Count* dropped, b
   job.scale.at<W>(0, 0)[i] = scale_of<W>(Rescale::kPlane, count, static_cast<int64_t>(dropped[i]), 0);
 }
 
-template <class T, bool kWholeGroups> SD_KERNEL apply_kernel(const Job job, const Tiling tiling) {
-  const Tile<T, kWholeGroups> tile(job, tiling);
+template <class T, bool kWholeGroups, bool kRelu> SD_KERNEL apply_kernel(const Job job, const Tiling tiling) {
+  const Tile<T, kWholeGroups, kRelu> tile(job, tiling);
   const Bits<int64_t> mask = mask_of(job.mask, tile);
   const Wide<T> scale = tile.live ? *job.scale.at<Wide<T>>(tile.sample, tile.channel) : 0;
   // A thread's bytes are fetched first, so that it waits for them and for x at once.
@@ -160,7 +160,7 @@ template <class T, bool kWholeGroups> SD_KERNEL apply_kernel(const Job job, cons
     bytes >>= 8;
     return byte;
   };
-  if (job.relu) {
+  if (kRelu) {
     store_bytes(tile, mask_of(job.gate, tile), [&](int group) {
       return apply(group, gate_of_group(tile, group, static_cast<uint32_t>(bytes)));
     });

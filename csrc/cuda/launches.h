@@ -5,6 +5,12 @@
 
 #include "kernels.cuh"
 
+// The instance of a kernel that suits the `job` and the `tiling` at hand. Function templates cannot be
+// passed.
+#define SD_VARIANT(kernel)                                                                         \
+  (job.relu && job.x.data ? (tiling.whole_groups ? kernel<T, true, true> : kernel<T, false, true>) \
+                          : (tiling.whole_groups ? kernel<T, true, false> : kernel<T, false, false>))
+
 namespace structdrop {
 
 template <class T, class Gpu> class Launches {
@@ -53,7 +59,7 @@ template <class T, class Gpu> class Launches {
   void apply_mask(const Job& whole) const {
     const Job job = merge_samples(whole);
     const Tiling tiling = Tiler<T>(job).pieces();
-    launch(apply_kernel<T, true>, apply_kernel<T, false>, job, tiling, job, tiling);
+    launch(SD_VARIANT(apply_kernel), job, tiling, job, tiling);
   }
 
  private:
@@ -68,8 +74,7 @@ template <class T, class Gpu> class Launches {
     const Tiling tiling = Tiler<T>(job).whole_planes(gpu_.shared_bytes);
     Passes all{static_cast<int>(passes.size()), {}};
     std::copy(passes.begin(), passes.end(), all.each);
-    launch(whole_layer_kernel<T, true>, whole_layer_kernel<T, false>, job, tiling, job, method, all, tiling,
-           total);
+    launch(SD_VARIANT(whole_layer_kernel), job, tiling, job, method, all, tiling, total);
     return true;
   }
 
@@ -77,10 +82,10 @@ template <class T, class Gpu> class Launches {
     const Tiling tiling = Tiler<T>(job).pieces();
     if (method.salient) {
       const int64_t planes = job.samples * job.channels;
-      launch(partial_mean_kernel<T, true>, partial_mean_kernel<T, false>, job, tiling, job, tiling, means);
+      launch(SD_VARIANT(partial_mean_kernel), job, tiling, job, tiling, means);
       launch_flat(inverse_mean_kernel<W>, planes * kWarp, means, planes, tiling.spans);
     }
-    launch(seed_kernel<T, true>, seed_kernel<T, false>, job, tiling, job, method, tiling, means);
+    launch(SD_VARIANT(seed_kernel), job, tiling, job, method, tiling, means);
   }
 
   void make_masks_stepwise(Job job, const Method& method, std::vector<Pass> passes, W* means, uint32_t* spare,
@@ -98,9 +103,10 @@ template <class T, class Gpu> class Launches {
     const bool small = std::max(job.size, words_in(job.size) * job.mask.step) < 1 << 29;
     for (const Pass& pass : passes) {
       exchange_mask(job, spare);
-      launch(small ? dilate_kernel<int, true> : dilate_kernel<int64_t, true>,
-             small ? dilate_kernel<int, false> : dilate_kernel<int64_t, false>, job, tiling, job, tiling,
-             pass, spare, &pass == &passes.back() ? counts : nullptr, by_plane);
+      const auto along_planes = small ? dilate_kernel<int, true> : dilate_kernel<int64_t, true>;
+      const auto across_planes = small ? dilate_kernel<int, false> : dilate_kernel<int64_t, false>;
+      launch(tiling.whole_groups ? along_planes : across_planes, job, tiling, job, tiling, pass, spare,
+             &pass == &passes.back() ? counts : nullptr, by_plane);
     }
   }
 
@@ -108,11 +114,9 @@ template <class T, class Gpu> class Launches {
     spare = static_cast<uint32_t*>(std::exchange(job.mask.data, spare));
   }
 
-  template <class Kernel, class... Arguments> void launch(Kernel by_vectors, Kernel by_elements,
-                                                          const Job& job, const Tiling& tiling,
-                                                          Arguments... arguments) const {
-    gpu_.launch(tiling.whole_groups ? by_vectors : by_elements, tiling.blocks(job), tiling.threads(),
-                tiling.bytes, arguments...);
+  template <class Kernel, class... Arguments>
+  void launch(Kernel kernel, const Job& job, const Tiling& tiling, Arguments... arguments) const {
+    gpu_.launch(kernel, tiling.blocks(job), tiling.threads(), tiling.bytes, arguments...);
   }
 
   template <class Kernel, class... Arguments>

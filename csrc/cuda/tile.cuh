@@ -21,7 +21,8 @@ struct alignas(kAccess) Bytes16 {
   uint32_t words[4];
 };
 
-template <class T, bool kWholeGroups> class Tile {
+// With kRelu, what it loads is relu(x + residual).
+template <class T, bool kWholeGroups, bool kRelu = false> class Tile {
  public:
   using W = Wide<T>;
 
@@ -48,7 +49,7 @@ template <class T, bool kWholeGroups> class Tile {
     shared_ = reinterpret_cast<T*>(shared_memory() + misalignment);
     plane_ = shared_ + lane * (job.interleaved ? 1 : tiling.span);
     step_ = job.interleaved ? tiling.planes() : 1;
-    padding_ = job.padding ? job.padding + sample * words_in(job.size) + (first >> 5) : nullptr;
+    padding_ = !kRelu && job.padding ? job.padding + sample * words_in(job.size) + (first >> 5) : nullptr;
   }
 
   SD_DEVICE int64_t plane() const { return sample * job_.channels + channel; }
@@ -68,7 +69,7 @@ template <class T, bool kWholeGroups> class Tile {
   SD_DEVICE int groups() const { return (size + kGroup - 1) >> 3; }
 
   SD_DEVICE void load() const {
-    if (job_.relu) return load_rectified();
+    if constexpr (kRelu) return load_rectified();
     for_each_piece(
         corner(job_.x), job_.x.step, [](T* shared, const T* global) { start_copy(shared, global); },
         [](T* shared, const T* global) { *shared = *global; });
@@ -191,7 +192,7 @@ template <class T, bool kWholeGroups> class Tile {
               : for_each_interleaved<1>(global, step, scalar);
       return;
     }
-    if (job_.row) {
+    if (!kRelu && job_.row) {
       const bool aligned = (address | (step | job_.row) * sizeof(T)) % kAccess == 0;
       aligned ? for_each_by_rows<kVector>(global, step, vector) : for_each_by_rows<1>(global, step, scalar);
       return;

@@ -26,7 +26,7 @@ def find_padding(job: PaddingJob, device: int | None) -> None:
         "padding_ptr": job.padding,
         "counts_ptr": job.counts,
         "seed_rates_ptr": job.seed_rates,
-        **chance_arguments(job.p, job.counts),
+        **chance_arguments(job.p, job.counts.new_empty(1)),
         "row_cover_bits": float_bits(row_cover),
         "tokens": length,
         "row": row,

@@ -48,7 +48,7 @@ def stages(out: Path, gpu: bool) -> dict[str, Stage]:
         return {name: (*command, f"--csv={out / name}.csv")}
 
     def compiled_then_timed(name: str, command: tuple[str, ...]) -> list[Step]:
-        """Compiling takes longer than timing, so several processes first fill the caches, on small batches."""
+        """Compiling takes longer than timing, so several processes first fill the caches."""
         warm = (*command, *workers, "--benchmark-disable", "--batch=2")
         return [{f"{name}, compiling": warm}, timed(name, command)]
 

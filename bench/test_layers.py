@@ -61,5 +61,7 @@ def test_layer(benchmark: Any, record: Any, device: str, workload: Workload, con
 
 def test_tail(benchmark: Any, record: Any, device: str, workload: Workload, contender: str) -> None:
     makers, batches = tails(workload, device), _batches(workload, device, tail=True)
-    if results := _measure(benchmark, workload, contender, makers[contender](), makers[PLAIN_TAIL](), batches):
+    if results := _measure(
+        benchmark, workload, contender, makers[contender](), makers[PLAIN_TAIL](), batches
+    ):
         record("Tails", workload, contender, **results)

@@ -33,7 +33,7 @@ def forward_and_backward(layer: Callable[..., Tensor], batch: Batch) -> Step:
 
 
 def batches_past_the_cache(new_batch: Callable[[], Batch]) -> list[Batch]:
-    """On a GPU, so many that their inputs are twice its L2 cache, and none is read from there. On a CPU, one."""
+    """On a GPU, so many that their inputs are twice its L2 cache. On a CPU, one."""
     first = new_batch()
     if not first.gradient.is_cuda:
         return [first]
@@ -64,7 +64,10 @@ def measure(benchmark: Any, step: Step, floor: Step, device: str, least_rounds: 
     times = benchmark.stats.stats
     results = {f"{name}_ms": round(1e3 * getattr(times, name) / calls, 4) for name in ("q1", "median", "q3")}
     ratios = [each / beside for each, beside in zip(times.data, floors, strict=True)]
-    return results | {"times_floor": round(statistics.median(ratios), 3), "peak_bytes": peak_bytes(step, device)}
+    return results | {
+        "times_floor": round(statistics.median(ratios), 3),
+        "peak_bytes": peak_bytes(step, device),
+    }
 
 
 def measure_layer(

@@ -11,7 +11,7 @@ from ._monte_carlo import monte_carlo
 from ._recalibrate import recalibrate
 from ._schedule import LinearSchedule
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AttentionDropout",

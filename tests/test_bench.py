@@ -31,7 +31,12 @@ def checkout(tmp_path, monkeypatch):
 
 def test_a_gpus_files_become_the_tables_the_headline_and_the_chart(checkout):
     pytest.importorskip("matplotlib")
-    made_up = {"device": "cuda", "hardware": "Test GPU", "device_times_floor": 1.23, "share_of_bandwidth": 0.71}
+    made_up = {
+        "device": "cuda",
+        "hardware": "Test GPU",
+        "device_times_floor": 1.23,
+        "share_of_bandwidth": 0.71,
+    }
     rows = [
         row | made_up | {"contender": row["contender"].replace("(cpu)", "(triton)")}
         for row in results.read("cpu.csv")
@@ -52,7 +57,13 @@ def test_a_gpus_files_become_the_tables_the_headline_and_the_chart(checkout):
 @pytest.mark.slow
 def test_the_first_stage_is_rehearsed_and_its_figures_are_not_taken_for_a_gpus(checkout):
     out, _ = python("bench/run_on_gpu.py", checkout / "out", "headline", CUDA_VISIBLE_DEVICES="")
-    for expected in ("ProbDropBlock (cpu)", "ProbDropBlock, fused (cpu)", "torchvision", "naive", "rehearsal"):
+    for expected in (
+        "ProbDropBlock (cpu)",
+        "ProbDropBlock, fused (cpu)",
+        "torchvision",
+        "naive",
+        "rehearsal",
+    ):
         assert expected in out
     with pytest.raises(SystemExit, match="not measured on a GPU"):
         draw.main([str(checkout / "out")])

@@ -74,7 +74,9 @@ def test_far_case(on_kernels, case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [each for each in CASES if each.dtype == torch.bfloat16 and each not in FAR], ids=str)
+@pytest.mark.parametrize(
+    "case", [each for each in CASES if each.dtype == torch.bfloat16 and each not in FAR], ids=str
+)
 def test_case_as_compiled_with_threads_in_reverse(case):
     with ptx.running("reverse") as launches:
         compare(case, "triton", CPU)
@@ -152,3 +154,18 @@ def test_only_the_pointer_to_a_whole_tensor_is_cast():
     cast = re.findall(r"(\S*)\.to\(tl\.pointer_type", kernels)
     assert len(cast) == kernels.count("pointer_type") > 0
     assert all(re.fullmatch(r"\w+_ptr", each) for each in cast)
+
+
+INTERPRETED = """
+import torch
+from structdrop._commands import cases, comparison
+for case in cases.cases():
+    if case.name in ("a small map", "DropBlock", "Dropout", "heads") and case.dtype == torch.float32:
+        comparison.compare(case, "triton", torch.device("cpu"))
+        print(case.name)
+"""
+
+
+@pytest.mark.slow
+def test_tritons_interpreter_still_runs_the_kernels():
+    assert len(python("-c", INTERPRETED, TRITON_INTERPRET=1)[0].splitlines()) == 7

@@ -57,6 +57,7 @@ def test_importing_builds_nothing_and_loads_no_compiler(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_four_ranks_on_a_cold_cache_after_a_killed_build(tmp_path):
     killed = start("-c", USE, STRUCTDROP_CACHE=tmp_path)
     assert BUILDING in killed.stderr.readline()
@@ -74,6 +75,7 @@ def test_four_ranks_on_a_cold_cache_after_a_killed_build(tmp_path):
     assert [path.suffix for path in tmp_path.iterdir() if path.suffix != ".lock"] == [".so"]
 
 
+@pytest.mark.slow
 def test_a_truncated_binary_is_built_again_from_odd_paths_with_no_environment_activated(built, tmp_path):
     project, cache = tmp_path / "my project: $1 'a'", built.rename(tmp_path / "my cache $HOME")
     for folder in ("structdrop", "csrc"):
@@ -89,11 +91,13 @@ def test_a_truncated_binary_is_built_again_from_odd_paths_with_no_environment_ac
     assert (backend, err.count(BUILDING)) == ("cpu", 1)
 
 
+@pytest.mark.slow
 def test_a_read_only_cache_that_is_built_is_used_with_no_compiler(built):
     built.chmod(0o555)
     assert use(built, prefix=WITHOUT_PRIVILEGE, CXX="no-such-compiler") == ("cpu", "")
 
 
+@pytest.mark.slow
 def test_a_cache_that_cannot_be_written(tmp_path):
     tmp_path.chmod(0o555)
     assert_falls_back(use(tmp_path, prefix=WITHOUT_PRIVILEGE), "Permission denied", "Set STRUCTDROP_CACHE")
@@ -103,11 +107,13 @@ def test_no_compiler(tmp_path):
     assert_falls_back(use(tmp_path, PATH=tmp_path, CXX=None), "no C++ compiler", "Install g++")
 
 
+@pytest.mark.slow
 def test_a_compiler_that_fails_poisons_nothing(tmp_path):
     assert_falls_back(use(tmp_path, CXX="c++ -fno-such-flag"), "-fno-such-flag", "Set CXX")
     assert [path for path in tmp_path.iterdir() if path.suffix != ".lock"] == []
 
 
+@pytest.mark.slow
 def test_a_node_with_other_vectors_does_not_take_this_ones_binary(built):
     if recipes.cpu().target == "portable":
         pytest.skip("this processor has one kind of vector")

@@ -25,6 +25,7 @@ def binaries():
     return {name: Path(path) for name, path in (line.split(": ") for line in out.splitlines())}
 
 
+@pytest.mark.slow
 @needs_nvcc
 @pytest.mark.parametrize("target", ["sm80", "sm90"])
 def test_cuda_compiles_and_links_with_no_spills(binaries, target):
@@ -34,6 +35,7 @@ def test_cuda_compiles_and_links_with_no_spills(binaries, target):
     assert binaries["cpu for portable"].is_file()
 
 
+@pytest.mark.slow
 @needs_nvcc
 def test_binaries_built_ahead_serve_their_gpu_and_newer_ones_with_no_nvcc(binaries, tmp_path, monkeypatch):
     for target in ("sm80", "sm90"):
@@ -50,6 +52,7 @@ def test_binaries_built_ahead_serve_their_gpu_and_newer_ones_with_no_nvcc(binari
         native.load_cuda(75)
 
 
+@pytest.mark.slow
 @needs_nvcc
 @pytest.mark.skipif(HAS_GPU, reason="it takes a machine on which launches fail")
 def test_a_launch_that_fails_is_reported(binaries):
@@ -80,6 +83,7 @@ def test_build_fails_with_no_compiler(monkeypatch, tmp_path, capsys):
     assert "no C++ compiler" in err
 
 
+@pytest.mark.slow
 def test_check_reports_versions_states_and_times():
     out, _ = python("-m", "structdrop", "check")
     for expected in (

@@ -67,3 +67,31 @@ def test_reduce_overhead():
         step()
     # Python would run the operators if they had been left out of the captured graphs.
     assert not [event.name for event in profiler.events() if event.name.startswith("structdrop::")]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_fused_model_captured_at_the_start_of_its_schedule(on_gpu, compiled):
+    from torchvision.models.resnet import BasicBlock
+
+    torch.compiler.reset()
+    model, x = torch.nn.Sequential(BasicBlock(64, 64)), torch.full((8, 64, 7, 7), 99.0, device="cuda")
+    sd.attach(model.cuda(), sd.ProbDropBlock(0.3))
+    run = torch.compile(model, fullgraph=True) if compiled else model
+    x.requires_grad_()
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        torch.autograd.grad(run(x).sum(), x)
+    torch.cuda.synchronize()
+    schedule, graph = sd.LinearSchedule(model, 1), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        y = run(x)
+        torch.autograd.grad(y.sum(), x)
+    graph.replay()
+    assert y.all()
+    schedule.step()
+    graph.replay()
+    first = y.clone()
+    graph.replay()
+    assert (y == 0).float().mean().item() == pytest.approx(0.3, abs=0.05)
+    assert not torch.equal(first, y)

@@ -1,5 +1,6 @@
 """DDP and FSDP2 on two real processes."""
 
+import pytest
 import torch
 
 from . import ranks
@@ -8,6 +9,7 @@ from .torchrun import torchrun
 
 
 # One test, since each launch takes seconds, and pytest's workers would each repeat a fixture.
+@pytest.mark.slow
 def test_two_ranks_train_as_one_process_would_and_follow_torchs_seeding(tmp_path):
     torchrun("-m", "tests.ranks", tmp_path)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))

@@ -1,9 +1,13 @@
 """The docs' Python samples run."""
 
+import doctest
+import inspect
 import re
 
 import pytest
+import torch
 
+import structdrop as sd
 from bench.draw import pages
 
 from .processes import ROOT
@@ -21,6 +25,20 @@ SAMPLES = [
 @pytest.mark.parametrize("code", SAMPLES)
 def test_sample(code):
     exec(code, {})
+
+
+NAMESPACES = [sd, sd.functional, sd.fused, *(getattr(sd.compat, name) for name in sd.compat.__all__)]
+PUBLIC = [getattr(namespace, name) for namespace in NAMESPACES for name in namespace.__all__]
+
+
+@pytest.mark.parametrize("member", filter(callable, PUBLIC), ids=lambda each: each.__qualname__)
+def test_help_names_each_argument_and_has_an_example_that_runs(member):
+    text = inspect.getdoc(member)
+    arguments = [each for each in inspect.signature(member).parameters if each != "kwargs"]
+    assert [name for name in arguments if not re.search(rf"\b{name}\b", text)] == []
+    example = doctest.DocTestParser().get_doctest(text, {"torch": torch, "sd": sd}, member.__name__, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert (failed, attempted > 0) == (0, True)
 
 
 def test_the_tables_are_those_of_the_results():

@@ -39,6 +39,7 @@ def test_a_plane_that_fits_in_shared_memory_takes_one_launch(side, interleaved):
     assert launches.value == before + 1
 
 
+@pytest.mark.slow
 def test_under_address_sanitizer():
     def library(name):
         return subprocess.check_output([*toolchain.cxx(), f"-print-file-name={name}"], text=True).strip()

@@ -54,6 +54,7 @@ def loss_and_gradients(run, network, inputs):
     return loss, torch.autograd.grad(loss, list(network.parameters()))
 
 
+@pytest.mark.slow
 @devices
 def test_inductor_follows_a_schedule_from_zero_through_changing_shapes(device):
     model = EveryLayer().to(device)
@@ -117,7 +118,7 @@ def test_two_calls_in_one_graph_draw_two_masks():
     assert not alike(*twice(ones()))
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_a_memory_budget_of_zero_keeps_the_mask(compiler):
     compiled = torch.compile(EveryLayer(), fullgraph=True, backend=compiler)
     with torch._functorch.config.patch(activation_memory_budget=0):

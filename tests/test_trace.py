@@ -2,9 +2,12 @@
 
 import csv
 
+import pytest
+
 from .processes import python
 
 
+@pytest.mark.slow
 def test_backward_moves_two_elements_and_one_bit():
     out, _ = python("-m", "bench.instructions", "Tiny", "triton")
     forward, backward = csv.DictReader(out.splitlines())

@@ -10,9 +10,13 @@ import pytest
 import torch
 import train_vision
 from PIL import Image
-from recipes import checkpoints
+from recipes import checkpoints, training
+
+import structdrop as sd
 
 from . import attach_models as m
+from . import ptx
+from .targets import needs_gpu
 from .torchrun import torchrun
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 32, 32, 3), np.uint8)
@@ -30,12 +34,45 @@ def test_by_default_it_learns_on_the_tuned_backend(capsys):
     assert [accuracy > 85 for accuracy in accuracies(out)] == [True, True]
 
 
+@pytest.mark.slow
 def test_under_torchrun(tmp_path):
     options = ["--method=dropblock", "--epochs=5", "--device=cpu", "--recalibrate", "--checkpoints", tmp_path]
     out, _ = torchrun("examples/train_vision.py", *options)
     assert "backend: cpu, processes: 2" in out
     assert [85 < accuracy <= 100 for accuracy in accuracies(out)] == [True]
     assert [path.name for path in tmp_path.iterdir()] == ["dropblock-seed0.pt"]
+
+
+@pytest.mark.slow
+def test_in_bfloat16_the_compiled_triton_kernels_give_the_references_losses():
+    """The model is channels_last, and its last stage has 64 channels on a map of 4x4."""
+
+    def losses():
+        options = "--method probdropblock --fixed --p 0.2 --precision bfloat16 --device cpu"
+        seen, cross_entropy = [], training.F.cross_entropy
+        with mock.patch.object(
+            training.F, "cross_entropy", lambda *a: seen.append(cross_entropy(*a)) or seen[-1]
+        ):
+            train_vision.main(f"{options} --epochs 1 --train-size 16 --batch-size 4".split())
+        return [loss.item() for loss in seen]
+
+    with sd.use_backend("reference"):
+        expected = losses()
+    with ptx.running() as launches, torch.profiler.profile(record_shapes=True) as profile:
+        assert losses() == expected
+    assert len(set(expected)) == 4
+    assert [each.name for each in launches] == 4 * (4 * ["whole_layer_kernel"] + 4 * ["apply_kernel"])
+    fused = [event.input_shapes[0] for event in profile.events() if event.name == "_AddReluDirectly"]
+    assert fused == 4 * [[4, 16, 16, 16], [4, 32, 8, 8], [4, 32, 8, 8], [4, 64, 4, 4]]
+
+
+@needs_gpu
+@pytest.mark.gpu
+def test_on_a_gpu_it_learns_in_bfloat16_on_triton(capsys):
+    train_vision.main(["--epochs", "5", "--device", "cuda", "--precision", "bfloat16"])
+    out = capsys.readouterr().out
+    assert "backend: triton" in out
+    assert [accuracy > 85 for accuracy in accuracies(out)] == [True, True]
 
 
 def _cifar(root, name):
@@ -66,6 +103,7 @@ def _folder(root, name):
             (folder / f"._{index}.JPEG").write_text("what macOS adds")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("write", "data", "options", "blocks", "millions"),
     [

@@ -22,7 +22,9 @@ def take_in(folder: Path) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.draw", description=__doc__)
-    parser.add_argument("folder", nargs="?", type=Path, help="what bench/run_on_gpu.py wrote, to take in first")
+    parser.add_argument(
+        "folder", nargs="?", type=Path, help="what bench/run_on_gpu.py wrote, to take in first"
+    )
     if folder := parser.parse_args(argv).folder:
         take_in(folder)
     for page, text in pages.redrawn().items():

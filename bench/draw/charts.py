@@ -11,6 +11,7 @@ from . import headline, speed, study
 
 OURS, OTHERS, SECOND = "#1668b8", "#a5abb3", "#e08a1e"
 
+
 def draw(folder: Path) -> None:
     rcParams.update({"font.size": 9, "axes.spines.top": False, "axes.spines.right": False})
     _speed().savefig(folder / "speed.png", dpi=150)
@@ -33,7 +34,9 @@ def _speed() -> Figure:
 
     stages = speed.by_workload(rows, "ResNet-50").values()
     names = {"ProbDropBlock": f"ProbDropBlock{ours}", "naive": "naive", "torchvision": "torchvision"}
-    times = {label: geometric_mean(float(each[name][time]) for each in stages) for label, name in names.items()}
+    times = {
+        label: geometric_mean(float(each[name][time]) for each in stages) for label, name in names.items()
+    }
     _bars(layer, "The layer on ResNet-50's stages: time over x * 2", times, "%.1f")
 
     _, steps = speed.model(rows, "ResNet-50")
@@ -49,7 +52,9 @@ def _speed() -> Figure:
     }
     _bars(attention, "Attention: time over torch's with dropout", ratios)
     places = dict.fromkeys(row["hardware"] for row in (rows[0], measured[0]))
-    figure.supxlabel(f"Forward plus backward, on {'; attention on '.join(places)}. Shorter is better.", size=9)
+    figure.supxlabel(
+        f"Forward plus backward, on {'; attention on '.join(places)}. Shorter is better.", size=9
+    )
     return figure
 
 

@@ -2,7 +2,7 @@
 
 from . import gpu, speed
 from .results import Row, read
-from .speed import Contenders, figure
+from .speed import figure
 
 
 def _span(values: list[float]) -> str:
@@ -21,29 +21,34 @@ def attention_rows() -> list[Row]:
     return [row for row in rows if row["group"] == "attention"]
 
 
-def _step(contenders: Contenders, name: str) -> str:
-    row = contenders[name]
-    return f"{float(row['median_ms']):.0f} ms ({figure(speed.times_floor(row))}x) and {int(row['peak_bytes']) / 1e6:.0f} MB"
+def _step(row: Row) -> str:
+    time = f"{float(row['median_ms']):.0f} ms ({figure(speed.times_floor(row))}x)"
+    return f"{time} and {int(row['peak_bytes']) / 1e6:.0f} MB"
 
 
 def text() -> str:
     rows, ours, time = source()
     stages = speed.by_workload(rows, "ResNet-50").values()
     own = [float(each[f"ProbDropBlock{ours}"][time]) for each in stages]
-    peer = [float(each["torchvision"][time]) for each in stages]
-    tails = [float(each[f"ProbDropBlock, fused{ours}"][time]) for each in speed.by_workload(rows, "Tails").values()]
+    speedups = [float(each["torchvision"][time]) / mine for each, mine in zip(stages, own, strict=True)]
+    fused = f"ProbDropBlock, fused{ours}"
+    tails = [float(each[fused][time]) for each in speed.by_workload(rows, "Tails").values()]
     workload, steps = speed.model(rows, "ResNet-50")
     attention = [row for row in attention_rows() if row["contender"] == "ProbDropBlock"]
-    lines = [
-        f"| ProbDropBlock, forward plus backward, on {rows[0]['hardware']} | |",
-        "| --- | --- |",
-        f"| On ResNet-50's shapes | **{_span([b / a for a, b in zip(own, peer, strict=True)])} times as fast as "
-        f"torchvision's DropBlock**, and {_span(own)} times the time of `x * 2` |",
-        f"| Fused with a block's add and ReLU | {_span(tails)} times the time of those two alone |",
-        f"| A training step of {workload}, and its peak memory | **{_step(steps, 'ProbDropBlock')}** with 16 layers. "
-        f"With none, {_step(steps, 'none')}. With torchvision's, {_step(steps, 'torchvision')}. |",
-        f"| Inside attention, on {attention[0]['hardware'].partition(',')[0]} | "
-        f"{_span([1 / float(row['times_torch']) for row in attention])} times as fast as torch's with dropout, "
-        f"saving {_span([float(row['saved_bits']) for row in attention])} bits a probability |",
-    ]
-    return "\n".join(lines)
+    cells = {
+        "Alone, on ResNet-50's shapes": (
+            f"**{_span(speedups)} times as fast as torchvision's DropBlock.** "
+            f"It takes {_span(own)} times as long as `x * 2`."
+        ),
+        "Fused with a block's add and ReLU": f"{_span(tails)} times as long as those two alone",
+        f"A step of {workload}, and its peak memory": (
+            f"**{_step(steps['ProbDropBlock'])}** with 16 layers. With none, {_step(steps['none'])}. "
+            f"With torchvision's, {_step(steps['torchvision'])}."
+        ),
+        f"Inside attention, on {attention[0]['hardware'].partition(',')[0]}": (
+            f"{_span([1 / float(row['times_torch']) for row in attention])} times as fast as torch's with "
+            f"dropout. It keeps {_span([float(row['saved_bits']) for row in attention])} bits a probability."
+        ),
+    }
+    head = [f"| ProbDropBlock, forward plus backward, on {rows[0]['hardware']} | |", "| --- | --- |"]
+    return "\n".join(head + [f"| {name} | {cell} |" for name, cell in cells.items()])

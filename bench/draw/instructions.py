@@ -7,7 +7,13 @@ def _table(rows: list[Row]) -> str:
     cells = []
     for row in rows:
         workload, backend = row["workload"], {"triton": "Triton", "cuda": "CUDA"}[row["backend"]]
-        cells.append((workload, f"{backend} {row['direction']}", row["instructions_an_element"]))
+        cells.append(
+            (
+                workload,
+                f"{backend} {row['direction'].replace('add_relu', 'with add and ReLU')}",
+                row["instructions_an_element"],
+            )
+        )
         if row["direction"] == "forward":
             cells += [(workload, column, row[column]) for column in ("launches", "registers", "coalescing")]
     merged: dict[tuple[str, str], list[str]] = {}

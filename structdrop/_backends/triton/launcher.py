@@ -103,7 +103,7 @@ def float_bits(value: float) -> int:
 
 
 def chance_arguments(chance: Chance, spare: Tensor) -> Arguments:
-    """Those of `steps.read_chance`. By value, `spare` fills the pointer's place: int64 that nothing writes."""
+    """Those of `steps.read_chance`. By value, `spare` fills the pointer's place. Nothing may write it."""
     if isinstance(chance, float):
         return {"chance_bits": float_bits(chance), "chance_ptr": spare}
     return {"chance_bits": -1, "chance_ptr": chance.view(torch.int64)}

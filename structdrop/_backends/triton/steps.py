@@ -15,7 +15,9 @@ def read_chance(chance_bits, chance_ptr):
 
     One kernel serves both cases, so that the warm-up before a CUDA graph's capture has loaded it.
     """
-    return tl.where(chance_bits < 0, tl.load(chance_ptr), chance_bits.to(tl.int64)).to(tl.float64, bitcast=True)
+    return tl.where(chance_bits < 0, tl.load(chance_ptr), chance_bits.to(tl.int64)).to(
+        tl.float64, bitcast=True
+    )
 
 
 @triton.jit

@@ -44,7 +44,7 @@ template <class Tile> SD_DEVICE uint32_t seeds(const Tile& tile, int group, cons
     for (int k = kGroup - 1; k >= 0; --k) add(k, static_cast<float>(magnitude(x[k]) * inverse));
     byte = inverse > 0 ? byte : 0;  // x may then hold a NaN, whose sign says nothing
   }
-  return (byte | odds.everything) & lowest(tile.size - group * kGroup) & ~tile.padding_of_group(group) & 0xFF;
+  return (byte | odds.everything) & tile.within(group) & ~tile.padding_of_group(group);
 }
 
 // One plane's mask, in shared or global memory.
@@ -97,7 +97,7 @@ template <class Tile> SD_DEVICE uint32_t gate_of_group(const Tile& tile, int gro
   typename Tile::W x[kGroup];
   tile.read(group, x);
   for (int k = 0; k < kGroup; ++k) dropped |= x[k] == 0 ? 1u << k : 0;
-  return dropped & lowest(tile.size - group * kGroup) & 0xFF;
+  return dropped & tile.within(group);
 }
 
 template <class Tile>

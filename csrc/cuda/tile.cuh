@@ -68,6 +68,12 @@ template <class T, bool kWholeGroups, bool kRelu = false> class Tile {
 
   SD_DEVICE int groups() const { return (size + kGroup - 1) >> 3; }
 
+  // A bit for each element of a group that lies within the plane.
+  SD_DEVICE uint32_t within(int group) const {
+    const int left = size - group * kGroup;
+    return kWholeGroups ? 0xFF : (1u << (left < kGroup ? left : kGroup)) - 1;
+  }
+
   SD_DEVICE void load() const {
     if constexpr (kRelu) return load_rectified();
     for_each_piece(

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import torch
 
 from bench.offline.triton_kernels import compiling_nothing
-from structdrop._backends.triton import backend, sizes, token_launch, tuning
+from structdrop._backends.triton import backend, job_steps, sizes, token_launch, tuning
 from structdrop._commands.comparison import outcome
 
-FILES = {module.__file__ for module in (backend, sizes, token_launch, tuning)}
+FILES = {module.__file__ for module in (backend, job_steps, sizes, token_launch, tuning)}
 
 
 class Way(NamedTuple):

@@ -143,7 +143,8 @@ class Backend(ABC):
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Such a failure says nothing of the backend, which may well run the next time."""
-    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "out of memory" in str(error)
+    said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    return said or isinstance(error, (MemoryError, torch.OutOfMemoryError))
 
 
 def try_a_launch(backend: Backend, device: torch.device, cure: str) -> None:

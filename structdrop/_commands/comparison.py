@@ -94,11 +94,12 @@ def _attention_mask(x: Tensor) -> Tensor:
 def _fitted_kernels() -> Iterator[None]:
     """In deterministic mode the earlier cases' sizes do not count, and unwritten memory is NaN."""
     before = torch.are_deterministic_algorithms_enabled()
+    warned = torch.is_deterministic_algorithms_warn_only_enabled()
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         yield
     finally:
-        torch.use_deterministic_algorithms(before)
+        torch.use_deterministic_algorithms(before, warn_only=warned)
 
 
 @contextmanager

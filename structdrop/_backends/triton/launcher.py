@@ -20,8 +20,7 @@ Arguments = dict[str, Any]
 
 CURE = "Triton needs a C compiler, Python's headers, a GPU that it supports, and a writable TRITON_CACHE_DIR."
 
-# A profiler adds to these. With none, a launch needs no description of itself, and no hook before or after.
-_PROFILER_HOOKS = knobs.runtime.launch_enter_hook
+# With no profiler, a launch needs no description of itself, and no hook before or after.
 _NO_HOOKS = (None, None, None)
 
 _BLOCK_REGISTERS = 65536
@@ -69,7 +68,8 @@ class Launcher:
             compiled = self._compile(arguments)
         else:
             compiled = self._when_aligned = self._when_aligned or self._compile(arguments)
-        if _PROFILER_HOOKS.calls:
+        profiler = knobs.runtime.launch_enter_hook
+        if getattr(profiler, "calls", profiler):
             compiled[self._grid](*arguments)
         else:
             stream = active.get_current_stream(self._device)

@@ -3,14 +3,13 @@
 A CPU runs float32, and a GPU bfloat16. There are 12 heads of 64, interleaved as a projection leaves them.
 """
 
-import ctypes
 import platform
 import resource
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -34,8 +33,6 @@ _DTYPES = {"cpu": torch.float32, "cuda": torch.bfloat16}
 _ROUNDS = 9
 _ROBERTA = "FacebookAI/roberta-base"
 _LONG = 8192
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -69,20 +66,6 @@ def _forward_and_backward(attention: Attention, tensors: list[Tensor]) -> None:
     torch.autograd.grad(attention(*inputs), inputs, d_out)
 
 
-@pytest.fixture
-def no_page_faults() -> Iterator[None]:
-    """glibc keeps all that is freed, so that no one pays to map the probabilities afresh."""
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(_M_MMAP_MAX, 0)
-    mallopt(_M_TRIM_THRESHOLD, -1)
-    yield
-    mallopt(_M_MMAP_MAX, 65536)  # glibc's default
-    mallopt(_M_TRIM_THRESHOLD, 2**30)  # as conftest.py sets it
-
-
 def _seconds_and_faults(step: Callable[[], None], device: str) -> tuple[float, int]:
     """Calls queue behind each other on a GPU, as they do in training."""
     calls = 10 if device == "cuda" else 1
@@ -95,7 +78,6 @@ def _seconds_and_faults(step: Callable[[], None], device: str) -> tuple[float, i
     return (time.perf_counter() - start) / calls, resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults
 
 
-@pytest.mark.usefixtures("no_page_faults")
 @pytest.mark.parametrize("length", _LENGTHS)
 def test_speed(pytestconfig: pytest.Config, record: Any, device: str, length: int) -> None:
     """Each round times every contender, and a ratio is the median of those within a round."""

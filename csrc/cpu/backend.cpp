@@ -4,6 +4,7 @@
 #include "../padding.h"
 #include "dilation.h"
 #include "interleaved.h"
+#include "narrow.h"
 #include "pages.h"
 #include "planar.h"
 #include "tokens.h"
@@ -69,6 +70,7 @@ template <class Steps> struct Tag { using type = Steps; };
 template <class Body> void with_steps(const Job& job, Body body) {
   with_dtype(job.dtype, [&](auto element) {
     using T = decltype(element);
+    if (is_narrow(job)) return body(Tag<Narrow<T>>{});
     if (job.interleaved) return body(Tag<Interleaved<T>>{});
     job.row || job.padding ? body(Tag<Planar<SequencePlane<T>>>{}) : body(Tag<Planar<FlatPlane<T>>>{});
   });

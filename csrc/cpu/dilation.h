@@ -5,14 +5,14 @@
 
 namespace structdrop {
 
-// A tile's bits are rows of words. A planar tile has a row for each word, plane after plane. An
-// interleaved one has a row for each word of a plane, and the planes side by side in it.
+// A tile's bits are rows of words. A planar or narrow tile has a row for each word, plane after plane. Any
+// other interleaved one has a row for each word of a plane, and the planes side by side in it.
 class Dilation {
  public:
   Dilation(const Job& job, const Tiling& tiling, const std::vector<Pass>& passes)
       : passes_(passes),
-        rows_(job.interleaved ? tiling.words : tiling.words * tiling.channels),
-        width_(job.interleaved ? tiling.channels : 1) {
+        width_(job.interleaved && !is_narrow(job) ? tiling.channels : 1),
+        rows_(tiling.words * tiling.channels / width_) {
     for (const Pass& pass : passes) {
       const size_t start = reached_.size();
       // A margin must trim the bits that do not move too, which makes them a last shift, of 0.
@@ -63,7 +63,7 @@ class Dilation {
   }
 
   const std::vector<Pass>& passes_;
-  const int64_t rows_, width_;
+  const int64_t width_, rows_;
   std::vector<uint32_t> reached_;  // for each shift and row, the bits that it may fill
 };
 

@@ -76,11 +76,12 @@ template <class Plane> class Planar {
     const View masks = job_.mask;
     const uint32_t last = within_plane(tile.word + tile.words - 1, job_.size);
     const Plane x = input(tile, 0);
+    const int64_t step = Plane::kStrided ? masks.step : 1;
     for (int64_t c = 0; c < tile.channels; ++c, bits += tile.words) {
       uint32_t* mask = masks.at<uint32_t>(tile.sample, tile.channel + c, tile.word);
       const auto keep = [=](int64_t w, uint32_t within) SD_LAMBDA {
         const uint32_t word = (bits[w] | everything) & within & ~x.padding(tile.first + w * kWord);
-        mask[w] = gated ? mask[w] | word : word;
+        mask[w * step] = gated ? mask[w * step] | word : word;
         return __builtin_popcount(word);
       };
       int64_t count = keep(tile.words - 1, last);
@@ -142,9 +143,10 @@ template <class Plane> class Planar {
   // Calls body(c, size) for each plane. Maps of 4x4 and 7x7, the last stages of most networks, get code with
   // no inner loop.
   template <class Body> static SD_INLINE void for_planes(const Tile& tile, int64_t size, Body body) {
-    if (!Plane::kPadded && size == 4 * 4)
+    constexpr bool kFlat = !Plane::kPadded && !Plane::kStrided;
+    if (kFlat && size == 4 * 4)
       for (int64_t c = 0; c < tile.channels; ++c) body(c, 4 * 4);
-    else if (!Plane::kPadded && size == 7 * 7)
+    else if (kFlat && size == 7 * 7)
       for (int64_t c = 0; c < tile.channels; ++c) body(c, 7 * 7);
     else
       for (int64_t c = 0; c < tile.channels; ++c) body(c, size);
@@ -179,7 +181,7 @@ template <class Plane> class Planar {
       draw_words(key, group, load(lane_groups_ + i), plane, load(lane_planes_ + i), words);
       store_groups(to + 4 * i, words);
       // Philox leaves memory idle, so fetch meanwhile what comes next: this tile of y, and the next of x.
-      if (job_.y.data && !job_.row) {
+      if (job_.y.data && !job_.row && !Plane::kStrided) {
         const int64_t element = (group + i) * kGroup;
         prefetch_groups(job_.y.at<T>(tile.sample, tile.channel, element));
         const T* next = job_.x.at<T>(tile.sample, tile.channel, element + tile.channels * tile.size);

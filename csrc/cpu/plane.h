@@ -9,7 +9,7 @@ namespace structdrop {
 template <class Element> class FlatPlane {
  public:
   using T = Element;
-  static constexpr bool kPadded = false;
+  static constexpr bool kPadded = false, kStrided = false;
 
   FlatPlane(const Job&, const View& view, int64_t sample, int64_t channel)
       : first_(view.at<T>(sample, channel)) {}
@@ -23,11 +23,34 @@ template <class Element> class FlatPlane {
   T* const first_;
 };
 
+// One of several interleaved planes. It is only read.
+template <class Element> class StridedPlane {
+ public:
+  using T = Element;
+  static constexpr bool kPadded = false, kStrided = true;
+
+  StridedPlane(const Job&, const View& view, int64_t sample, int64_t channel)
+      : first_(view.at<T>(sample, channel)), step_(view.step) {}
+
+  SD_INLINE Vector<Wide<T>> read(int64_t i, int count) const {
+    Vector<std::decay_t<decltype(*bits_of(first_))>> raw{};
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kLanes; ++lane)
+      if (lane < count) raw[lane] = *bits_of(first_ + (i + lane) * step_);
+    return widen(raw, T{});
+  }
+  SD_INLINE uint32_t padding(int64_t) const { return 0; }
+
+ private:
+  const T* const first_;
+  const int64_t step_;
+};
+
 // Its rows may lie apart, and it may be padded.
 template <class Element> class SequencePlane {
  public:
   using T = Element;
-  static constexpr bool kPadded = true;
+  static constexpr bool kPadded = true, kStrided = false;
 
   SequencePlane(const Job& job, const View& view, int64_t sample, int64_t channel)
       : first_(view.at<T>(sample, channel)),

@@ -15,6 +15,14 @@ struct Tile {
   int64_t plane(const Job& job) const { return sample * job.channels + channel; }
 };
 
+constexpr int kMostNarrowChannels = 31;
+
+// Whether the job is interleaved, with so few channels that a plane in each lane would leave many lanes
+// empty.
+inline bool is_narrow(const Job& job) {
+  return job.interleaved && job.channels <= kMostNarrowChannels && job.channels % kLanes;
+}
+
 class Tiling {
  public:
   // A planar tile of this many elements stays in the first-level cache from one step to the next.
@@ -27,8 +35,8 @@ class Tiling {
     threads = threads_for(job.samples * job.channels * job.size, job.place.threads);
     // Where channels alternate, memory streams best through all of them. Cut them only to give threads work.
     const int64_t strips = whole_planes ? divide_up<int64_t>(threads, job.samples) : 1;
-    if (job.row) {
-      channels = std::min(divide_up(job.channels, strips), kMostPlanes);
+    if (job.row || is_narrow(job)) {
+      channels = job.row ? std::min(divide_up(job.channels, strips), kMostPlanes) : job.channels;
       words = whole_planes ? plane_words : std::min(kMostPlanes / channels, plane_words);
     } else if (job.interleaved) {
       channels = divide_up<int64_t>(job.channels, strips * kLanes) * kLanes;
@@ -53,7 +61,7 @@ class Tiling {
   }
 
   int threads;
-  int64_t channels, words;  // of the largest tile; interleaved channels are whole vectors
+  int64_t channels, words;  // of the largest tile; interleaved channels are whole vectors, unless narrow
 
  private:
   const Job& job_;

@@ -181,3 +181,16 @@ def test_an_empty_input(on, shape):
 def test_bad_arguments(attempt, error, message):
     with pytest.raises(error, match=message):
         attempt()
+
+
+@pytest.mark.parametrize("scale", [1e-4, 300, 10_000])
+def test_a_float32_vector_gets_its_gradient_from_float16_tokens_at_any_loss_scale(scale):
+    layer, x = sd.AttentionDropout(768), torch.randn(2, 512, 768).half()
+    dy = (x.float().clamp(-4, 4) * scale).half()
+
+    def gradient(dtype):
+        torch.manual_seed(0)
+        return torch.autograd.grad(layer(x.to(dtype)), layer.weight, dy.to(dtype))[0]
+
+    expected = gradient(torch.float32)
+    torch.testing.assert_close(gradient(torch.float16), expected, rtol=0, atol=2e-3 * expected.abs().max())

@@ -75,8 +75,18 @@ def _backward(ctx: Any, dy: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     dweight = None
     if x is not None and dots is not None:
         dscores = _through_the_chances(dots, dropped, logits)
-        dweight = (dscores.to(x.dtype)[:, None] @ x).sum((0, 1), dtype=logits.dtype).to(ctx.weight_dtype)
+        dweight = _weighted_sum(x, dscores).to(ctx.weight_dtype)
     return dx, dweight, *[None] * 6
+
+
+def _weighted_sum(x: Tensor, weights: Tensor) -> Tensor:
+    """The sum of all tokens, each times its weight, in the weights' dtype and with no wider copy of `x`.
+
+    The product is in the dtype of `x`. Weights whose magnitudes sum to 1 keep it within float16's range.
+    """
+    norms = weights.detach().abs().sum(1, keepdim=True).clamp(min=torch.finfo(weights.dtype).tiny)
+    sums = (weights / norms).to(x.dtype)[:, None] @ x
+    return (sums[:, 0] * norms).sum(0)
 
 
 def _through_the_chances(change: Tensor, dropped: Tensor, logits: Tensor) -> Tensor:

@@ -113,6 +113,28 @@ def test_a_compiler_that_fails_poisons_nothing(tmp_path):
     assert [path for path in tmp_path.iterdir() if path.suffix != ".lock"] == []
 
 
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("head -c 1 /dev/zero > /dev/full", "the disk filled up"), ("sh -c 'kill -9 $$'", "was killed")],
+)
+def test_a_machine_that_runs_out_is_not_blamed_on_the_compiler(fault, cause, tmp_path, monkeypatch):
+    (compiler := tmp_path / "compiler").write_text(f"#!/bin/sh\n{fault}\nexit 1\n")
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setenv("STRUCTDROP_CACHE", str(tmp_path))
+    with pytest.raises(Unavailable, match=cause) as caught:
+        build.ensure_built(recipes.cpu())
+    assert "Set CXX" not in str(caught.value)
+
+
+@pytest.mark.slow
+def test_no_home_and_a_user_with_no_name():
+    nameless = "import pwd; pwd.getpwuid = {}.__getitem__\n"
+    unset = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "STRUCTDROP_CACHE", "USER", "LOGNAME"])
+    out, err = python("-c", nameless + USE, **unset)
+    assert_falls_back((out.strip(), err), "home directory", "Set STRUCTDROP_CACHE")
+
+
 @pytest.mark.slow
 def test_a_node_with_other_vectors_does_not_take_this_ones_binary(built):
     if recipes.cpu().target == "portable":

@@ -56,7 +56,10 @@ def _facts() -> Iterator[tuple[str, object]]:
             yield tool, toolchain.version(tool)
         except Unavailable as error:
             yield tool, error
-    yield "cache", build.cache_folder()
+    try:
+        yield "cache", build.cache_folder()
+    except Unavailable as error:
+        yield "cache", error
     yield from ((name, os.environ[name]) for name in _VARIABLES if name in os.environ)
 
 

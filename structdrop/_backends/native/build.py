@@ -26,7 +26,13 @@ _PATIENCE = 600  # seconds to wait for another process's build
 
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "structdrop")
-    return Path(os.environ.get("STRUCTDROP_CACHE") or default).expanduser().absolute()
+    folder = Path(os.environ.get("STRUCTDROP_CACHE") or default)
+    try:
+        return folder.expanduser().absolute()
+    except (RuntimeError, OSError) as error:
+        raise Unavailable(
+            f"its cache, {folder}, cannot be found ({error}). Set STRUCTDROP_CACHE to a folder's full path."
+        ) from error
 
 
 def module_name(recipe: Recipe) -> str:

@@ -80,13 +80,29 @@ def compile_module(recipe: Recipe, tools: dict[str, list[str]], name: str, folde
 
     # By its path: a virtual environment that was not activated is not on PATH.
     program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
+    in_english = os.environ | {"LC_ALL": "C"}
     result = subprocess.run(
-        [program, "--quiet"], cwd=folder, capture_output=True, text=True, errors="replace"
+        [program, "--quiet"], cwd=folder, env=in_english, capture_output=True, text=True, errors="replace"
     )
     if result.returncode != 0:
-        log = "\n".join((result.stdout + result.stderr).splitlines()[-20:])
-        cure = "Set CXX to Apple's clang++" if platform.system() == "Darwin" else "Set CXX to g++ 9 or later"
-        if "nvcc" in tools:
-            cure += ", and CUDA_HOME to a toolkit for this GPU"
-        raise Unavailable(f"compiling it failed. {cure}.\n{log}")
+        log = result.stdout + result.stderr
+        last_lines = "\n".join(log.splitlines()[-20:])
+        raise Unavailable(f"{_explain_failure(log, 'nvcc' in tools, folder.parent)}.\n{last_lines}")
     return folder / "module.so"
+
+
+def _explain_failure(log: str, for_gpu: bool, cache: Path) -> str:
+    """The cause and the cure. Another compiler is no cure for a machine that ran out of something."""
+    if re.search("No space left on device|quota exceeded", log):
+        return (
+            f"the disk filled up while it was compiled. Make room in {cache} and in the temporary folder, "
+            "or set STRUCTDROP_CACHE and TMPDIR to folders on another disk"
+        )
+    if re.search("Killed|out of memory|memory exhausted|Cannot allocate memory", log):
+        return (
+            "the compiler ran out of memory, or was killed. Free some, and run `python -m structdrop build`"
+        )
+    cure = "Set CXX to Apple's clang++" if platform.system() == "Darwin" else "Set CXX to g++ 9 or later"
+    if for_gpu:
+        cure += ", and CUDA_HOME to a toolkit for this GPU"
+    return f"compiling it failed. {cure}"

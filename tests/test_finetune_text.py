@@ -122,8 +122,19 @@ def test_the_papers_tasks(task, options, layers, files, tmp_path, capsys, monkey
         'sep=;\nLabel ;id; Text;\n\n1.0;7; Fine, warm ;\n0;8;"The cafe\u0301; dull";\n'
         '1;9;A "good" one\n0;1;Slow\n;;;'.encode(),
         'Reviews, March\rtext\tlabel\r"Fine,\nwarm"\t1\rThe café; dull\t0\rA "good" one\t1\rSlow\t0'.encode(),
+        CLEAN.replace('"A', '\ufeff"Text",Label\n"A').encode(),
+        'text,label\n"Fine, warm",1\nThe café; dull,0\nid,label,text\n7,1,A "good" one\n8,0,Slow'.encode(),
     ],
-    ids=["clean", "bom", "utf-16", "cp1252", "semicolons", "tabs"],
+    ids=[
+        "clean",
+        "bom",
+        "utf-16",
+        "cp1252",
+        "semicolons",
+        "tabs",
+        "joined",
+        "joined and reordered",
+    ],
 )
 def test_files_as_people_save_them(content, tmp_path):
     (tmp_path / "a.csv").write_bytes(content)
@@ -137,12 +148,22 @@ def test_files_as_people_save_them(content, tmp_path):
         ("Отличный фильм", "cp1251", "windows-1251"),
         ("好电影", "gbk", "gbk"),
         ("!!! ★★☆ ¯\\_(ツ)_/¯ 😀😀 ±§¶", "utf-8", None),
+        ("5€", "utf-8", None),
+        ("Ã© €", "utf-8", None),
     ],
 )
 def test_other_scripts(text, encoding, option, tmp_path):
     content = f"text,label\n{text},1\n"
     (tmp_path / "a.csv").write_bytes(content.encode(encoding))
     assert labelled_csv.decode(tmp_path / "a.csv", option) == content
+
+
+@pytest.mark.parametrize("encoding", ["utf_8", "cp1252", "utf_16"])
+def test_an_encoding_that_is_assumed_is_named(encoding, tmp_path, capsys):
+    content = "text,label\nOnly 5 €,1\n"
+    (tmp_path / "a.csv").write_bytes(content.encode(encoding))
+    assert labelled_csv.decode(tmp_path / "a.csv", None) == content
+    assert re.findall(r"read as (\w+)", capsys.readouterr().err) == [encoding] * (encoding != "utf_8")
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import sys
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
@@ -26,12 +27,18 @@ def tidy(cell: str) -> str:
 
 
 def decode(path: Path, encoding: str | None) -> str:
-    """Unicode, with or without a BOM, or else what Excel writes in western Europe and the Americas."""
-    candidates = [encoding] if encoding else ["utf_8", "utf_16", "utf_32", "cp1252"]
-    decoded = charset_normalizer.from_path(path, cp_isolation=candidates).best()
-    if decoded is None:
-        raise ValueError(f"it is not text in {' or '.join(candidates)}; save it as CSV, or pass --encoding")
-    return str(decoded)
+    """UTF-8 if it is valid as that. Otherwise wider Unicode, or what Excel writes in western countries."""
+    content = path.read_bytes()
+    try:
+        return content.decode(encoding or "utf_8")
+    except (UnicodeError, LookupError) as error:
+        if encoding:
+            raise ValueError(f"it is not text in {encoding} ({error}); pass another --encoding") from None
+    guess = charset_normalizer.from_bytes(content, cp_isolation=["utf_16", "utf_32", "cp1252"]).best()
+    if guess is None:
+        raise ValueError("it is not text in Unicode or cp1252; save it as CSV, or pass --encoding")
+    print(f"{path} is not UTF-8, so it is read as {guess.encoding}; --encoding changes that", file=sys.stderr)
+    return str(guess)
 
 
 def parse(content: str, separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
@@ -73,12 +80,16 @@ def find_header(content: str, columns: list[str]) -> tuple[str, int, list[str]]:
 
 def read_examples(content: str, text_column: str, label_column: str) -> list[Example]:
     columns = [tidy(text_column).casefold(), tidy(label_column).casefold()]
+    content = content.replace("\N{BYTE ORDER MARK}", "")  # files that were joined have one each
     separator, header_line, names = find_header(content, columns)
-    width = max(index for index, name in enumerate(names) if name) + 1
     examples = []
     for line, cells in parse(content, separator, strict=True):
         if line <= header_line:
             continue
+        if {*columns} <= {cell.casefold() for cell in cells}:  # the header again, perhaps in another order
+            names = [cell.casefold() for cell in cells]
+            continue
+        width = max(index for index, name in enumerate(names) if name) + 1
         if any(cells[width:]):
             raise ValueError(
                 f"line {line} has more fields than the header; quote a text that holds {separator!r}"

@@ -1,19 +1,20 @@
 """Trains an image classifier with a layer after each residual block.
 
 By default: a small ResNet on scikit-learn's handwritten digits, with and without a scheduled ProbDropBlock.
+The two models take their steps in turns, so that their times can be compared on a busy machine.
 Under `torchrun --standalone --nproc-per-node 2`, the processes split each batch between them.
 """
 
 import argparse
-import math
 import statistics
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from recipes import checkpoints, image_data, image_models, ranks
 from recipes.options import Options, add_shared, complete, each_run, title
-from recipes.training import accuracy, summary, train
+from recipes.training import accuracy, in_turns, summary, training_steps
 
 import structdrop as sd
 
@@ -24,7 +25,13 @@ RECIPES = {
     "pvt_v2_b1": {"p": 0.1, "block_size": 4, "epochs": 300, "batch_size": 128, "learning_rate": 1e-3},
 }
 RECIPES["wideresnet28"] = RECIPES["resnet50"]
+COOLDOWN = 0.1  # for the models with BatchNorm
 WEIGHT_DECAY = {"small": 0.01, "resnet50": 0.0, "wideresnet28": 0.0, "pvt_v2_b1": 0.05}
+
+
+class Result(NamedTuple):
+    accuracy: float
+    step_times: list[float]  # in seconds; none if the checkpoint was of a finished run
 
 
 def parse_arguments(argv: list[str] | None) -> Options:
@@ -43,7 +50,9 @@ def parse_arguments(argv: list[str] | None) -> Options:
         parser.error(
             f"--data-root does not go with --data {options.data}, which is no download; leave it out"
         )
-    complete(parser, options, RECIPES[options.model] | {"image_size": side, "data_root": Path("data")})
+    cooldown = 0.0 if is_pvt else COOLDOWN
+    defaults = {"image_size": side, "data_root": Path("data"), "cooldown": cooldown}
+    complete(parser, options, RECIPES[options.model] | defaults)
     if is_pvt and options.image_size < 32:
         parser.error(f"--image-size is {options.image_size}; pvt_v2_b1 needs 32 or more")
     if is_pvt and options.recalibrate:
@@ -51,14 +60,25 @@ def parse_arguments(argv: list[str] | None) -> Options:
     return options
 
 
-def run(options: Options, images: image_data.Images) -> tuple[float, float]:
-    """Returns the test accuracy and the time of a step."""
-    model = image_models.build(options, images)
-    seconds = train(model, images.train, options, WEIGHT_DECAY[options.model])
+def compare(runs: list[Options], images: image_data.Images) -> list[Result]:
+    """Train a model for each of the runs, in turns."""
+    models = [image_models.build(options, images) for options in runs]
+    steps = [
+        training_steps(model, images.train, options, WEIGHT_DECAY[options.model])
+        for model, options in zip(models, runs, strict=True)
+    ]
+    times = in_turns(steps, runs[0].device)
+    return [
+        Result(evaluate(model, options, images), step_times)
+        for model, options, step_times in zip(models, runs, times, strict=True)
+    ]
+
+
+def evaluate(model: torch.nn.Module, options: Options, images: image_data.Images) -> float:
     if options.recalibrate:
         order = torch.randperm(len(images.train.samples), generator=torch.Generator().manual_seed(0))
         sd.recalibrate(model, images.train.batches(options, order.tolist()))
-    return accuracy(model, images.test, options), seconds
+    return accuracy(model, images.test, options)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -78,11 +98,12 @@ def main(argv: list[str] | None = None) -> None:
             f"backend: {sd.backend_for(torch.ones(1, device=options.device))}, processes: {ranks.RANKS}"
         )
         rows = [f"{'':<16}{'test accuracy':>14}{'step time':>12}"]
-        for method in methods:
-            results = [run(each, images) for each in each_run(options, method=method)]
-            times = [seconds for _, seconds in results if not math.isnan(seconds)]
+        seeds = zip(*(each_run(options, method=method) for method in methods), strict=True)
+        by_seed = [compare(list(runs), images) for runs in seeds]
+        for method, results in zip(methods, zip(*by_seed, strict=True), strict=True):
+            times = [seconds for result in results for seconds in result.step_times]
             step = f"{1e3 * statistics.median(times):.1f} ms" if times else "-"
-            rows.append(f"{title(method):<16}{summary([score for score, _ in results]):>14}{step:>12}")
+            rows.append(f"{title(method):<16}{summary([each.accuracy for each in results]):>14}{step:>12}")
         ranks.say(*rows)
 
 

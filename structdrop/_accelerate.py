@@ -6,7 +6,7 @@ from torch import nn
 
 from ._checks import check_model, full_name
 from ._modules import Layer
-from ._schedule import rate_name
+from ._rates import rate_name
 from .compat import dropblock, timm, torchvision
 
 # By name, so that none of these libraries is imported.

@@ -15,6 +15,7 @@ from ._layouts import ELEMENTS, LayoutOption, check_layout, real_tokens
 from ._ops.blocks import Call, drop_blocks
 from ._ops.draw import Odds
 from ._ops.token_drop import check_tokens, drop_tokens
+from ._rates import MEMORY
 from ._torch import PLAIN
 from ._tracers import NO_TORCHSCRIPT, as_leaf
 
@@ -28,7 +29,8 @@ class Layer(nn.Module):
     Schedules, `monitor` and `monte_carlo` find a model's layers by this class.
 
     Args:
-        p: how much to drop, from 0 to 1. Setting it checks it.
+        p: how much to drop, from 0 to 1. Setting it checks it. While a schedule moves it, the layer
+            remembers the value that you set.
         inplace: overwrite the input.
 
     Example:
@@ -53,6 +55,7 @@ class Layer(nn.Module):
     @p.setter
     def p(self, value: float) -> None:
         self._p = check_p(value)
+        vars(self).pop(MEMORY, None)  # the user's new rate, even if a schedule had reached the same
         for copy in self._live_p.values():
             copy.fill_(self._p)
 
@@ -161,6 +164,10 @@ class ProbDropBlock(BlockLayer):
     """Drops blocks from each plane, more often where `|x|` is large.
 
     From Zhao et al., "Revisiting Structured Dropout" (2024), https://arxiv.org/abs/2210.02570.
+
+    Its outputs are smaller in training than in eval mode, so a BatchNorm after it learns the wrong
+    statistics, and the model can end up worse than with no dropout. End training with `LinearSchedule`'s
+    `cooldown`, or call `recalibrate` afterwards.
 
     Args:
         p: the fraction of a flat map that is dropped.

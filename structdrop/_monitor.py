@@ -13,6 +13,13 @@ from ._fusion import Observer
 from ._layouts import Tokens
 from ._modules import Layer
 
+# The table marks a shift that is further than this from 1.
+_SHIFT_TOLERANCE = 0.03
+_CURE = (
+    "* Its outputs have another size in eval mode, so a BatchNorm after it learns the wrong statistics.\n"
+    "  End training with LinearSchedule's cooldown, or call recalibrate afterwards."
+)
+
 
 class Effect(NamedTuple):
     """What one layer did, over all its calls in training mode. Padding counts in none of these."""
@@ -41,14 +48,17 @@ class Report(Mapping[str, Effect]):
 
     def __repr__(self) -> str:
         rows = [("layer", f"{'dropped':>9}{'mass dropped':>14}{'shift':>8}")]
+        effects = dict(self)
+        shifted = {name for name, effect in effects.items() if abs(effect.shift - 1) > _SHIFT_TOLERANCE}
         for name in self._meters:
-            effect = self.get(name)
+            effect = effects.get(name)
             figures = (
                 "{:>9.1%}{:>14.1%}{:>8.3f}".format(*effect) if effect else "  did not run in training mode"
             )
-            rows.append((name or "(the model)", figures))
+            rows.append((name or "(the model)", figures + (" *" if name in shifted else "")))
         width = max(len(name) for name, _ in rows)
-        return "\n".join(name.ljust(width) + figures for name, figures in rows)
+        lines = [name.ljust(width) + figures for name, figures in rows]
+        return "\n".join([*lines, _CURE] if shifted else lines)
 
     def as_dict(self) -> dict[str, float]:
         """Flat, for loggers, with keys such as `"dropped/layer1.0.structdrop"`."""
@@ -69,7 +79,8 @@ def monitor(model: nn.Module) -> Iterator[Report]:
         model: a module that holds the layers, or is one.
 
     Yields:
-        A mapping from each layer's name to its `dropped`, `mass_dropped` and `shift`. It prints as a table.
+        A mapping from each layer's name to its `dropped`, `mass_dropped` and `shift`. It prints as a table,
+        which marks each layer whose shift is far from 1.
 
     Example:
         >>> layer = sd.ProbDropBlock(0.1)

@@ -31,7 +31,8 @@ def monte_carlo(model: nn.Module) -> Iterator[None]:
         raise ValueError(f"{type(model).__name__} has no structdrop layer to sample with; add one first")
     if not any(layer.p for layer in layers):
         warnings.warn(
-            "every layer has p=0, as at a schedule's start, so the samples will be alike; set their p first",
+            "every layer has p=0, as at a schedule's start or after its cool-down, so the samples will be "
+            "alike; set their p first",
             stacklevel=3,
         )
     with ExitStack() as stack:

@@ -1,72 +1,148 @@
 """Estimates BatchNorm's statistics for the model as it is in eval mode."""
 
 import copy
-from collections.abc import Iterable, Mapping
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.swa_utils import update_bn
 
+from ._batch_norm import learning_norms
 from ._checks import check_model
+from ._core.spec import wide_dtype
 from ._torch import BatchNorm
 
 
-def recalibrate(model: nn.Module, loader: Iterable[Any]) -> None:
+def recalibrate(
+    model: nn.Module, loader: Iterable[Any], *, forward: Callable[[Any], object] | None = None
+) -> None:
     """Replace BatchNorm's running statistics with their means over `loader`, with every dropout off.
 
-    Modes, rates and weights stay as they were. After an error, so do the statistics.
+    Batches count by their size. Modes, rates and weights stay as they were. After an error, so do the
+    statistics.
 
     Args:
-        model: a module with BatchNorm layers. Any that eval mode does not run keep their statistics.
-        loader: batches of training data. Each is a tensor, a tuple or list that begins with the input, or
-            a dict of keyword arguments. Tensors are moved to the model's device.
+        model: a module with BatchNorm layers. Any that are frozen, or that eval mode does not run, keep
+            their statistics. One is frozen if it is in eval mode, and either its weights need no gradient
+            or the model is training; or if its momentum is 0.
+        loader: shuffled batches of training data. Each is a tensor, a tuple or list that begins with the
+            input, or a dict of keyword arguments. Tensors are moved to the model's device.
+        forward: runs the model on one batch of any other form, which it gets as the loader gave it.
 
     Example:
         >>> model = torch.nn.Sequential(sd.ProbDropBlock(0.3), torch.nn.BatchNorm2d(3))
         >>> sd.recalibrate(model, torch.randn(64, 3, 8, 8).split(16))
+        >>> batches = [{"image": torch.randn(16, 3, 8, 8), "label": torch.zeros(16)}]
+        >>> sd.recalibrate(model, batches, forward=lambda batch: model(batch["image"]))
     """
-    modes = {module: module.training for module in check_model(model).modules()}
-    norms = [each for each in modes if isinstance(each, BatchNorm) and each.track_running_stats]
+    norms = learning_norms(check_model(model))
     if not norms:
-        raise ValueError(f"{type(model).__name__} has no BatchNorm with running statistics; leave this out")
+        raise ValueError(
+            f"{type(model).__name__} has no BatchNorm with running statistics that are not frozen; "
+            "leave this out, or call model.train() first to include those in eval mode"
+        )
     if isinstance(loader, Tensor):
         raise TypeError("loader is one tensor; pass its batches, as in x.split(256)")
-    before = {norm: (norm.momentum, copy.deepcopy(norm.state_dict())) for norm in norms}
-    estimated = []
+    if forward is not None and not callable(forward):
+        raise TypeError(f"forward={forward!r} is no function; pass, say, lambda batch: model(batch['image'])")
+
+    measured = _measure(model, norms, loader, forward or partial(_feed, model))
+    estimates = [each for each in measured if each.freedom]
+    if not estimates:
+        raise ValueError(
+            "no batch of two values or more reached a BatchNorm; "
+            "pass a loader that is neither empty nor used up"
+        )
+    if not all(each.is_finite() for each in estimates):
+        raise ValueError("the batches give statistics that are not finite; look for NaN or overflow in them")
+    for each in estimates:
+        each.store()
+
+
+class _Estimate:
+    """Sums one BatchNorm's statistics over its calls, from hooks on it."""
+
+    def __init__(self, norm: BatchNorm) -> None:
+        self.norm = norm
+        self.calls = 0
+        self.count = 0  # of the values in one channel
+        self.freedom = 0  # the same, less one for each call: the weight of a variance
+        self.means: Any = 0
+        self.variances: Any = 0
+
+    def before_call(self, norm: BatchNorm, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        x, *_ = *args, *kwargs.values()
+        # Training mode refuses a single value, unless other ranks add theirs.
+        norm.training = _values_in_a_channel(x) > 1 or isinstance(norm, nn.SyncBatchNorm)
+        norm.momentum = 1.0  # so the call leaves its own batch's statistics
+
+    def after_call(self, norm: BatchNorm, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
+        x, *_ = *args, *kwargs.values()
+        if not (count := _values_in_a_channel(x)):
+            return
+        dtype = wide_dtype(norm.running_mean.dtype)
+        mean = norm.running_mean if norm.training else x.flatten()
+        self.calls += 1
+        self.count += count
+        self.means += count * mean.to(dtype)
+        if norm.training:
+            freedom = max(count - 1, 1)
+            self.freedom += freedom
+            self.variances += freedom * norm.running_var.to(dtype)
+
+    def is_finite(self) -> bool:
+        return bool(self.means.isfinite().all() and self.variances.isfinite().all())
+
+    def store(self) -> None:
+        self.norm.running_mean.copy_(self.means / self.count)
+        self.norm.running_var.copy_(self.variances / self.freedom)
+        self.norm.num_batches_tracked.fill_(self.calls)
+
+
+def _values_in_a_channel(x: Tensor) -> int:
+    return x.numel() // x.shape[1] if x.dim() > 1 else 0  # BatchNorm itself refuses fewer axes
+
+
+def _measure(
+    model: nn.Module, norms: list[BatchNorm], loader: Iterable[Any], forward: Callable[[Any], object]
+) -> list[_Estimate]:
+    """Run every batch, and leave the model as it was."""
+    estimates = [_Estimate(norm) for norm in norms]
+    with ExitStack() as undo, torch.no_grad():
+        undo.enter_context(
+            torch.compiler.set_stance("force_eager")
+        )  # a compiled graph would ignore the hooks
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+            module.training = False  # not by `eval()`, which some modules override to change their weights
+        for norm, estimate in zip(norms, estimates, strict=True):
+            undo.callback(setattr, norm, "momentum", norm.momentum)
+            undo.callback(norm.load_state_dict, copy.deepcopy(norm.state_dict()))
+            norm.reset_running_stats()  # or a NaN in them would outlast a momentum of 1
+            undo.enter_context(norm.register_forward_pre_hook(estimate.before_call, with_kwargs=True))
+            undo.enter_context(norm.register_forward_hook(estimate.after_call, with_kwargs=True))
+        for batch in loader:
+            forward(batch)
+    return estimates
+
+
+def _feed(model: nn.Module, batch: Any) -> None:
+    def moved(value: Any) -> Any:
+        return value.to(next(model.buffers()).device) if isinstance(value, Tensor) else value
+
+    if isinstance(batch, list | tuple):
+        batch = batch[0]
+    if not isinstance(batch, Mapping):
+        model(moved(batch))
+        return
     try:
-        with torch.compiler.set_stance("force_eager"):  # or each change of mode would compile again
-            update_bn(loader, _OnlyNormsTrain(model, norms))
-        estimated = [norm for norm in norms if norm.num_batches_tracked]
-        if not estimated:
-            raise ValueError("no batch reached a BatchNorm; pass a loader that is neither empty nor used up")
-    finally:
-        for norm, (momentum, state) in before.items():
-            norm.momentum = momentum
-            if norm not in estimated:
-                norm.load_state_dict(state)
-        for module, mode in modes.items():
-            module.training = mode
-
-
-class _OnlyNormsTrain(nn.Module):
-    """What `update_bn` sees. It would put every module in training mode, and so turn the layers on."""
-
-    def __init__(self, model: nn.Module, norms: list[BatchNorm]) -> None:
-        super().__init__()
-        self.model, self.norms = model, norms
-
-    def train(self, mode: bool = True) -> "_OnlyNormsTrain":
-        # Not through `train()`, which some modules override to change their weights.
-        for module in self.model.modules():
-            module.training = module in self.norms
-        return self
-
-    def forward(self, batch: Any) -> None:
-        if isinstance(batch, Mapping):
-            self.model(**{name: self._moved(value) for name, value in batch.items()})
-        else:
-            self.model(self._moved(batch))
-
-    def _moved(self, value: Any) -> Any:
-        return value.to(next(self.model.buffers()).device) if isinstance(value, Tensor) else value
+        inspect.signature(model.forward).bind(**batch)
+    except TypeError as error:
+        raise TypeError(
+            f"{type(model).__name__} does not take the keys {list(batch)} as its arguments ({error}); "
+            "say how to feed it, as in forward=lambda batch: model(batch['image'])"
+        ) from None
+    model(**{name: moved(value) for name, value in batch.items()})

@@ -46,13 +46,14 @@ class Model(lightning.LightningModule):
         torch.set_rng_state(checkpoint["generator"])
 
 
-def fit_with_lightning(model, folder, resume=False, epochs=2, **options):
+def fit_with_lightning(model, folder, resume=False, epochs=2, trainer=None, **options):
     saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1)
+    settings = {"accumulate_grad_batches": 2 if model.automatic_optimization else 1} | (trainer or {})
     trainer = lightning.Trainer(
         accelerator="cpu",
         max_epochs=epochs,
-        accumulate_grad_batches=2 if model.automatic_optimization else 1,
-        callbacks=[for_lightning.LinearScheduleCallback(**options), saver],
+        callbacks=[for_lightning.LinearScheduleCallback(**options), saver, *settings.pop("callbacks", [])],
+        **settings,
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
@@ -124,6 +125,52 @@ def test_lightnings_checkpoint_restores_the_targets_of_a_model_pickled_part_way_
     assert model.seen == WHOLE_RAMP[8:]
 
 
+@each_trainer
+def test_the_cooldown_takes_the_trainers_last_steps_in_a_resumed_run_too(fit, tmp_path):
+    unbroken, resumed = Model(), Model()
+    fit(unbroken, tmp_path, include=nn.Dropout, cooldown=0.25)
+    assert unbroken.seen == ramp([*(step / 6 for step in range(6)), 0, 0])
+    assert unbroken.rates() == (0.4, 0.2)
+    fit(resumed, tmp_path, resume=True, include=nn.Dropout, cooldown=0.25)
+    assert resumed.seen == unbroken.seen[8:]
+
+
+def test_a_run_that_ends_before_its_cooldown_warns(tmp_path):
+    model = Model()
+    model.layers.append(nn.BatchNorm2d(4))
+    with pytest.warns(UserWarning, match="ended before the cool-down"):
+        fit_with_lightning(model, tmp_path, total_steps=1000, cooldown=0.1)
+
+
+class ModelOfALayer(Model):
+    def __init__(self, layer):
+        super().__init__()
+        self.save_hyperparameters("layer")
+        self.layers[1] = layer
+
+
+def test_a_layer_among_the_hyperparameters_keeps_the_users_rate(tmp_path):
+    fit_with_lightning(ModelOfALayer(sd.ProbDropBlock(0.4, 2)), tmp_path)
+    model = ModelOfALayer.load_from_checkpoint(tmp_path / "step=4.ckpt", weights_only=False)
+    fit_with_lightning(model, tmp_path / "again", include=nn.Dropout)
+    assert model.seen == WHOLE_RAMP
+
+
+@pytest.mark.parametrize(("max_steps", "steps"), [(-1, 8 + 3 + 1), (11, 11), (99, 12)])
+def test_the_ramp_follows_an_accumulation_that_changes(max_steps, steps, tmp_path):
+    model, scheduler = Model(), lightning.pytorch.callbacks.GradientAccumulationScheduler({1: 3, 2: 8})
+    trainer = {"callbacks": [scheduler], "accumulate_grad_batches": 1, "max_steps": max_steps}
+    fit_with_lightning(model, tmp_path, epochs=3, trainer=trainer)
+    assert sorted({p for p, _ in model.seen}) == [0.4 * (step / steps) for step in range(steps)]
+
+
+@pytest.mark.parametrize("options", [{"start_step": 100}, {"cooldown": 0.1}])
+def test_a_fast_dev_run_needs_no_room_for_the_ramp(options, tmp_path):
+    model = Model()
+    fit_with_lightning(model, tmp_path, trainer={"fast_dev_run": True}, **options)
+    assert (model.seen, model.rates()) == ([(0, 0.2)], (0.4, 0.2))
+
+
 @pytest.mark.parametrize(("automatic", "epochs"), [(True, -1), (False, 2)])
 def test_an_endless_or_manually_optimized_run_needs_total_steps(automatic, epochs, tmp_path):
     model = Model()
@@ -133,7 +180,9 @@ def test_an_endless_or_manually_optimized_run_needs_total_steps(automatic, epoch
     assert model.rates() == (0.4, 0.2)
 
 
-@pytest.mark.parametrize("options", [{"total_steps": 0}, {"start_step": -1}, {"include": "Dropout"}])
+@pytest.mark.parametrize(
+    "options", [{"total_steps": 0}, {"start_step": -1}, {"include": "Dropout"}, {"cooldown": 10}]
+)
 def test_bad_arguments_are_refused_before_training(options):
     with pytest.raises((TypeError, ValueError), match=f"{next(iter(options))}="):
         for_transformers.LinearScheduleCallback(**options)

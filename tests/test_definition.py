@@ -103,6 +103,17 @@ def test_p_is_the_share_of_a_flat_map_that_is_dropped(on_hardware, layer, sides,
     assert (y == 0).double().mean().item() == pytest.approx(p, abs=0.015)
 
 
+@pytest.mark.parametrize(("axes", "tiny", "large"), [(1, 0.014, 0.005), (2, 0.027, 0.009), (3, 0.04, 0.013)])
+@pytest.mark.parametrize(("side", "block_size"), [(2, 2), (4, 4), (8, 2)])
+def test_a_tiny_map_falls_short_of_p_by_no_more_than_the_docs_say(side, block_size, axes, tiny, large):
+    """Two elements with a block of two are the worst case: their covers differ most."""
+    x = torch.ones(4_000_000 // side**axes, 1, *[side] * axes)
+    y = drop_block(x, 0.5, block_size, layout=("NCL", "NCHW", "NCDHW")[axes - 1])
+    noise = 0.002
+    shortfall = 0.5 - (y == 0).float().mean().item()
+    assert -noise < shortfall < (large if side >= 4 * block_size else tiny) + noise
+
+
 @pytest.mark.parametrize("layer", [prob_drop_block, drop_block])
 def test_a_rate_of_one_in_a_million_is_unbiased(on_hardware, layer):
     x = on_hardware.ones(16, 256, 32, 32)

@@ -71,9 +71,21 @@ def test_layers_that_are_off_or_get_only_zeros():
         model["off"](x=torch.ones(1, 1, 4, 4))
         model["zeros"](torch.zeros(3).expand(2, 3))
     assert dict(report) == {"off": (0, 0, 1), "zeros": (1, 0, 1)}
-    assert str(report).splitlines()[-1].split(None, 1) == ["idle", "did not run in training mode"]
+    assert str(report).splitlines()[3].split(None, 1) == ["idle", "did not run in training mode"]
     with pytest.raises(KeyError, match=r"model\.train"):
         report["idle"]
+
+
+def test_the_table_marks_a_shift_that_is_far_from_1_and_gives_the_cure():
+    model = nn.ModuleDict({"uniform": sd.DropBlock(0.1), "salient": sd.ProbDropBlock(0.3, 2)})
+    x = torch.randn(16, 32, 14, 14).relu()
+    with sd.monitor(model) as report:
+        model["uniform"](x)
+        assert "*" not in str(report)
+        model["salient"](x)
+    _, uniform, salient, *note = str(report).splitlines()
+    assert (uniform.endswith("*"), salient.endswith("*")) == (False, True)
+    assert "cooldown, or call recalibrate" in note[-1]
 
 
 def test_a_model_with_no_layer_is_an_error():

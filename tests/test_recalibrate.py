@@ -47,7 +47,9 @@ def test_statistics_are_those_of_eval_mode_and_all_else_stays(form, training):
     [
         ([], ValueError, "neither empty nor used up"),
         (torch.ones(4, 3, 6, 6), TypeError, "one tensor"),
-        ([torch.ones(4, 3, 6, 6), torch.ones(4)], RuntimeError, "input of size"),
+        ([torch.ones(4, 3, 6, 6), torch.ones(4)], ValueError, "expected 4D input"),
+        ([torch.full((4, 3, 6, 6), torch.inf)], ValueError, "not finite"),
+        ([{"image": torch.ones(4, 3, 6, 6), "label": 0}], TypeError, r"\['image', 'label'\].*forward="),
     ],
 )
 def test_after_an_error_the_model_is_as_it_was(loader, error, message):
@@ -56,6 +58,42 @@ def test_after_an_error_the_model_is_as_it_was(loader, error, message):
         sd.recalibrate(model, loader)
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
     assert settings(model) == settings(before)
+
+
+@pytest.mark.parametrize("sizes", [(256, 256, 256, 1), (1, 256, 0, 2)])
+@pytest.mark.parametrize("length", [(), (5,)])
+def test_batches_count_by_their_size(sizes, length):
+    norm, x = nn.BatchNorm1d(3), torch.randn(sum(sizes), 3, *length)
+    x[0] += 2
+    sd.recalibrate(norm, x.split(sizes))
+    values = x.transpose(0, 1).flatten(1)
+    torch.testing.assert_close(norm.running_mean, values.mean(1))
+    torch.testing.assert_close(norm.running_var, values.var(1), rtol=0.05, atol=0)
+
+
+@pytest.mark.parametrize(
+    "freeze",
+    [
+        lambda model: model[0].eval(),
+        lambda model: model.eval()[0].requires_grad_(False),
+        lambda model: setattr(model[0], "momentum", 0.0),
+    ],
+)
+def test_a_frozen_batch_norm_keeps_its_statistics_and_normalises_with_them(freeze):
+    model, x = nn.Sequential(nn.BatchNorm1d(3, eps=1e-12), nn.BatchNorm1d(3)), torch.randn(64, 3) + 5
+    model[0].running_mean.fill_(2)
+    freeze(model)
+    before = copy.deepcopy(model[0].state_dict())
+    sd.recalibrate(model, x.split(16))
+    torch.testing.assert_close(model[0].state_dict(), before, rtol=0, atol=0)
+    torch.testing.assert_close(model[1].running_mean, x.mean(0) - 2)
+
+
+def test_forward_says_how_a_batch_is_fed():
+    model, x = trained(), torch.randn(8, 3, 6, 6)
+    batches = [{"image": part, "label": 0} for part in x.split(4)]
+    sd.recalibrate(model, batches, forward=lambda batch: model(batch["image"]))
+    torch.testing.assert_close(model.norm.running_mean, x.mean((0, 2, 3)))
 
 
 def test_a_model_with_no_statistics_is_an_error():

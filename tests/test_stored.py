@@ -30,6 +30,24 @@ def test_version_1():
     assert [layer.p for layer in model] == [0.05, 0.1, 0.15, 0.2]
 
 
+def test_version_1_of_a_pickled_schedule():
+    model, schedule = torch.load(STORED / "schedule-1.pt", weights_only=False)
+    schedule.step()
+    assert [layer.p for layer in model] == [0.1, 0.2]
+    assert schedule.state_dict()["cooldown"] == 0
+
+
+def test_version_2_of_a_schedule_and_of_layers_in_its_cooldown():
+    model, pickled = torch.load(STORED / "schedule-2.pt", weights_only=False)
+    state = json.loads((STORED / "schedule-2.json").read_text())
+    assert pickled.state_dict() == state
+    schedule = sd.LinearSchedule(model, 1, include=torch.nn.Dropout)
+    schedule.step()
+    assert [layer.p for layer in model] == [0.2, 0.4]
+    schedule.load_state_dict(state)
+    assert [layer.p for layer in model] == [0, 0]
+
+
 def test_version_1_of_token_layers():
     layers = torch.load(STORED / "tokens-1.pt", weights_only=False)["layers"]
     built = [

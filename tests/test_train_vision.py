@@ -119,15 +119,48 @@ def test_recipe(write, data, options, blocks, millions, tmp_path, monkeypatch, c
     # The checksums are those of the whole data sets.
     monkeypatch.setattr("torchvision.datasets.cifar.check_integrity", lambda *_: True)
     write(tmp_path, data)
-    shared = f"--data {data} --epochs 1 --train-size 4 --batch-size 2 --device cpu "
+    shared = f"--data {data} --epochs 1 --train-size 4 --batch-size 2 --cooldown 0 --device cpu "
     shared += "" if write is _folder else "--data-root . "
-    with mock.patch.object(train_vision, "train", wraps=train_vision.train) as train:
+    with mock.patch.object(train_vision, "training_steps", wraps=train_vision.training_steps) as train:
         train_vision.main((shared + options).split())
     model = train.call_args.args[0]
     assert len(accuracies(capsys.readouterr().out)) == 1
     assert [layer.p > 0 for layer in m.layers(model).values()] == [True] * blocks
     assert round(sum(weight.numel() for weight in model.parameters()) / 1e6, 1) == millions
     assert all(weight.grad.isfinite().all() for weight in model.parameters())
+
+
+TINY = "--epochs 2 --train-size 16 --batch-size 8 --image-size 8 --device cpu"
+
+
+@pytest.mark.filterwarnings("ignore:cooldown=")
+def test_the_two_models_take_turns_cool_down_and_end_as_they_would_alone(tmp_path):
+    steps = []
+
+    def note_steps(model, data, options, weight_decay, training_steps=train_vision.training_steps):
+        for seconds in training_steps(model, data, options, weight_decay):
+            steps.append((options.method, {round(layer.p, 3) for layer in m.layers(model).values()}))
+            torch.rand(1)  # as a run with augmentation does
+            yield seconds
+
+    def weights(folder, *more):
+        train_vision.main([*TINY.split(), "--checkpoints", str(tmp_path / folder), *more])
+        return torch.load(tmp_path / folder / "probdropblock-seed0.pt")["model"]
+
+    with mock.patch.object(train_vision, "training_steps", note_steps):
+        together = weights("together")
+        assert steps[::2] == [("none", set())] * 4
+        assert steps[1::2] == [("probdropblock", {p}) for p in (0.033, 0.067, 0, 0)]
+        torch.testing.assert_close(together, weights("alone", "--method=probdropblock"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [("--cooldown 1", "under 1"), ("--cooldown 0.1 --fixed", "leave out --cooldown")]
+)
+def test_a_bad_cooldown_is_named(options, message, capsys):
+    with pytest.raises(SystemExit):
+        train_vision.main(options.split())
+    assert message in capsys.readouterr().err
 
 
 def test_a_run_that_is_interrupted_and_resumed_equals_the_unbroken_one(tmp_path):

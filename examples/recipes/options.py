@@ -43,6 +43,7 @@ def add_shared(parser: argparse.ArgumentParser, methods: Sequence[str]) -> None:
     add("--block-size", type=int, help="the side of a block")
     add("--rate", choices=("fraction", "seed"), default="fraction", help="seed: p is the chance of a seed")
     add("--fixed", action="store_true", help="drop at p from the first step, with no ramp")
+    add("--cooldown", type=float, help="the last share of the steps, in which the layers are off")
     add = parser.add_argument_group("the run").add_argument
     add("--epochs", type=int, help="passes over the training data")
     add("--batch-size", type=int, help="of all processes together")
@@ -60,11 +61,17 @@ def add_shared(parser: argparse.ArgumentParser, methods: Sequence[str]) -> None:
 def complete(parser: argparse.ArgumentParser, options: Options, recipe: dict[str, Any]) -> None:
     """Fill in the recipe's defaults, and exit on an option that cannot work."""
     about_blocks = options.block_size is not None or options.rate == "seed"
+    if options.fixed and options.cooldown:
+        parser.error("--fixed has no schedule to cool down; leave out --cooldown")
+    if options.fixed or "cooldown" not in recipe:
+        recipe = recipe | {"cooldown": 0.0}
     vars(options).update({name: value for name, value in recipe.items() if getattr(options, name) is None})
     for name, value in vars(options).items():
-        may_be_zero = name in ("p", "seed", "workers")
+        may_be_zero = name in ("p", "cooldown", "seed", "workers")
         if type(value) in (int, float) and not (value > 0 or (may_be_zero and value == 0)):
             parser.error(f"{flag(name)} is {value}; use {'0 or more' if may_be_zero else 'more than 0'}")
+    if options.cooldown >= 1:
+        parser.error(f"--cooldown is {options.cooldown}; use a share of the steps under 1, such as 0.1")
     if about_blocks and options.method and not options.method.endswith("block"):
         parser.error(f"--method {options.method} drops no blocks; leave out --block-size and --rate")
     if options.batch_size % RANKS:

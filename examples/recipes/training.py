@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -44,8 +45,33 @@ class Split(NamedTuple):
         return ((inputs.to(options.device), labels.to(options.device)) for inputs, labels in loader)
 
 
-def train(model: nn.Module, data: Split, options: Options, weight_decay: float = 0.01) -> float:
-    """Returns the median time of a step in seconds, or NaN if the checkpoint was of a finished run."""
+def train(model: nn.Module, data: Split, options: Options, weight_decay: float = 0.01) -> None:
+    for _ in training_steps(model, data, options, weight_decay):
+        pass
+
+
+def in_turns(runs: list[Iterator[float]], device: str) -> list[list[float]]:
+    """Take a step of each run in turn, so that a busy machine slows all alike. Returns each one's step times.
+
+    Each run keeps its own random state, and so ends as it would alone.
+    """
+    generators = [torch.default_generator]
+    if (place := torch.empty(0, device=device).device).type == "cuda":
+        generators.append(torch.cuda.default_generators[place.index])
+
+    def with_own_state(run: Iterator[float]) -> Iterator[float]:
+        for seconds in run:
+            states = [generator.get_state() for generator in generators]
+            yield seconds
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+
+    turns = list(zip_longest(*map(with_own_state, runs)))  # resumed runs may differ in length
+    return [[turn[index] for turn in turns if turn[index] is not None] for index in range(len(runs))]
+
+
+def training_steps(model: nn.Module, data: Split, options: Options, weight_decay: float) -> Iterator[float]:
+    """Trains as it is iterated over, and yields the time of each step in seconds."""
     sampler = DistributedSampler(data.samples, RANKS, RANK, seed=options.seed * options.epochs)
     size = options.batch_size // RANKS
     batches = max(len(sampler) // size, 1)  # a last, short one is left out
@@ -62,13 +88,14 @@ def train(model: nn.Module, data: Split, options: Options, weight_decay: float =
         )
     }
     if options.method != "none" and not options.fixed:
-        schedules["p"] = sd.LinearSchedule(model, steps)
+        has_room = round(options.cooldown * steps) < steps and steps > 1  # for a ramp before the cool-down
+        schedules["p"] = sd.LinearSchedule(model, steps, cooldown=options.cooldown if has_room else 0)
     parts = {"model": model, "optimizer": optimizer, "scaler": scaler, **schedules}
     done = checkpoints.load(options, parts)
     parallel = nn.parallel.DistributedDataParallel(model) if RANKS > 1 else model
 
     model.train()
-    times, name = [], f"{title(options.method)}, seed {options.seed}"
+    name = f"{title(options.method)}, seed {options.seed}"
     with tqdm(desc=name, total=steps, initial=done * batches, unit="step", disable=RANK > 0) as progress:
         for epoch in range(done, options.epochs):
             sampler.set_epoch(epoch)
@@ -86,9 +113,8 @@ def train(model: nn.Module, data: Split, options: Options, weight_decay: float =
                     schedule.step()
                 progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)  # item() also waits for a GPU
                 progress.update()
-                times.append(time.perf_counter() - start)
+                yield time.perf_counter() - start
             checkpoints.save(options, parts, epoch + 1)
-    return statistics.median(times or [math.nan])
 
 
 @torch.no_grad()

@@ -13,6 +13,14 @@ class LinearScheduleCallback(Ramp, TrainerCallback):
     """Ramps the model's rates by `state.global_step`, and leaves them at their targets afterwards.
 
     The trainer's checkpoints hold that step, so the callback adds nothing to them.
+
+    Args:
+        total_steps: by default, the trainer's last step.
+        start_step, include, cooldown: as in `structdrop.LinearSchedule`.
+
+    Example:
+        >>> from structdrop.callbacks.transformers import LinearScheduleCallback
+        >>> callbacks = [LinearScheduleCallback(cooldown=0.1)]  # for the Trainer
     """
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **objects: Any) -> None:

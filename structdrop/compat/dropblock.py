@@ -4,7 +4,8 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from .._checks import check_p, check_tensor
-from .._schedule import check_steps, rate_name
+from .._rates import rate_name
+from .._schedule import check_steps
 from .._tracers import as_leaf
 from ._rules import dropblock_rule
 from ._shared import DropProbLayer, check_side, drop_by, map_of

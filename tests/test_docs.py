@@ -31,7 +31,7 @@ NAMESPACES = [sd, sd.functional, sd.fused, *(getattr(sd.compat, name) for name i
 PUBLIC = [getattr(namespace, name) for namespace in NAMESPACES for name in namespace.__all__]
 
 
-@pytest.mark.parametrize("member", filter(callable, PUBLIC), ids=lambda each: each.__qualname__)
+@pytest.mark.parametrize("member", list(filter(callable, PUBLIC)), ids=lambda each: each.__qualname__)
 def test_help_names_each_argument_and_has_an_example_that_runs(member):
     text = inspect.getdoc(member)
     arguments = [each for each in inspect.signature(member).parameters if each != "kwargs"]

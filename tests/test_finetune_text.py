@@ -110,7 +110,7 @@ def test_the_papers_tasks(task, options, layers, files, tmp_path, capsys, monkey
     assert re.search(r"held-out accuracy with \w+: [\d.]+%" + " ± " * ("--runs" in options), out)
     assert len(data.samples[0][0]) == (1 if task == "imdb" else 2)
     assert [layer.p for layer in m.layers(model).values()] == [0.1] * layers
-    assert all(each.p == 0 for each in model.modules() if isinstance(each, torch.nn.Dropout))
+    assert all(each.p == 0 for each in model.modules() if type(each) is torch.nn.Dropout)
     assert model.bert.embeddings.position_embeddings.weight.any() == ("--layers" not in options)
 
 

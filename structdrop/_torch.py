@@ -45,6 +45,8 @@ PLAIN = (Tensor, nn.Parameter)
 # Whether this runs within one of `torch.func`'s transforms.
 is_transforming: Callable[[], bool] = _find("torch._C", "_are_functorch_transforms_active", _perhaps)
 
+is_jit_tracing: Callable[[], bool] = _find("torch._C", "_is_tracing", torch.jit.is_tracing)
+
 # Within it, an operator runs without its derivative, which the Function around it supplies.
 below_autograd = _find("torch._C", "_AutoDispatchBelowAutograd", torch.no_grad)
 

@@ -15,6 +15,10 @@ NO_TORCHSCRIPT = (
     "TorchScript cannot hold structdrop's layers. Call model.eval() and use torch.jit.trace or torch.export; "
     "or script the model before structdrop.accelerate, or after structdrop.detach"
 )
+NO_JIT_TRACE = (
+    "torch.jit.trace cannot record a structdrop layer that drops; call model.eval() first, "
+    "or train with torch.compile"
+)
 
 
 def as_leaf(layer: nn.Module, x: Proxy, *args: Any, **kwargs: Any) -> Any:
@@ -37,14 +41,6 @@ def as_leaf(layer: nn.Module, x: Proxy, *args: Any, **kwargs: Any) -> Any:
 def as_one_call(function: Callable[..., Any], x: Proxy, *args: Any) -> Any:
     """Record one call of a function, with its arguments as they are now."""
     return x.tracer.create_proxy("call_function", function, (x, *args), {})
-
-
-def refuse_jit_trace() -> None:
-    if torch.jit.is_tracing():
-        raise RuntimeError(
-            "torch.jit.trace cannot record a structdrop layer that drops; call model.eval() first, "
-            "or train with torch.compile"
-        )
 
 
 @constant_when_compiled

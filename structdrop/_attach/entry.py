@@ -77,8 +77,9 @@ def detach(model: nn.Module) -> None:
         model: the model that was given to `attach`. It is changed in place.
 
     Example:
-        >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3))
-        >>> sites = sd.attach(model, sd.Dropout(0.1), after="0")
+        >>> import torchvision
+        >>> model = torchvision.models.resnet18()
+        >>> sites = sd.attach(model, sd.Dropout(0.1))
         >>> sd.detach(model)
     """
     if not changes.undo_all(check_model(model)):

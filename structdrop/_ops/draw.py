@@ -8,8 +8,8 @@ from torch.compiler import is_compiling
 from torch.utils.checkpoint import checkpoint
 
 from .._core.spec import Chance
-from .._torch import compiler_may_recompute
-from .._tracers import refuse_jit_trace, warn_if_exporting
+from .._torch import compiler_may_recompute, is_jit_tracing
+from .._tracers import NO_JIT_TRACE, warn_if_exporting
 
 # How operators take a `Draw`.
 DRAW_SCHEMA = "Tensor key, float p, Tensor? live_p"
@@ -39,21 +39,28 @@ class Draw(NamedTuple):
 
 def new_draw(x: Tensor, odds: Odds) -> Draw:
     p, live_p, generator, gain = odds
-    compiling = is_compiling()
-    if compiling:
-        warn_if_exporting()
+    if is_compiling():
+        draw = _compiled_draw(x, odds)
+    elif is_jit_tracing():
+        raise RuntimeError(NO_JIT_TRACE)
     else:
-        refuse_jit_trace()
-    if compiling and compiler_may_recompute():
-        # To save memory the compiler may draw the key again in backward. A checkpoint makes it the same key.
-        key = checkpoint(_draw_key, x, generator, use_reentrant=False)
-    else:
-        key = _draw_key(x, generator)
-    if compiling and live_p is None:
-        # As a float argument, each value of p would be a new graph.
-        live_p = torch.ones((), dtype=torch.float64, device=x.device if x.is_cuda else "cpu") * p
-    draw = Draw(key, p, None) if live_p is None else Draw(key, 0.0, live_p)
+        draw = Draw(_draw_key(x, generator), p, live_p)
     return draw if gain is None else with_gain(draw, gain)
+
+
+def _compiled_draw(x: Tensor, odds: Odds) -> Draw:
+    warn_if_exporting()
+    if compiler_may_recompute():
+        # To save memory the compiler may draw the key again in backward. A checkpoint makes it the same key.
+        key = checkpoint(_draw_key, x, odds.generator, use_reentrant=False)
+    else:
+        key = _draw_key(x, odds.generator)
+    if odds.live_p is not None:
+        return Draw(key, 0.0, odds.live_p)
+    # As a float argument, each value of p would be a new graph.
+    return Draw(
+        key, 0.0, torch.ones((), dtype=torch.float64, device=x.device if x.is_cuda else "cpu") * odds.p
+    )
 
 
 def with_gain(draw: Draw, gain: float) -> Draw:

@@ -23,6 +23,8 @@ CURE = "Triton needs a C compiler, Python's headers, a GPU that it supports, and
 # With no profiler, a launch needs no description of itself, and no hook before or after.
 _NO_HOOKS = (None, None, None)
 
+_pack_double = struct.Struct("<d").pack
+
 _BLOCK_REGISTERS = 65536
 _THREAD_REGISTERS = 255
 
@@ -99,7 +101,7 @@ def _options(warps: int) -> dict[str, Any]:
 
 def float_bits(value: float) -> int:
     """Triton would round a float argument to 32 bits."""
-    return struct.unpack("q", struct.pack("d", abs(value)))[0]
+    return int.from_bytes(_pack_double(abs(value)), "little")
 
 
 def chance_arguments(chance: Chance, spare: Tensor) -> Arguments:

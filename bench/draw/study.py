@@ -55,6 +55,18 @@ def text_arms() -> dict[str, list[Row]]:
     return _arms(read("study_texts.csv"))
 
 
+def cooldown_arms() -> dict[str, list[Row]]:
+    """The untuned arms come first in the file, so a method's second arm is the one that tuning chose."""
+    settings: dict[tuple[str, str, str], list[Row]] = {}
+    for row in read("study_cooldown.csv"):
+        if row["split"] == "test":
+            settings.setdefault((row["method"], row["p"], row["epochs"]), []).append(row)
+    arms: dict[str, list[Row]] = {}
+    for (method, *_), runs in settings.items():
+        arms[NAMES[method] + ", tuned" * (NAMES[method] in arms)] = runs
+    return arms
+
+
 def _arms(rows: list[Row]) -> dict[str, list[Row]]:
     arms: dict[str, list[Row]] = {}
     for row in rows:
@@ -72,6 +84,15 @@ def _scores(arms: dict[str, list[Row]], arm: str, columns: dict[str, str]) -> Ro
     return scores
 
 
+def _cooldown_table() -> str:
+    arms, cells = cooldown_arms(), []
+    for arm, (run, *_) in arms.items():
+        settings = {"`p`": run["p"], "Epochs": run["epochs"]}
+        scores = _scores(arms, arm, {"as_trained": "Test", "occluded": "Occluded"})
+        cells += [(arm, *cell) for cell in (settings | scores).items()]
+    return pivot(cells)
+
+
 def tables() -> dict[str, str]:
     images, texts, image_cells = image_arms(), text_arms(), []
     for arm, (run, *_) in images.items():
@@ -81,6 +102,7 @@ def tables() -> dict[str, str]:
             cells["The paper, CIFAR-10"] = "{:.2f} ± {:.2f}".format(*PAPER[arm])
         image_cells += [(arm, *cell) for cell in cells.items()]
     return {
+        "cooldown": _cooldown_table(),
         "images": pivot(image_cells),
         "texts": pivot(
             (arm, *cell) for arm in texts for cell in _scores(texts, arm, {"test": "Test"}).items()

@@ -21,9 +21,12 @@ def attention_rows() -> list[Row]:
     return [row for row in rows if row["group"] == "attention"]
 
 
+def _peak(row: Row) -> str:
+    return f"{int(row['peak_bytes']) / 1e6:.0f} MB"
+
+
 def _step(row: Row) -> str:
-    time = f"{float(row['median_ms']):.0f} ms ({figure(speed.times_floor(row))}x)"
-    return f"{time} and {int(row['peak_bytes']) / 1e6:.0f} MB"
+    return f"{figure(speed.times_floor(row))} times as long, and {_peak(row)}"
 
 
 def text() -> str:
@@ -42,7 +45,8 @@ def text() -> str:
         ),
         "Fused with a block's add and ReLU": f"{_span(tails)} times as long as those two alone",
         f"A step of {workload}, and its peak memory": (
-            f"**{_step(steps['ProbDropBlock'])}** with 16 layers. With none, {_step(steps['none'])}. "
+            f"With no layer, {float(steps['none']['median_ms']):.0f} ms and {_peak(steps['none'])}. "
+            f"With 16 of ours, **{_step(steps['ProbDropBlock'])}**. "
             f"With torchvision's, {_step(steps['torchvision'])}."
         ),
         f"Inside attention, on {attention[0]['hardware'].partition(',')[0]}": (

@@ -60,14 +60,14 @@ def model(rows: list[Row], name: str) -> tuple[str, Contenders]:
 
 
 def model_table(rows: list[Row], name: str) -> str:
+    """A machine's speed drifts between contenders, so each has its ratio, and only the plain step a time."""
     workload, contenders = model(rows, name)
     plain = int(contenders["none"]["saved_bytes"])
     cells = (
         (contender, column, text)
         for contender, row in contenders.items()
         for column, text in [
-            ("Step, ms", f"{float(row['median_ms']):.0f}"),
-            ("Over the step with none", figure(times_floor(row))),
+            (f"Time, over none's {float(contenders['none']['median_ms']):.0f} ms", figure(times_floor(row))),
             ("Peak, MB", f"{int(row['peak_bytes']) / 1e6:.0f}"),
             ("Saved for backward, over none", figure(int(row["saved_bytes"]) / plain)),
         ]

@@ -56,7 +56,9 @@ def test_a_gpus_files_become_the_tables_the_headline_and_the_chart(checkout):
 
 @pytest.mark.slow
 def test_the_first_stage_is_rehearsed_and_its_figures_are_not_taken_for_a_gpus(checkout):
-    out, _ = python("bench/run_on_gpu.py", checkout / "out", "headline", CUDA_VISIBLE_DEVICES="")
+    # pytest-benchmark times nothing in a process that takes itself for one of xdist's workers.
+    variables = {"CUDA_VISIBLE_DEVICES": "", "PYTEST_XDIST_WORKER": None}
+    out, _ = python("bench/run_on_gpu.py", checkout / "out", "headline", **variables)
     for expected in (
         "ProbDropBlock (cpu)",
         "ProbDropBlock, fused (cpu)",

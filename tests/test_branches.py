@@ -45,7 +45,8 @@ def ways_taken():
 @pytest.mark.slow
 def test_the_cases_take_every_branch_both_ways():
     with mock.patch.object(tuning, "FAR", 0):
-        taken = branches.ways_of(PADDED_ATTENTION).union(*ways_taken().values())
+        taken = branches.ways_of(PADDED_ATTENTION)
+    taken = taken.union(*ways_taken().values())
     assert len(taken) > 100
     assert sorted(branches.every_way() - taken) == []
 
@@ -132,15 +133,24 @@ def test_check_fails_if_a_tensor_of_pointers_is_cast(tmp_path):
     assert "Mismatched elements" in said or "race" in said
 
 
+# Each barrier, by its file and its place there, and a case that has a race without it.
+NEEDED_BARRIERS = [
+    *(("bits.py", number, "ResNet's stage: 2x64x14x14") for number in range(3)),
+    ("steps.py", 0, "threads to spare"),
+    ("tokens.py", 0, "Attention Dropout"),
+]
+# No case has a race without this one, as the sums before it lead to barriers. Triton may drop those.
+COVERED_BARRIERS = [("tokens.py", 1)]
+
+
+def test_every_barrier_is_accounted_for():
+    files = (ROOT / "structdrop/_backends/triton").rglob("*.py")
+    found = [(path.name, number) for path in files for number in range(path.read_text().count(BARRIER))]
+    assert sorted(found) == sorted(each[:2] for each in NEEDED_BARRIERS + COVERED_BARRIERS)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("file", "number", "case"),
-    [
-        *(("bits.py", number, "ResNet's stage: 2x64x14x14") for number in range(3)),
-        ("steps.py", 0, "DropBlock"),
-        *(("tokens.py", number, "Attention Dropout") for number in range(2)),
-    ],
-)
+@pytest.mark.parametrize(("file", "number", "case"), NEEDED_BARRIERS)
 def test_check_fails_if_a_barrier_is_removed(tmp_path, file, number, case):
     def without_it(text):
         pieces = text.split(BARRIER)

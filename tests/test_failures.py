@@ -192,6 +192,9 @@ def test_monais_tensors():
     y = sd.fused.add_relu(sd.DropBlock(0.3), x, x)
     assert type(y) is MetaTensor
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
+    attended = sd.fused.attention(sd.ProbDropBlock(0.3), x, x, x)
+    assert type(attended) is MetaTensor
+    assert torch.autograd.grad(attended.sum(), x)[0].any()
 
 
 WITHOUT_PRIVATE_NAMES = """

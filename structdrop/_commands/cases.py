@@ -55,6 +55,7 @@ _MAPS = [
 _RARE_MAPS = [
     Case("float16", _PROB, (2, 64, 7, 7), torch.float16, fused="add_relu"),
     Case("a volume", partial(_PROB, (2, 3, 11)), (2, 4, 3, 4, 12), torch.float32),
+    Case("threads to spare", _PROB, (2, 3, 3, 5), torch.float32, fused="add_relu"),
     Case("seeds inside the map", partial(DropBlock2d, 0.3, 3), (2, 64, 14, 14)),
 ]
 

@@ -23,10 +23,21 @@ _library = torch.library.Library("structdrop", "DEF")
 
 def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """An operator that runs `real`. For tracers, `fake` only allocates."""
+
+    def on_plain_tensors(*arguments: Any, **keywords: Any) -> Any:
+        return real(*map(_plain, arguments), **keywords)
+
     name = _library.define(schema)
-    _library.impl(name, real, "CompositeExplicitAutograd")
+    _library.impl(name, on_plain_tensors, "CompositeExplicitAutograd")
     torch.library.register_fake(f"structdrop::{name}", fake)
     return getattr(torch.ops.structdrop, name).default
+
+
+def _plain(argument: Any) -> Any:
+    """A subclass may override any method, as MONAI's does `new_empty`. It gets to wrap the results itself."""
+    if isinstance(argument, Tensor) and type(argument) not in PLAIN:
+        return argument.as_subclass(Tensor)
+    return argument
 
 
 def define_composite(schema: str, steps: Callable[..., Any]) -> None:

@@ -165,7 +165,7 @@ def choose_tokens_kernel(
     candidate = _is_real(real_ptr, own, tokens) & (own >= guarded)
     chosen = candidate & (tl.sum(ahead, 1, keep_dims=True) < tl.maximum(wanted, (p > 0).to(tl.int32)))
     tl.store(dropped_ptr + sample * tokens + own, chosen, own < tokens)
-    tl.debug_barrier()
+    tl.debug_barrier()  # every thread must have read `mine` before it is overwritten
     tl.store(logits_ptr, tl.where(candidate, -score, -_INFINITY), own < tokens)
     y_ptr += sample * y_sample_stride + own.to(tl.int64) * y_token_stride
     for first in range(0, CHANNELS, COLUMNS):

@@ -77,15 +77,16 @@ def stages(out: Path, gpu: bool) -> dict[str, Stage]:
 def _sanitizers(gpu: bool) -> Step:
     """compute-sanitizer is slow, so it gets the small cases of one dtype, which the tests have compiled."""
     program = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
-    ours = "regex=(whole_layer|mean|seed|dilate|scale|apply|padding|tokens)_kernel"
+    ours = "regex=(whole_layer|mean|seed|dilate|scale|apply|padding|tokens|attend|gradient)_kernel"
+    parts = {each: ("branches", f"test_case and {each}-gpu and bfloat16") for each in GPU_BACKENDS}
+    parts["attention"] = ("fused_attention_triton", "test_other_inputs")
     step = {}
-    for backend in GPU_BACKENDS:
-        choice = f"test_case and {backend}-gpu and bfloat16"
-        tests = (*PYTEST, "tests/test_branches.py", "-v", "-m", "gpu", "-k", choice)
+    for part, (file, choice) in parts.items():
+        tests = (*PYTEST, f"tests/test_{file}.py", "-v", "-m", "gpu", "-k", choice)
         for tool in ("memcheck", "racecheck") if gpu else ("found",):
             checked = (*UNCACHED, program, f"--tool={tool}", "--error-exitcode=1", "--kernel-name", ours)
             # With no GPU the tests skip, which shows at least that they are found.
-            step[f"{backend}, {tool}"] = (*checked, *tests) if gpu else tests
+            step[f"{part}, {tool}"] = (*checked, *tests) if gpu else tests
     return step
 
 

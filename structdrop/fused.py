@@ -13,9 +13,9 @@ __all__ = ["add_relu", "attention"]
 
 
 def add_relu(layer: _modules.Layer, x: Tensor, residual: Tensor | None = None) -> Tensor:
-    """`layer(relu(x + residual))`, the end of a residual block, in one pass.
+    """`layer(relu(x + residual))`, the end of a residual block, without ever writing the sum.
 
-    Backward is one pass too, and keeps one bit an element for the ReLU and the layer together. `attach` calls
+    Backward is one kernel, and keeps one bit an element for the ReLU and the layer together. `attach` calls
     this by itself, in blocks that end so.
 
     Args:

@@ -29,8 +29,7 @@ def checkout(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_a_gpus_files_become_the_tables_the_headline_and_the_chart(checkout):
-    pytest.importorskip("matplotlib")
+def made_up_results(out, kept=lambda row: True):
     made_up = {
         "device": "cuda",
         "hardware": "Test GPU",
@@ -39,19 +38,34 @@ def test_a_gpus_files_become_the_tables_the_headline_and_the_chart(checkout):
     }
     rows = [
         row | made_up | {"contender": row["contender"].replace("(cpu)", "(triton)")}
-        for row in results.read("cpu.csv")
+        for row in results.read("cpu.csv") + results.read("attention_cpu.csv")
+        if kept(row)
     ]
-    (out := checkout / "out").mkdir()
+    out.mkdir()
     write(out / "headline.csv", [row for row in rows if row["group"] in ("ResNet-50", "Tails")])
     write(out / "resnet.csv", [row for row in rows if row["workload"].startswith("ResNet-50")])
+    write(out / "attention.csv", [row for row in rows if row["group"] == "attention"])
+    return str(out)
+
+
+def test_a_gpus_files_become_the_tables_the_headline_and_the_chart(checkout, capsys):
     chart = (checkout / "docs/images/speed.png").read_bytes()
-    draw.main([str(out)])
+    draw.main([made_up_results(checkout / "out")])
+    assert not capsys.readouterr().out
     benchmarks = (checkout / "docs/benchmarks.md").read_text()
     assert "Test GPU" in benchmarks
     assert "| 1.23 / " in benchmarks
     assert " / 71% |" in benchmarks
-    assert "on Test GPU" in (checkout / "README.md").read_text()
+    assert (checkout / "README.md").read_text().count("on Test GPU") == 2
     assert (checkout / "docs/images/speed.png").read_bytes() != chart
+
+
+@pytest.mark.parametrize("lost", ["ProbDropBlock (cpu)", "torchvision", "none", "torch, no dropout"])
+def test_a_run_that_lost_a_contender_gives_its_tables_but_no_headline(checkout, capsys, lost):
+    draw.main([made_up_results(checkout / "out", lambda row: row["contender"] != lost)])
+    assert f"lack {lost.replace('cpu', 'triton')} on " in capsys.readouterr().out
+    assert "| 1.23 / " in (checkout / "docs/benchmarks.md").read_text()
+    assert (checkout / "README.md").read_text().count("on Test GPU") == 1
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import argparse
 import shutil
 from pathlib import Path
 
-from . import charts, gpu, pages, results
+from . import charts, gpu, headline, pages, results
 
 
 def take_in(folder: Path) -> None:
@@ -27,6 +27,10 @@ def main(argv: list[str] | None = None) -> None:
     )
     if folder := parser.parse_args(argv).folder:
         take_in(folder)
+        parts = {"the layers": headline.layers_lacking(), "attention": headline.attention_lacking()}
+        for part, lacking in parts.items():
+            if lacking:
+                print(f"The README keeps a CPU's figures for {part}. The GPU's lack {'; '.join(lacking)}.")
     for page, text in pages.redrawn().items():
         page.write_text(text, encoding="utf-8")
     charts.draw(pages.DOCS / "images")

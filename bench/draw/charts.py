@@ -33,14 +33,14 @@ def _speed() -> Figure:
     (layer, attention), (step, memory) = figure.subplots(2, 2)
 
     stages = speed.by_workload(rows, "ResNet-50").values()
-    names = {"ProbDropBlock": f"ProbDropBlock{ours}", "naive": "naive", "torchvision": "torchvision"}
+    names = {"ProbDropBlock": f"ProbDropBlock{ours}"} | {name: name for name in headline.PEERS}
     times = {
         label: geometric_mean(float(each[name][time]) for each in stages) for label, name in names.items()
     }
     _bars(layer, "The layer on ResNet-50's stages: time over x * 2", times, "%.1f")
 
     _, steps = speed.model(rows, "ResNet-50")
-    shown = ("none", "ProbDropBlock", "ProbDropBlock, fuse=False", "torchvision")
+    shown = headline.STEPS
     _bars(step, "A ResNet-50 step: time over none", {name: speed.times_floor(steps[name]) for name in shown})
     peaks = {name: int(steps[name]["peak_bytes"]) / 1e6 for name in shown}
     _bars(memory, "A ResNet-50 step: peak memory, MB", peaks, "%.0f")
@@ -48,7 +48,7 @@ def _speed() -> Figure:
     measured = headline.attention_rows()
     ratios = {
         name: geometric_mean(float(row["times_torch"]) for row in measured if row["contender"] == name)
-        for name in ("torch, no dropout", "ProbDropBlock", "torch, dropout_p=0.1")
+        for name in headline.ATTENTIONS
     }
     _bars(attention, "Attention: time over torch's with dropout", ratios)
     places = dict.fromkeys(row["hardware"] for row in (rows[0], measured[0]))

@@ -43,12 +43,13 @@ def tables() -> dict[str, str]:
     headline = {row["workload"] for row in read("headline")}
     stages = [row for row in read("headline") if row["group"] == "ResNet-50"]
     attention = _of(read("attention"), "attention")
+    has_plain_step = any(row["contender"] == "none" for row in read("resnet"))
     anything = layers + models + attention
     return {
         "GPU machine": results.machine(anything[0]) if anything else "**Nothing has been timed on a GPU.**",
         "GPU layers": _layers(stages),
         "GPU tails": _layers([row for row in _of(layers, "Tails") if row["workload"] in headline]),
-        "GPU step": model_table(models, "ResNet-50") if read("resnet") else _NOTHING,
+        "GPU step": model_table(models, "ResNet-50") if has_plain_step else _NOTHING,
         "GPU attention": pivot(_cells(attention, "times_torch")) if attention else _NOTHING,
     }
 

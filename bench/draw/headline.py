@@ -4,20 +4,46 @@ from . import gpu, speed
 from .results import Row, read
 from .speed import figure
 
+# Those that the README's table or chart shows.
+PEERS = ("naive", "torchvision")
+STEPS = ("none", "ProbDropBlock", "ProbDropBlock, fuse=False", "torchvision")
+ATTENTIONS = ("torch, no dropout", "ProbDropBlock", "torch, dropout_p=0.1")
+
 
 def _span(values: list[float]) -> str:
     return f"{figure(min(values))} to {figure(max(values))}"
 
 
+def _lacks(rows: list[Row], group: str, names: tuple[str, ...]) -> list[str]:
+    workloads = speed.by_workload(rows, group) or {group: {}}
+    return [
+        f"{name} on {workload}" for workload, had in workloads.items() for name in names if name not in had
+    ]
+
+
+def layers_lacking() -> list[str]:
+    """A step of the GPU script can fail or be cut short. A headline from the rest would hide that."""
+    rows = gpu.read("headline", "resnet")
+    return [
+        *_lacks(rows, "ResNet-50", ("ProbDropBlock (triton)", *PEERS)),
+        *_lacks(rows, "Tails", ("ProbDropBlock, fused (triton)",)),
+        *_lacks(rows, "Models", STEPS),
+    ]
+
+
+def attention_lacking() -> list[str]:
+    return _lacks(gpu.read("attention"), "attention", ATTENTIONS)
+
+
 def source() -> tuple[list[Row], str, str]:
-    """The rows of the best hardware that has been measured, the suffix of our names, and the time to show."""
-    if gpu.read("headline") and gpu.read("resnet"):
-        return gpu.read("headline", "resnet"), " (triton)", "device_times_floor"
-    return read("cpu.csv"), "", "times_floor"
+    """The rows of the best hardware that was measured in full, our names' suffix, and the time to show."""
+    if layers_lacking():
+        return read("cpu.csv"), "", "times_floor"
+    return gpu.read("headline", "resnet"), " (triton)", "device_times_floor"
 
 
 def attention_rows() -> list[Row]:
-    rows = gpu.read("attention") or read("attention_cpu.csv")
+    rows = read("attention_cpu.csv") if attention_lacking() else gpu.read("attention")
     return [row for row in rows if row["group"] == "attention"]
 
 

@@ -29,8 +29,8 @@ def times_floor(row: Row) -> float:
 
 
 def ratio(contenders: Contenders, name: str, *others: str) -> float:
-    """The time of `name` over that of the fastest of `others`."""
-    return float(contenders[name]["median_ms"]) / min(float(contenders[each]["median_ms"]) for each in others)
+    """The time of `name` over that of the fastest of `others`, each taken over the floor beside it."""
+    return times_floor(contenders[name]) / min(times_floor(contenders[each]) for each in others)
 
 
 def figure(value: float) -> str:
@@ -63,16 +63,17 @@ def model_table(rows: list[Row], name: str) -> str:
     """A machine's speed drifts between contenders, so each has its ratio, and only the plain step a time."""
     workload, contenders = model(rows, name)
     plain = int(contenders["none"]["saved_bytes"])
+    corner = f"{workload}; a plain step took {float(contenders['none']['median_ms']):.0f} ms"
     cells = (
         (contender, column, text)
         for contender, row in contenders.items()
         for column, text in [
-            (f"Time, over none's {float(contenders['none']['median_ms']):.0f} ms", figure(times_floor(row))),
+            ("Time, over a plain step's beside it", figure(times_floor(row))),
             ("Peak, MB", f"{int(row['peak_bytes']) / 1e6:.0f}"),
             ("Saved for backward, over none", figure(int(row["saved_bytes"]) / plain)),
         ]
     )
-    return pivot(cells, workload)
+    return pivot(cells, corner)
 
 
 def _host() -> str:

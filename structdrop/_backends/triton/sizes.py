@@ -10,8 +10,8 @@ import torch
 
 from ..._core.frames import Frame
 
-# Within one model, maps with as many channels differ in size by a stride of 2 or not at all. So sizes that
-# are closer than this come from different inputs.
+# Within one model, maps with as many channels mostly differ in size by a stride of 2 or not at all. So
+# sizes that are closer than this are taken to come from different inputs.
 _CLOSE = 1.9
 
 

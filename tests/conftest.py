@@ -43,7 +43,9 @@ on = _target_fixture(lambda target: True)
 on_kernels = _target_fixture(lambda target: target.backend != "reference")
 on_hardware = _target_fixture(lambda target: not target.emulated)
 on_gpu = _target_fixture(lambda target: target.device == "cuda")
-# For tests of many shapes. Compiled Triton has cases and a sweep of its own for that, in test_branches.py.
+# For tests of many shapes or options, each of which Triton would take seconds to compile. Its PTX has cases
+# and a sweep of its own for those, in test_branches.py.
+on_all_but_ptx = _target_fixture(lambda target: (target.backend, target.device) != ("triton", "cpu"))
 on_native_or_gpu = _target_fixture(
     lambda target: target.backend != "reference" and (target.backend, target.device) != ("triton", "cpu")
 )

@@ -94,15 +94,17 @@ def test_thread_count_changes_no_bit(rescale, interleaved):
 
 
 @both_formats
-def test_a_backend_repeats_itself_bit_for_bit(on, interleaved):
-    x = path_input((on.planes(32, 1), 16, 14, 14), torch.float32, on.device, interleaved)
+def test_a_backend_repeats_itself_bit_for_bit(on_all_but_ptx, interleaved):
+    x = path_input(
+        (on_all_but_ptx.planes(32, 1), 16, 14, 14), torch.float32, on_all_but_ptx.device, interleaved
+    )
     first = outcome(prob_drop_block, x, x)
     torch.testing.assert_close(outcome(prob_drop_block, x, x), first, rtol=0, atol=0)
     assert not torch.equal(outcome(prob_drop_block, x, x, seed=2)["mask"], first["mask"])
 
 
-def test_nhwc_is_channels_last_spelled_out(on):
-    x = on.randn(2, 16, 9, 10)
+def test_nhwc_is_channels_last_spelled_out(on_all_but_ptx):
+    x = on_all_but_ptx.randn(2, 16, 9, 10)
     torch.manual_seed(1)
     expected = prob_drop_block(channels_last(x), 0.3).permute(0, 2, 3, 1)
     torch.manual_seed(1)

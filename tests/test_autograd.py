@@ -108,8 +108,8 @@ def test_p_in_memory_drops_as_p_by_value_does(on):
 
 
 @pytest.mark.parametrize("dtypes", [(torch.float32, torch.float64), (torch.float64, torch.float32)])
-def test_a_tangent_of_another_dtype(on, dtypes):
-    x, tangent = (on.ones(2, 8, 8, 8, dtype=dtype) for dtype in dtypes)
+def test_a_tangent_of_another_dtype(on_all_but_ptx, dtypes):
+    x, tangent = (on_all_but_ptx.ones(2, 8, 8, 8, dtype=dtype) for dtype in dtypes)
     with forward_ad.dual_level():
         y, dy = forward_ad.unpack_dual(prob_drop_block(forward_ad.make_dual(x, tangent), 0.3))
     torch.testing.assert_close(dy.float(), y.float())

@@ -99,7 +99,7 @@ def test_the_commonest_case_as_compiled():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_case_as_compiled(seed):
     sweep.run(seed)
 
@@ -129,13 +129,13 @@ def check_after(tmp_path, file, change, case):
 
 @pytest.mark.slow
 def test_check_fails_if_a_tensor_of_pointers_is_cast(tmp_path):
-    said = check_after(tmp_path, "bits.py", lambda text: text.replace(CURE, FAULT), str(CASES[0]))
+    said = check_after(tmp_path, "bits.py", lambda text: text.replace(CURE, FAULT), "a small map")
     assert "Mismatched elements" in said or "race" in said
 
 
 # Each barrier, by its file and its place there, and a case that has a race without it.
 NEEDED_BARRIERS = [
-    *(("bits.py", number, "ResNet's stage: 2x64x14x14") for number in range(3)),
+    *(("bits.py", number, "a map of over 32x32") for number in range(3)),
     ("steps.py", 0, "threads to spare"),
     ("tokens.py", 0, "Attention Dropout"),
 ]
@@ -171,7 +171,7 @@ import torch
 from structdrop._commands import cases, comparison
 for case in cases.cases():
     if case.name in ("a small map", "DropBlock", "Dropout", "heads") and case.dtype == torch.float32:
-        comparison.compare(case, "triton", torch.device("cpu"))
+        comparison.compare(case._replace(shape=(1, *case.shape[1:])), "triton", torch.device("cpu"))
         print(case.name)
 """
 

@@ -39,9 +39,9 @@ def assert_frequencies(hits, chance):
 
 
 @pytest.mark.parametrize("size", SPANS)
-def test_block_shape(on, size):
+def test_block_shape(on_all_but_ptx, size):
     assert torch.equal(
-        dropped_around(on, (16, 16), [(10, 10)], size), box((16, 16), SPANS[size], SPANS[size])
+        dropped_around(on_all_but_ptx, (16, 16), [(10, 10)], size), box((16, 16), SPANS[size], SPANS[size])
     )
 
 
@@ -78,7 +78,7 @@ def test_even_blocks_on_a_4x5_map(on, block_size):
 
 @pytest.mark.parametrize("salient", [True, False])
 @pytest.mark.parametrize("rate", ["fraction", "seed"])
-def test_each_elements_chance_of_being_dropped(on, salient, rate):
+def test_each_elements_chance_of_being_dropped(on_all_but_ptx, salient, rate):
     plane = torch.randn(5, 6).double().exp() * torch.randn(5, 6).sign()
     plane[4, 5] = 100  # with rate="seed", its chance is cut to 1
 
@@ -90,7 +90,7 @@ def test_each_elements_chance_of_being_dropped(on, salient, rate):
     q = (r * plane.abs() / plane.abs().mean()).clamp(max=1) if salient else r.expand_as(plane)
     chance = 1 - (1 - over_reaching_seeds(q)).prod(3).prod(2)
 
-    x = plane.float().to(on.device).repeat(on.planes(100_000, 1024), 1, 1, 1)
+    x = plane.float().to(on_all_but_ptx.device).repeat(on_all_but_ptx.planes(100_000, 1024), 1, 1, 1)
     y = (prob_drop_block if salient else drop_block)(x, 0.2, 4, rate=rate)
     assert_frequencies(y[:, 0] == 0, chance)
 
@@ -131,10 +131,10 @@ def test_draws_are_independent_within_a_group_and_across_planes(on_hardware):
 
 @pytest.mark.parametrize("rescale", ["plane", "batch", "none"])
 @pytest.mark.parametrize("layer", [prob_drop_block, drop_block, batch_drop_block])
-def test_rescale_and_gradient(on, layer, rescale):
+def test_rescale_and_gradient(on_all_but_ptx, layer, rescale):
     x, dy = (
-        on.randn(3, 4, 8, 8, dtype=torch.float64).requires_grad_(),
-        on.randn(3, 4, 8, 8, dtype=torch.float64),
+        on_all_but_ptx.randn(3, 4, 8, 8, dtype=torch.float64).requires_grad_(),
+        on_all_but_ptx.randn(3, 4, 8, 8, dtype=torch.float64),
     )
     y = layer(x, 0.3, 2, rescale=rescale)
     kept = (y != 0).double()

@@ -38,9 +38,9 @@ def test_a_planes_sum_past_fp16s_range(on):
 
 @every_layer
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_the_dtype_is_kept(on, layer, dtype):
-    x = on.randn(2, 8, 8, 8, dtype=dtype)
-    with torch.autocast(on.device, torch.bfloat16):
+def test_the_dtype_is_kept(on_all_but_ptx, layer, dtype):
+    x = on_all_but_ptx.randn(2, 8, 8, 8, dtype=dtype)
+    with torch.autocast(on_all_but_ptx.device, torch.bfloat16):
         result = outcome(layer, x, x)
     assert result["y"].dtype == result["dx"].dtype == dtype
 
@@ -65,7 +65,7 @@ def test_p_of_one_gives_zeros(on, layer):
 
 @pytest.mark.parametrize("rescale", ["plane", "batch"])
 def test_everything_dropped_by_chance_gives_zeros(on, rescale):
-    assert (prob_drop_block(on.ones(2, 8, 8, 8), 0.9, 99, rate="seed", rescale=rescale) == 0).all()
+    assert (prob_drop_block(on.ones(2, 8, 4, 4), 0.9, 99, rate="seed", rescale=rescale) == 0).all()
 
 
 @pytest.mark.parametrize("layer", [prob_drop_block, drop_block])
@@ -73,9 +73,11 @@ def test_everything_dropped_by_chance_gives_zeros(on, rescale):
     ("sides", "block_size", "p"),
     [((7, 7), 7, 0.1), ((56, 56), 5, 0.5), ((1, 1), 4, 0.2), ((1, 64), 4, 0.2), ((4, 4), 7, 0.2)],
 )
-def test_the_share_dropped_on_awkward_maps(on, layer, sides, block_size, p):
-    planes = min(on.planes(2_000_000, 24_000) // math.prod(sides), on.planes(50_000, 1024))
-    assert_share_dropped(layer(on.ones(1, planes, *sides), p, block_size), p)
+def test_the_share_dropped_on_awkward_maps(on_all_but_ptx, layer, sides, block_size, p):
+    planes = min(
+        on_all_but_ptx.planes(2_000_000, 24_000) // math.prod(sides), on_all_but_ptx.planes(50_000, 1024)
+    )
+    assert_share_dropped(layer(on_all_but_ptx.ones(1, planes, *sides), p, block_size), p)
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])

@@ -133,16 +133,18 @@ def sequence_case(draw, longest):
     return layer, shape, draw(st.sampled_from(DTYPES)), draw(st.sampled_from([0, 0, 1, 8]))
 
 
-def test_random_sequences(on_kernels):
+def test_random_sequences(on_native_or_gpu):
     @seed(0)
     @settings(
-        max_examples={"triton": 4, "cuda": 50, "cpu": 200}[on_kernels.backend], deadline=None, database=None
+        max_examples={"triton": 4, "cuda": 50, "cpu": 200}[on_native_or_gpu.backend],
+        deadline=None,
+        database=None,
     )
-    @given(sequence_case(on_kernels.planes(150, 30)))
+    @given(sequence_case(on_native_or_gpu.planes(150, 30)))
     def check(case):
         layer, shape, dtype, cut = case
         torch.manual_seed(0)
-        assert_agrees(layer, on_kernels.randn(*shape[:-1], cut + shape[-1], dtype=dtype)[..., cut:])
+        assert_agrees(layer, on_native_or_gpu.randn(*shape[:-1], cut + shape[-1], dtype=dtype)[..., cut:])
 
     check()
 

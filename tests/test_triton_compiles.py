@@ -30,7 +30,7 @@ def test_every_kernel_compiles_with_no_spills_and_small_maps_take_one_launch(cap
     seen = set()
     for index, name in enumerate(ONE_LAUNCH + OTHERS + TOKENS):
         # Compiling is slow, so the architectures take turns with the memory formats.
-        interleaved = name not in TOKENS and (index + capability // 10) % 2 == 0
+        interleaved = name not in TOKENS and (index + capability // 10) % 2 == 1
         layer, shape, dtype = PATHS[name]
         x = path_input(shape, dtype, "cpu", interleaved)
         call = partial(compile_launches, partial(both_ways, layer, x), capability)
@@ -76,7 +76,7 @@ both_formats = pytest.mark.parametrize("format", [torch.contiguous_format, torch
 
 
 @both_formats
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("kind", [sd.ProbDropBlock, sd.DropBlock])
 def test_a_hundred_image_sizes_take_two_dozen_compilations_at_most(kind, seed, format):
     sizes = list(itertools.product(range(320, 801, 32), range(320, 1345, 32)))

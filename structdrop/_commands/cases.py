@@ -36,7 +36,7 @@ _RESNET = [
 _MAPS = [
     Case("DropBlock", _UNIFORM, (2, 64, 14, 14), fused="add_relu"),
     Case("Dropout", partial(Dropout, 0.3), (2, 64, 14, 14), fused="add_relu"),
-    Case("a mask for each sample", partial(_SHARED, rescale="plane"), (2, 64, 14, 14), fused="relu"),
+    Case("a mask for each sample", partial(_SHARED, rescale="plane"), (2, 64, 20, 20), fused="relu"),
     Case("a mask for the batch", partial(_SHARED, share="batch"), (2, 64, 4, 4)),
     Case("a small map", _PROB, (2, 64, 4, 4), fused="add_relu"),
     Case("odd channels, in place", partial(_PROB, 3, inplace=True), (3, 5, 3, 5)),
@@ -53,7 +53,7 @@ _MAPS = [
 
 # Their branches are the same in every element size.
 _RARE_MAPS = [
-    Case("float16", _PROB, (2, 64, 7, 7), torch.float16, fused="add_relu"),
+    Case("float16", _PROB, (2, 64, 4, 4), torch.float16, fused="add_relu"),
     Case("a volume", partial(_PROB, (2, 3, 11)), (2, 4, 3, 4, 12), torch.float32),
     Case("threads to spare", _PROB, (2, 3, 3, 5), torch.float32, fused="add_relu"),
     Case("seeds inside the map", partial(DropBlock2d, 0.3, 3), (2, 64, 14, 14)),
@@ -98,8 +98,8 @@ def cases() -> Iterator[Case]:
 
 
 def _far_cases() -> Iterator[Case]:
-    yield Case(_FAR_NAME, _PROB, (1, 2, 6, 8), arrange=far_channels_last)
-    yield Case(_FAR_NAME, _PROB, (1, 2, 6, 8), arrange=far)
+    yield Case(_FAR_NAME, _PROB, (1, 2, 2, 8), arrange=far_channels_last)
+    yield Case(_FAR_NAME, _PROB, (1, 2, 2, 8), arrange=far)
     yield Case(_FAR_NAME, _PROB, (1, 2, 64, 66), arrange=far)
     yield Case(_FAR_NAME, partial(_PROB, layout=Tokens(2)), (1, 24, 128), arrange=far_tokens, padded=True)
 

@@ -35,7 +35,7 @@ def whole_layer_kernel(
         if x_ptr is not None:
             tile = tiles.load(x, residual, live, size, 0, RELU, TILING)
         if SALIENT:
-            inverse = steps.inverse_mean(tiles.sum_by_plane(steps.part_of_mean(tile, None, count), TILING))
+            inverse = _inverse_apart(tiles.sum_by_plane(steps.part_of_mean(tile, None, count), TILING))
         seeds = steps.seeds(tile, None, inverse, seed_rate, key, draws, 0, FRACTION, TILING)
         bits.store_bytes(masks, live, size, 0, seeds, TILING)
     else:
@@ -82,6 +82,19 @@ def whole_layer_kernel(
                 if RELU:
                     steps.store_gate(masks, live, size, start, zeros, TILING)
                 start += STEP
+
+
+@triton.jit
+def _inverse_apart(mean):
+    """`inverse_mean`, in a branch that is always taken, and that only LLVM folds away.
+
+    For each access, Triton's coalescing pass walks from every load to all that follows from it. It stops at a
+    branch, which so saves a third of the time to compile.
+    """
+    inverse = tl.zeros_like(mean)
+    if tl.program_id(0) >= 0:
+        inverse = steps.inverse_mean(mean)
+    return inverse
 
 
 @triton.jit

@@ -34,7 +34,7 @@ def attend(inputs: Inputs, call: Call) -> Tensor:
     else:
         draw = new_draw(query, odds)
     tensors = (query, key, value, attn_mask, attention_mask)
-    if not is_compiling() and all(each is None or is_ordinary(each) for each in tensors):
+    if _are_ordinary(*tensors):
         return _AttendDirectly.apply(*tensors, scale, causal, draw, Method(spec, _LAYOUT, backend_for(query)))
     method = Method(spec, _LAYOUT, None if is_compiling() else backend_of(query))
     out, *_ = operator(*tensors, *draw, **method.as_keywords(), softmax_scale=scale, causal=causal)
@@ -56,6 +56,10 @@ def with_real_tokens(inputs: Inputs) -> Inputs:
         return inputs
     is_readable = not is_compiling() and is_ordinary(inputs.real)
     return inputs._replace(real=real_tokens(inputs.real) if is_readable else inputs.real.bool())
+
+
+def _are_ordinary(*tensors: Tensor | None) -> bool:
+    return not is_compiling() and all(each is None or is_ordinary(each) for each in tensors)
 
 
 def _as_torch_does(inputs: Inputs) -> Tensor:
@@ -93,7 +97,7 @@ def _gradients(ctx: Any, d_out: Tensor) -> Gradients:
     if torch.is_grad_enabled() or is_transforming() or has_tangents():
         with launch.without_autocast(d_out):
             return launch.fitted(steps.gradients_of(_with_flags(inputs), results, d_out, learns_mask), inputs)
-    if not is_compiling() and is_ordinary(d_out):
+    if _are_ordinary(d_out, *saved):
         return on_backend(ctx.backend, launch.backward, d_out, _with_flags(inputs), results, learns_mask)
     *gradients, d_mask = backward_operator(
         d_out, *saved, ctx.backend, ctx.softmax_scale, ctx.causal, learns_mask

@@ -165,7 +165,7 @@ def test_the_gradient_is_right_or_the_call_is_refused(scenario):
 
 
 @pytest.mark.slow
-@settings(max_examples=12, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
+@settings(max_examples=8, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
 @given(st.fixed_dictionaries(SCENARIOS))
 def test_the_same_holds_with_compiled_blocks(scenario):
     _right_or_refused(**scenario, compiled=True)

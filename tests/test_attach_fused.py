@@ -314,6 +314,7 @@ def test_checkpointed_blocks_and_monitor():
     assert_same_step(fused, unfused)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("whole", [True, False], ids=["whole", "block by block"])
 def test_compiled_with_a_schedule(whole):
     torch.compiler.reset()

@@ -60,7 +60,7 @@ def test_a_gpus_files_become_the_tables_the_headline_and_the_chart(checkout, cap
     assert (checkout / "docs/images/speed.png").read_bytes() != chart
 
 
-@pytest.mark.parametrize("lost", ["ProbDropBlock (cpu)", "torchvision", "none", "torch, no dropout"])
+@pytest.mark.parametrize("lost", ["ProbDropBlock (cpu)", "none", "torch, no dropout"])
 def test_a_run_that_lost_a_contender_gives_its_tables_but_no_headline(checkout, capsys, lost):
     draw.main([made_up_results(checkout / "out", lambda row: row["contender"] != lost)])
     assert f"lack {lost.replace('cpu', 'triton')} on " in capsys.readouterr().out

@@ -51,6 +51,15 @@ def built(tmp_path):
     return tmp_path / "cache"
 
 
+@pytest.fixture
+def hasty_compiler(tmp_path_factory):
+    """It does not optimise, which halves the time of a build."""
+    path = tmp_path_factory.mktemp("compiler") / "c++"
+    path.write_text(f'#!/bin/sh\nexec {shutil.which("c++")} "$@" -O0\n')
+    path.chmod(0o755)
+    return path
+
+
 def test_importing_builds_nothing_and_loads_no_compiler(tmp_path):
     code = "import sys, structdrop; print(sorted({'triton', 'ninja', 'pybind11'} & set(sys.modules)))"
     assert python("-c", code, STRUCTDROP_CACHE=tmp_path) == ("[]\n", "")
@@ -58,7 +67,8 @@ def test_importing_builds_nothing_and_loads_no_compiler(tmp_path):
 
 
 @pytest.mark.slow
-def test_four_ranks_on_a_cold_cache_after_a_killed_build(tmp_path):
+def test_four_ranks_on_a_cold_cache_after_a_killed_build(tmp_path, hasty_compiler, monkeypatch):
+    monkeypatch.setenv("CXX", str(hasty_compiler))
     killed = start("-c", USE, STRUCTDROP_CACHE=tmp_path)
     assert BUILDING in killed.stderr.readline()
     while not list(tmp_path.glob("*/build.ninja")):
@@ -76,14 +86,17 @@ def test_four_ranks_on_a_cold_cache_after_a_killed_build(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_truncated_binary_is_built_again_from_odd_paths_with_no_environment_activated(built, tmp_path):
+def test_a_truncated_binary_is_built_again_from_odd_paths_with_no_environment_activated(
+    built, tmp_path, hasty_compiler
+):
     project, cache = tmp_path / "my project: $1 'a'", built.rename(tmp_path / "my cache $HOME")
     for folder in ("structdrop", "csrc"):
         shutil.copytree(ROOT / folder, project / folder)
     # Only the compiler's own programs are on the PATH: no ninja, and no Python.
     (tools := tmp_path / "my tools").mkdir()
-    for tool in ("as", "ld", "c++"):
+    for tool in ("as", "ld"):
         (tools / tool).symlink_to(shutil.which(tool))
+    shutil.copy(hasty_compiler, tools)
     (binary,) = cache.iterdir()
     os.truncate(binary, binary.stat().st_size // 2)
 

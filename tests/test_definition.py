@@ -114,6 +114,7 @@ def test_a_tiny_map_falls_short_of_p_by_no_more_than_the_docs_say(side, block_si
     assert -noise < shortfall < (large if side >= 4 * block_size else tiny) + noise
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", [prob_drop_block, drop_block])
 def test_a_rate_of_one_in_a_million_is_unbiased(on_hardware, layer):
     x = on_hardware.ones(16, 256, 32, 32)

@@ -80,6 +80,7 @@ def _hub_repository(folder, task):
     (folder / "README.md").write_text("\n".join([*card, "---", ""]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "options", "layers"),
     [

@@ -15,12 +15,13 @@ from .samples import PATHS, path_input
 from .targets import ALL, assert_agrees
 
 # An H100's shared memory, and so little that most planes take the tiled path.
-both_limits = pytest.mark.parametrize("shared_bytes", [227 * 1024, 2048])
+ALL_OF_IT, LITTLE = 227 * 1024, 2048
 
 
-@both_limits
-@pytest.mark.parametrize("reverse", [0, 1])
+@pytest.mark.slow
+@pytest.mark.parametrize(("reverse", "shared_bytes"), [(0, LITTLE), (1, LITTLE), (1, ALL_OF_IT)])
 def test_each_path_in_each_order_of_threads(monkeypatch, reverse, shared_bytes):
+    """Forward with all the memory is the default, which test_agreement.py runs."""
     monkeypatch.setenv("SHIM_REVERSED", str(reverse))
     monkeypatch.setenv("SHIM_SHARED_BYTES", str(shared_bytes))
     with ALL["cuda-on-fibers"].active():

@@ -85,6 +85,7 @@ def test_by_default_a_schedule_and_changing_shapes_take_three_graphs():
     assert graphs() <= 3
 
 
+@pytest.mark.slow
 def test_inplace_and_the_layers_built_from_several_steps_compile():
     layers = [
         *(
@@ -140,6 +141,7 @@ def test_checkpointing_recomputes_the_same_masks(device, reentrant):
     assert_identical((loss, [each.grad for each in network.parameters()]), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["checkpoint in compile", "compile in checkpoint"])
 def test_checkpointing_with_compile_recomputes_the_same_masks(order):
     network, inputs = Network(), batch(torch.randn)
@@ -277,6 +279,7 @@ class Rectified(nn.Module):
         return [layer(*arguments).relu() for layer, arguments in zip(self.layers, inputs, strict=True)]
 
 
+@pytest.mark.slow
 def test_export_and_onnx_in_eval_mode_leave_no_trace():
     inputs = [
         (x, torch.ones(len(x), x.shape[-2])) if KINDS[name].padded else (x,)

@@ -81,6 +81,14 @@ def _host() -> str:
     return pivot((f"`{row['backend']}`", row["contender"], row["times_dropout"]) for row in rows)
 
 
+def _few_channels() -> str:
+    rows = read("few_channels.csv")
+    cells = (
+        (row["workload"].partition(" B=")[0], row["contender"], figure(times_floor(row))) for row in rows
+    )
+    return pivot(cells, f"On {rows[0]['hardware']}")
+
+
 def tables() -> dict[str, str]:
     rows = read("cpu.csv")
     return {
@@ -89,6 +97,7 @@ def tables() -> dict[str, str]:
         "tails": pivot(_layers("Tails", PLAIN_TAIL, bool)),
         "tokens": pivot(_layers("Tokens and large maps", FLOOR, lambda name: "," not in name)),
         "memory": pivot(_memory(), next(iter(workloads("ResNet-50")))),
+        "few channels": _few_channels(),
         "host": _host(),
         **{f"{name} step": model_table(rows, name) for name in ("ResNet-50", "RoBERTa-base")},
     }

@@ -42,7 +42,7 @@ def test_gradcheck_and_double_backward(on, layer, inplace):
 @every_layer
 @pytest.mark.parametrize("strides", ["contiguous", "channels_last", "cropped", "map transposed"])
 def test_inplace_gives_the_same_in_the_inputs_own_memory(on, layer, strides):
-    leaf, dy = on.randn(2, 8, 8, 8).requires_grad_(), on.randn(2, 8, 8, 8)
+    leaf, dy = on.randn(2, 8, 4, 6).requires_grad_(), on.randn(2, 8, 4, 6)
     expected = outcome(partial(layer, p=0.3), leaf, dy)
     x = STRIDES[strides](leaf * 1)
     torch.manual_seed(1)

@@ -78,10 +78,10 @@ def test_far_case(on_kernels, case):
 @pytest.mark.parametrize(
     "case", [each for each in CASES if each.dtype == torch.bfloat16 and each not in FAR], ids=str
 )
-def test_case_as_compiled_with_threads_in_reverse(case):
+def test_case_with_threads_in_reverse_and_no_spills(case):
     with ptx.running("reverse") as launches:
         compare(case, "triton", CPU)
-    assert launches
+    assert {each.spilled_bytes for each in launches} == {0}
 
 
 @pytest.mark.slow
@@ -169,8 +169,9 @@ def test_only_the_pointer_to_a_whole_tensor_is_cast():
 INTERPRETED = """
 import torch
 from structdrop._commands import cases, comparison
+names = ("a small map", "a mask for the batch", "blocks of 1, in place", "heads")
 for case in cases.cases():
-    if case.name in ("a small map", "DropBlock", "Dropout", "heads") and case.dtype == torch.float32:
+    if case.name in names and case.dtype == torch.float32:
         comparison.compare(case._replace(shape=(1, *case.shape[1:])), "triton", torch.device("cpu"))
         print(case.name)
 """

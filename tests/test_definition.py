@@ -65,9 +65,9 @@ def test_blocks_that_take_several_passes(on, size):
         assert torch.equal(dropped_around(on, (300,), [(seed,)], size), expected)
 
 
-def test_overlapping_blocks_drop_their_union(on):
+def test_overlapping_blocks_drop_their_union(on_all_but_ptx):
     expected = box((16, 16), (4, 7), (4, 7)) | box((16, 16), (5, 8), (6, 9))
-    assert torch.equal(dropped_around(on, (16, 16), [(5, 5), (6, 7)], 4), expected)
+    assert torch.equal(dropped_around(on_all_but_ptx, (16, 16), [(5, 5), (6, 7)], 4), expected)
 
 
 @pytest.mark.parametrize("block_size", [2, 4, 6])

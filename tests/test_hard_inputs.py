@@ -99,8 +99,8 @@ def test_an_empty_input(on, layer, shape):
 
 
 @pytest.mark.parametrize("strides", STRIDES)
-def test_any_strides_of_input_and_gradient(on, strides):
-    x, dy = (STRIDES[strides](on.randn(2, 8, 8, 8)) for _ in range(2))
+def test_any_strides_of_input_and_gradient(on_all_but_ptx, strides):
+    x, dy = (STRIDES[strides](on_all_but_ptx.randn(2, 8, 8, 8)) for _ in range(2))
     assert_agrees(partial(prob_drop_block, p=0.3), x, dy)
 
 

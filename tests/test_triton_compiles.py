@@ -25,15 +25,15 @@ def both_ways(layer, x, *arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles_with_no_spills_and_small_maps_take_one_launch(capability):
+def test_every_kernel_compiles_for_sm80_with_no_spills_and_small_maps_take_one_launch():
+    """test_branches.py compiles them for sm_90."""
     seen = set()
     for index, name in enumerate(ONE_LAUNCH + OTHERS + TOKENS):
-        # Compiling is slow, so the architectures take turns with the memory formats.
-        interleaved = name not in TOKENS and (index + capability // 10) % 2 == 1
+        # Compiling is slow, so the memory formats take turns.
+        interleaved = name not in TOKENS and index % 2 == 1
         layer, shape, dtype = PATHS[name]
         x = path_input(shape, dtype, "cpu", interleaved)
-        call = partial(compile_launches, partial(both_ways, layer, x), capability)
+        call = partial(compile_launches, partial(both_ways, layer, x), 80)
         launches = call()
         assert [each.name for each in launches if each.resources().stack] == [], name
         seen |= {each.name.removesuffix("_kernel") for each in launches}

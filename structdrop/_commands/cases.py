@@ -76,16 +76,27 @@ _SEQUENCES = [
     Case("a grid", partial(_PROB, layout=TokenGrid(4, prefix=1)), (2, 17, 64)),
 ]
 
+# In float64, which few train in, the other cases take all the branches that these do.
+_NOT_IN_FLOAT64 = {
+    "a small map",
+    "a last, short strip",
+    "changing sizes, odd",
+    "a large map, in place",
+    "heads",
+    "shared by heads",
+    "odd attention",
+}
+
 
 def cases() -> Iterator[Case]:
     orders = (channels_last, contiguous)
     for case, arrange in product(_RESNET, orders):
         yield case._replace(arrange=arrange)
     for dtype in _ELEMENT_SIZES:
-        for case, arrange in product(_MAPS, orders):
-            yield case._replace(dtype=dtype, arrange=arrange)
-        for case in _SEQUENCES:
-            yield case._replace(dtype=dtype)
+        maps = [case._replace(arrange=arrange) for case, arrange in product(_MAPS, orders)]
+        for case in maps + _SEQUENCES:
+            if dtype != torch.float64 or case.name not in _NOT_IN_FLOAT64:
+                yield case._replace(dtype=dtype)
     for case, arrange in product(_RARE_MAPS, orders):
         yield case._replace(arrange=arrange)
     for dtype in _ELEMENT_SIZES:

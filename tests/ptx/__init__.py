@@ -57,6 +57,7 @@ class Launch(NamedTuple):
     barriers: int  # that a block passed, on average
     sector_bytes: int  # of the 32-byte sectors of global memory that each instruction of each warp touched
     useful_bytes: int  # those of them that it asked for
+    spilled_bytes: int  # of each thread
 
     def __str__(self) -> str:
         share = self.useful_bytes / max(self.sector_bytes, 1)
@@ -120,7 +121,8 @@ def _launch(kernel: Kernel, grid: tuple[int, ...], arguments: Any, order: str, r
             f"{kernel.name}, {job.fault.decode()}\nPTX line {job.line}: {lines[-1].strip()} //{place}"
         )
     blocks = grid[0] * grid[1] * grid[2]
-    return Launch(kernel.name, blocks, about.num_warps, job.barriers // blocks, job.sectors, job.useful)
+    counts = (job.barriers // blocks, job.sectors, job.useful, kernel.resources()["STACK"])
+    return Launch(kernel.name, blocks, about.num_warps, *counts)
 
 
 def _check_limits(kernel: Kernel, grid: tuple[int, ...]) -> None:

@@ -20,15 +20,26 @@ def peak_bytes(call: Callable[[], object], device: str) -> int:
     return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
-def saved_bytes(layer: Callable[[Tensor], Tensor], x: Tensor, but: Iterable[Tensor] = ()) -> int:
-    """What the layer keeps for backward, less the tensors of `but`."""
+def saved_bytes(call: Callable[[], object], counts: Callable[[Tensor], bool] = lambda tensor: True) -> int:
+    """What a call keeps for backward, in the tensors for which `counts` is true."""
     storages = {}
 
     def note(tensor: Tensor) -> Tensor:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
+        if counts(tensor):
+            storages[_address(tensor)] = tensor.untyped_storage().nbytes()
+        # A saved output refers to the node that saves it. Returned as it is, it would keep the graph alive.
+        return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        layer(x)
-    left_out = {tensor.untyped_storage().data_ptr() for tensor in but}
-    return sum(size for address, size in storages.items() if address not in left_out)
+        call()
+    return sum(storages.values())
+
+
+def is_not_among(tensors: Iterable[Tensor]) -> Callable[[Tensor], bool]:
+    """A test for `saved_bytes`: whether a tensor shares no memory with these."""
+    addresses = set(map(_address, tensors))
+    return lambda tensor: _address(tensor) not in addresses
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

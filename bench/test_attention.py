@@ -22,7 +22,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import structdrop as sd
 
-from .memory import peak_bytes
+from .memory import is_not_among, peak_bytes, saved_bytes
 
 HEADS, HEAD, P = 12, 64, 0.1
 TORCH, PLAIN_STEPS = "torch, dropout_p=0.1", "ProbDropBlock, plain steps"
@@ -112,24 +112,11 @@ def test_speed(pytestconfig: pytest.Config, record: Any, device: str, length: in
 def _saved_bits(attention: Attention, tensors: list[Tensor]) -> float:
     """For each probability, in tensors other than the inputs, the output, and copies of those."""
     query, key, value, _ = tensors
-    size = _saved_bytes(
+    size = saved_bytes(
         lambda: attention(query, key, value),
         lambda each: each.numel() != query.numel() or not each.is_floating_point(),
     )
     return 8 * size / (query.shape[:3].numel() * key.shape[2])
-
-
-def _saved_bytes(call: Callable[[], object], counts: Callable[[Tensor], bool]) -> int:
-    storages = {}
-
-    def note(tensor: Tensor) -> Tensor:
-        if counts(tensor):
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        call()
-    return sum(storages.values())
 
 
 @pytest.mark.parametrize("contender", ["torch, no dropout", "ProbDropBlock", "DropBlock"])
@@ -153,13 +140,10 @@ def test_what_roberta_keeps(record: Any, device: str) -> None:
 
     config = RobertaConfig(max_position_embeddings=514, attention_probs_dropout_prob=0.0)
     model = RobertaModel(config).to(device, _DTYPES[device])
-    weights = {each.untyped_storage().data_ptr() for each in model.parameters()}
     tokens = torch.randint(3, 1000, (1, 512), device=device)
 
     def kept(**options: bool) -> int:
-        return _saved_bytes(
-            lambda: model(tokens, **options), lambda each: each.untyped_storage().data_ptr() not in weights
-        )
+        return saved_bytes(lambda: model(tokens, **options), is_not_among(model.parameters()))
 
     plain = kept()
     sd.attach(model, sd.ProbDropBlock(P), after=[], attention=True)

@@ -47,8 +47,8 @@ def _measure(benchmark: Any, workload: Workload, contender: str, layer: Any, flo
             assert_agrees_with_the_reference(layer, batches[0])
         results = measure_layer(benchmark, layer, floor, batches)
         if results:
-            x, *others = batches[0].inputs
-            bits = 8 * saved_bytes(lambda x: layer(x, *others), x) / x.numel()
+            inputs = batches[0].inputs
+            bits = 8 * saved_bytes(lambda: layer(*inputs)) / inputs[0].numel()
             results["saved_bits_an_element"] = round(bits, 2)
     return results
 

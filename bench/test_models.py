@@ -17,7 +17,7 @@ import structdrop as sd
 from structdrop._naive import naive_prob_drop_block
 
 from .contenders import Layer, by_heads, naive_attention_dropout
-from .memory import saved_bytes
+from .memory import is_not_among, saved_bytes
 from .timing import Step, measure
 
 P, BLOCK = 0.1, 5
@@ -114,5 +114,5 @@ def test_model(
     steps = _training_step(model.to(device), x), _training_step(plain, x)
     if results := measure(benchmark, *steps, device, least_rounds=7 if name == "ResNet-50" else 3):
         with _autocast(x):
-            results["saved_bytes"] = saved_bytes(model, x, but=model.parameters())
+            results["saved_bytes"] = saved_bytes(partial(model, x), is_not_among(model.parameters()))
         record("Models", f"{name} {'x'.join(map(str, x.shape))}", contender, **results)

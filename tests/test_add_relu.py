@@ -159,7 +159,7 @@ def test_hooks_and_subclasses_see_the_relus_output():
 @each_layer
 def test_backward_keeps_one_bit_an_element(name):
     x = torch.randn(2, 16, 32, 32, requires_grad=True)
-    assert 1 <= 8 * saved_bytes(partial(add_relu, LAYERS[name](), x), x) / x.numel() < 1.04
+    assert 1 <= 8 * saved_bytes(partial(add_relu, LAYERS[name](), x, x)) / x.numel() < 1.04
 
 
 def test_monitor_counts_only_what_the_layer_dropped():

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from torchvision.models.resnet import BasicBlock
 
 import structdrop as sd
-from bench.memory import saved_bytes
+from bench.memory import is_not_among, saved_bytes
 
 from .processes import ROOT
 
@@ -102,7 +102,9 @@ def test_a_training_run_on_a_schedule_under_autocast(kind):
 @pytest.mark.slow
 def test_resnet50_keeps_no_more_for_backward_than_with_no_layer():
     plain, x = torchvision.models.resnet50(), torch.randn(2, 3, 224, 224)
-    alone, fused, unfused = (saved_bytes(each, x, but=each.parameters()) for each in (plain, *both(plain)))
+    alone, fused, unfused = (
+        saved_bytes(partial(each, x), is_not_among(each.parameters())) for each in (plain, *both(plain))
+    )
     assert fused < 1.02 * alone
     assert unfused > 1.2 * alone
 

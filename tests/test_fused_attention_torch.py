@@ -185,9 +185,7 @@ def test_a_hook_sees_the_probabilities():
 @pytest.mark.parametrize("layer", ["ProbDropBlock", "Dropout"])
 def test_backward_keeps_little_more_than_a_bit_a_probability(layer):
     query, key, value, real = Case(queries=128, padded=True).arguments().values()
-    kept = saved_bytes(
-        lambda x: sd.fused.attention(LAYERS[layer](), x, key, value, attention_mask=real), query
-    )
+    kept = saved_bytes(lambda: sd.fused.attention(LAYERS[layer](), query, key, value, attention_mask=real))
     assert 8 * (kept - 4 * query.nbytes) / (4 * 128**2) < 1.3
 
 

@@ -8,10 +8,17 @@ from torch import Tensor
 from ..._backends.attention import Inputs
 from ..._checks import DTYPES, check_flag, check_tensor, is_number
 from ..._layouts import AttentionMap, check_attention_mask
+from ..._torch import constant_when_compiled
 
 
 def is_autocasting(x: Tensor) -> bool:
-    return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
+    return _has_autocast(x.device.type) and torch.is_autocast_enabled(x.device.type)
+
+
+@constant_when_compiled
+def _has_autocast(device_type: str) -> bool:
+    """The compiler of torch 2.11 cannot trace this question."""
+    return torch.amp.is_autocast_available(device_type)
 
 
 def checked_inputs(

@@ -56,7 +56,7 @@ def part_of_mean(tile, padding, count):
 def inverse_mean(mean):
     """Zero where the mean is zero or not finite. A subnormal one counts as the least normal float."""
     SMALLEST: tl.constexpr = 2.0**-1022 if mean.dtype == tl.float64 else 2.0**-126
-    return tl.where(mean > 0, 1.0 / tl.maximum(mean, tl.full((), SMALLEST, mean.dtype)), 0.0)
+    return tl.where(mean > 0, 1.0 / tl.maximum(mean, SMALLEST), 0.0)
 
 
 @triton.jit
@@ -99,7 +99,7 @@ def seed_byte(tile, inverse, seed_rate, key, plane, group, FRACTION: tl.constexp
     if tile is not None:
         group += _zeros_laid_out_as(tile[8 * CHUNK])
     words = philox(key, group, plane)
-    byte = tl.zeros_like(words[0])
+    byte = tl.cast(0, tl.uint32)
     for k in tl.static_range(7, -1, -1):
         word = words[k // 2]
         draw = (word if k % 2 == 0 else word << 16 | word >> 16).to(tl.float32)
@@ -130,9 +130,9 @@ def seeds(tile, padding, inverse, seed_rate, key, plane, start, FRACTION: tl.con
 @triton.jit
 def scale_of(count, dropped, seed_rate, RESCALE: tl.constexpr, DTYPE: tl.constexpr):
     if RESCALE == "none":
-        return tl.full((1, 1), 1, DTYPE)
+        return tl.cast(1, DTYPE)
     elif RESCALE == "expected":
-        return _divide(tl.full((1, 1), 1, DTYPE), tl.where(seed_rate < 1, 1 - seed_rate, 1.0).to(DTYPE))
+        return _divide(tl.cast(1, DTYPE), tl.where(seed_rate < 1, 1 - seed_rate, 1.0).to(DTYPE))
     else:
         return _divide(count.to(DTYPE), tl.maximum(count - dropped, 1).to(DTYPE))
 

@@ -1,0 +1,155 @@
+"""The whole layer in one launch, and the application of a saved mask."""
+
+import triton
+import triton.language as tl
+from triton.experimental import gluon
+
+from .. import bits, steps
+from . import interleaved, packed, planar, shared, thread
+from .thread import VECTOR
+
+_LENGTHS = ("x_sample_stride", "x_stride", "y_sample_stride", "y_stride", "channels")
+
+
+@gluon.jit(do_not_specialize=[*_LENGTHS, *steps.SCALARS])
+def strip_kernel(
+    x_ptr, residual_ptr, x_sample_stride, x_stride, y_ptr, y_sample_stride, y_stride,
+    mask_ptr, scale_ptr, dropped_ptr, key_ptr, first_plane: tl.int32, chance_bits: tl.int64, chance_ptr, channels,
+    RELU: tl.constexpr, SALIENT: tl.constexpr, FRACTION: tl.constexpr, RESCALE: tl.constexpr,
+    PASSES: tl.constexpr, STRIP: tl.constexpr,
+):  # fmt: skip
+    """With no y, it stops at the mask, and `rescale="batch"` adds its count to `dropped_ptr`.
+
+    With y and a ReLU, the mask that it stores is the gate. Planar planes count as channels of one sample.
+    """
+    GATED: tl.constexpr = RELU and y_ptr is not None
+    ITEM: tl.constexpr = VECTOR // STRIP.vector
+    me = thread.number(STRIP.threads)
+    memory = thread.shared_memory(STRIP.bytes, channels < 0)
+    program = tl.program_id(0)
+    if STRIP.reverse:
+        program = tl.num_programs(0) - 1 - program
+    if STRIP.interleaved:
+        sample, channel, live = interleaved.locate(program, channels, STRIP)
+    else:
+        sample, channel = 0, program * STRIP.planes
+        live = tl.minimum(channels - channel, STRIP.planes)
+    plane = sample * channels + channel
+    seed_rate = steps.read_chance(chance_bits, chance_ptr)
+    draws = (seed_rate, tl.load(key_ptr), plane + first_plane)
+
+    if x_ptr is not None:
+        if STRIP.interleaved:
+            x = interleaved.column_at(x_ptr, x_sample_stride, sample, channel, me, STRIP)
+            residual = interleaved.column_at(residual_ptr, x_sample_stride, sample, channel, me, STRIP)
+            interleaved.load_strip(memory, me, x, residual, x_stride * ITEM, live, RELU, SALIENT, STRIP)
+            if STRIP.ahead > 0:
+                s2, c2, l2 = interleaved.locate(program + STRIP.ahead, channels, STRIP)
+                x2 = interleaved.column_at(x_ptr, x_sample_stride, s2, c2, me, STRIP)
+                for turn in tl.static_range(STRIP.turns):
+                    px = me // STRIP.columns + turn * (STRIP.threads // STRIP.columns)
+                    thread.prefetch(x2 + px * x_stride * ITEM, (px < STRIP.size) & (program + STRIP.ahead < tl.num_programs(0)))
+        else:
+            x, residual = planar.vector_at(x_ptr, plane, me, STRIP), planar.vector_at(residual_ptr, plane, me, STRIP)
+            planar.load_strip(memory, me, x, residual, live, RELU, STRIP)
+        tl.debug_barrier()
+    if STRIP.interleaved:
+        interleaved.draw_seeds(memory, me, draws, SALIENT, GATED, FRACTION, STRIP)
+    else:
+        planar.draw_seeds(memory, me, draws, SALIENT, GATED, FRACTION, STRIP)
+
+    LAST: tl.constexpr = len(PASSES) - bits.RECORD
+    for at in tl.static_range(0, len(PASSES), bits.RECORD):
+        tl.debug_barrier()
+        grown = shared.dilated(memory, me, PASSES, at, STRIP)
+        if at == LAST and (RESCALE == "plane" or RESCALE == "batch"):
+            shared.post_parts(memory, me, shared.count_bits(grown), STRIP)
+        tl.debug_barrier()
+        if at < LAST or y_ptr is not None:
+            shared.store_dilated(memory, me, grown, STRIP)
+    _scale(memory, me, scale_ptr, dropped_ptr, plane, live, seed_rate, RESCALE, STRIP)
+
+    for turn in tl.static_range(STRIP.word_turns):
+        quad, word = shared.my_word(me, turn, STRIP)
+        words = shared.with_zeros(memory, quad, word, grown[turn], STRIP) if GATED else grown[turn]
+        if STRIP.interleaved:
+            masks = (mask_ptr + sample * channels * STRIP.words + channel).to(tl.int64)
+            interleaved.store_words(masks, channels, live, quad, word, words, STRIP)
+        else:
+            planar.store_words((mask_ptr + plane * STRIP.words).to(tl.int64), live, quad, word, words, STRIP)
+
+    if y_ptr is not None:
+        tl.debug_barrier()
+        if STRIP.interleaved:
+            y = interleaved.column_at(y_ptr, y_sample_stride, sample, channel, me, STRIP)
+            interleaved.store_strip(memory, me, y, y_stride * ITEM, live, STRIP)
+        else:
+            planar.store_strip(memory, me, planar.vector_at(y_ptr, plane, me, STRIP), live, STRIP)
+
+
+@triton.jit
+def _scale(memory, me, scale_ptr, dropped_ptr, plane, live, seed_rate, RESCALE: tl.constexpr, STRIP: tl.constexpr):
+    """A thread for each plane works out its scale, saves it, and leaves it in the factors."""
+    if RESCALE == "batch":
+        if me < 32:
+            total = tl.cast(0, tl.float32)
+            for each in range(me, live, 32):
+                total += shared.sum_of_parts(memory, each, 4, STRIP)
+            thread.add_to(dropped_ptr.to(tl.int64), thread.sum_over_lanes(total, 1, 32).to(tl.int64), me == 0)
+    elif me < live:
+        dropped = shared.sum_of_parts(memory, me, 4, STRIP).to(tl.int32) if RESCALE == "plane" else None
+        scale = steps.scale_of(tl.cast(STRIP.size, tl.int32), dropped, seed_rate, RESCALE, tl.float32)
+        thread.store_floats(memory + STRIP.factors + 4 * me, (scale,))
+        thread.store_floats((scale_ptr + plane + me).to(tl.int64), (scale,), (plane + me == 0) | (RESCALE == "plane"))
+
+
+@gluon.jit(do_not_specialize=["vectors"])
+def apply_planar_kernel(
+    x_ptr, y_ptr, mask_ptr, scale_ptr, vectors,
+    SIZE: tl.constexpr, OWN_MASKS: tl.constexpr, OWN_SCALES: tl.constexpr, THREADS: tl.constexpr, TURNS: tl.constexpr,
+):  # fmt: skip
+    """Each plane has its own mask, or all share one. So with scales."""
+    DTYPE: tl.constexpr = x_ptr.dtype.element_ty
+    ELEMENTS: tl.constexpr = 8 * VECTOR // DTYPE.primitive_bitwidth
+    masks = (mask_ptr.to(tl.int64), 4 * ((SIZE + 31) // 32) if OWN_MASKS else 0, 4)
+    scales = (scale_ptr.to(tl.int64), 4 if OWN_SCALES else 0)
+    first = tl.program_id(0) * (TURNS * THREADS) + thread.number(THREADS)
+    x, y = (x_ptr + first * ELEMENTS).to(tl.int64), (y_ptr + first * ELEMENTS).to(tl.int64)
+    loaded = ()
+    for turn in tl.static_range(TURNS):
+        loaded += (thread.load(x + turn * THREADS * VECTOR, 4, first + turn * THREADS < vectors),)
+    how = ()
+    for turn in tl.static_range(TURNS):
+        number = first + turn * THREADS
+        how += (planar.mask_and_scales(masks, scales, number, number < vectors, SIZE, ELEMENTS),)
+    for turn in tl.static_range(TURNS):
+        output = packed.scale_or_drop(loaded[turn], how[turn][1], how[turn][0], DTYPE)
+        thread.store(y + turn * THREADS * VECTOR, output, first + turn * THREADS < vectors)
+
+
+@gluon.jit(do_not_specialize=["channels", "size", "items"])
+def apply_interleaved_kernel(
+    x_ptr, y_ptr, mask_ptr, scale_ptr, channels, size, items, OWN_SCALES: tl.constexpr, THREADS: tl.constexpr
+):
+    DTYPE: tl.constexpr = x_ptr.dtype.element_ty
+    ELEMENTS: tl.constexpr = 8 * VECTOR // DTYPE.primitive_bitwidth
+    item = tl.program_id(0) * THREADS + thread.number(THREADS)
+    if item < items:
+        columns, groups = channels.to(tl.uint32) // ELEMENTS, (size.to(tl.uint32) + 7) // 8
+        row = item.to(tl.uint32) // columns
+        channel = ((item - row * columns) * ELEMENTS).to(tl.int32)
+        sample = (row // groups).to(tl.int32)
+        group = (row - sample * groups).to(tl.int32)
+        stride = columns.to(tl.int32) * VECTOR
+        start = sample.to(tl.int64) * (size * channels) + channel
+        x = (x_ptr + start).to(tl.int64)
+        vectors = ()
+        for k in tl.static_range(8):
+            vectors += (thread.load(x + 8 * group * stride + k * stride, 4, 8 * group + k < size),)
+        if OWN_SCALES:
+            scales = thread.load_floats((scale_ptr + sample * channels + channel).to(tl.int64), ELEMENTS)
+        else:
+            scales = thread.load_floats(scale_ptr.to(tl.int64), 1) * ELEMENTS
+        words = (mask_ptr + (sample * ((size + 31) >> 5) + (group >> 2)) * channels + channel).to(tl.int64)
+        dropped = interleaved.mask_bytes(words, group, ELEMENTS)
+        interleaved.store_group((y_ptr + start).to(tl.int64), stride, vectors, dropped, scales, group, size, DTYPE)

@@ -1,0 +1,153 @@
+"""The steps for NCHW. A strip is a run of whole planes, and lies in shared memory just as it does in x.
+
+Memory is read and written in whole vectors, whatever the planes' size, so a vector may span two planes.
+"""
+
+import triton
+import triton.language as tl
+
+from .. import bits, steps
+from . import packed, shared, thread
+from .thread import VECTOR
+
+
+@triton.jit
+def vector_at(pointer, first_plane, me, STRIP: tl.constexpr):
+    """The address of the thread's first vector. None, of no pointer."""
+    if pointer is not None:
+        return (pointer + first_plane.to(tl.int64) * STRIP.size).to(tl.int64) + me * VECTOR
+
+
+@triton.jit
+def count_of(me, live, STRIP: tl.constexpr):
+    """How many vectors the thread moves."""
+    return (live * STRIP.size // STRIP.vector + STRIP.threads - 1 - me) // STRIP.threads
+
+
+@triton.jit
+def load_strip(memory, me, x, residual, live, RELU: tl.constexpr, STRIP: tl.constexpr):
+    shared.load_strip(memory, me, x, residual, STRIP.threads * VECTOR, count_of(me, live, STRIP), RELU, STRIP)
+
+
+@triton.jit
+def draw_seeds(
+    memory, me, draws, SALIENT: tl.constexpr, GATED: tl.constexpr, FRACTION: tl.constexpr, STRIP: tl.constexpr
+):
+    """A team of lanes takes each plane. If `GATED`, it notes the plane's zeros too."""
+    TEAM: tl.constexpr = STRIP.threads // STRIP.planes
+    plane, lane = me // TEAM, me % TEAM
+    inverse = steps.inverse_mean(_mean(memory, plane, lane, TEAM, STRIP)) if SALIENT else None
+    for group in range(lane, STRIP.groups, TEAM):
+        words = _load_group(memory, plane, group, STRIP) if SALIENT or GATED else None
+        values = packed.unpack(words, STRIP.dtype) if SALIENT else None
+        byte = memory + shared.byte_of(plane, group, STRIP)
+        thread.store_byte(byte + STRIP.mask, shared.seed_byte(values, inverse, draws, plane, group, FRACTION))
+        if GATED:
+            thread.store_byte(byte + STRIP.zeros, _zeros(words, STRIP.dtype))
+
+
+@triton.jit
+def _mean(memory, plane, lane, TEAM: tl.constexpr, STRIP: tl.constexpr):
+    WHOLE: tl.constexpr = STRIP.size // 8  # groups
+    mean = tl.cast(0, tl.float32)
+    for turn in tl.static_range((WHOLE + TEAM - 1) // TEAM):
+        if turn * TEAM + lane < WHOLE:
+            mean += _part_of_mean(memory, plane, turn * TEAM + lane, 8, STRIP)
+    if STRIP.size % 8 != 0:
+        if lane == TEAM - 1:
+            mean += _part_of_mean(memory, plane, WHOLE, STRIP.size % 8, STRIP)
+    return thread.sum_over_lanes(mean, 1, TEAM)
+
+
+@triton.jit
+def _part_of_mean(memory, plane, group, COUNT: tl.constexpr, STRIP: tl.constexpr):
+    """Of a group's first `COUNT` elements. Dividing first keeps the sum from overflowing."""
+    values = packed.unpack(_load_group(memory, plane, group, STRIP), STRIP.dtype)
+    part = tl.abs(values[0]) * (1.0 / STRIP.size)
+    for k in tl.static_range(1, COUNT):
+        part += tl.abs(values[k]) * (1.0 / STRIP.size)
+    return part
+
+
+@triton.jit
+def _load_group(memory, plane, group, STRIP: tl.constexpr):
+    """Its words, by the widest accesses that the planes' size allows."""
+    ITEM: tl.constexpr = VECTOR // STRIP.vector  # bytes
+    PLANE: tl.constexpr = STRIP.size * ITEM
+    ALIGNED: tl.constexpr = min(PLANE & -PLANE, VECTOR) // 4  # words
+    start = plane * PLANE
+    words = ()
+    if ALIGNED > 0:
+        for i in tl.static_range(0, 2 * ITEM, ALIGNED):
+            words += thread.load(memory + start + 8 * ITEM * group + 4 * i, ALIGNED)
+    else:  # every other plane begins in the middle of a word
+        address = memory + (start & -4) + 8 * ITEM * group
+        low = thread.load(address, 1)[0]
+        for i in tl.static_range(1, 5):
+            high = thread.load(address + 4 * i, 1)[0]
+            words += (thread.bits_from(low, high, 8 * (start & 2)),)
+            low = high
+    return words
+
+
+@triton.jit
+def _zeros(words, DTYPE: tl.constexpr):
+    """A group's byte, with a bit set for each zero."""
+    zeros = tl.cast(0, tl.uint32)
+    for i in tl.static_range(len(words)):
+        zeros |= packed.where_zero(words[i], DTYPE) & (1 << i if DTYPE == tl.float32 else 0x20001 << 2 * i)
+    return zeros | zeros >> 16
+
+
+@triton.jit
+def store_words(masks, live, quad, word, words, STRIP: tl.constexpr):
+    """`masks` is the address of the first word of the strip's first plane."""
+    for i in tl.static_range(4):
+        plane = 4 * quad + i
+        thread.store(masks + 4 * (plane * STRIP.words + word), (words[i],), (word < STRIP.words) & (plane < live))
+
+
+@triton.jit
+def store_strip(memory, me, y, live, STRIP: tl.constexpr):
+    """Write the output, from the mask and the scales, which are in the factors."""
+    masks, scales = (memory + STRIP.mask, 4, 4 * STRIP.planes), (memory + STRIP.factors, 4)
+    for turn in range(count_of(me, live, STRIP)):
+        number = me + turn * STRIP.threads
+        vector = thread.load(memory + number * VECTOR, 4)
+        dropped, factors = mask_and_scales(masks, scales, number, True, STRIP.size, STRIP.vector)
+        thread.store(y + turn * (STRIP.threads * VECTOR), packed.scale_or_drop(vector, factors, dropped, STRIP.dtype))
+
+
+@triton.jit
+def mask_and_scales(masks, scales, number, exists, SIZE: tl.constexpr, ELEMENTS: tl.constexpr):
+    """What `packed.scale_or_drop` needs for the vector with this `number`, which has `ELEMENTS` elements.
+
+    `masks` is an address, and the steps to the next plane and the next word. `scales` is an address and a step.
+    """
+    first_word, to_next_plane, to_next_word = masks
+    first_scale, to_next_scale = scales
+    plane = (number.to(tl.uint32) * ELEMENTS // SIZE).to(tl.int32)
+    start = number * ELEMENTS - plane * SIZE
+    words = first_word + plane.to(first_word.dtype) * to_next_plane
+    word = words + (start >> 5) * to_next_word
+    own_scale = first_scale + plane.to(first_scale.dtype) * to_next_scale
+    low = thread.load(word, 1, exists)[0]
+    scale = thread.load_floats(own_scale, 1, exists)[0]
+    if SIZE % ELEMENTS == 0:
+        dropped = thread.bits_from(low, low, start)
+        factors = (scale,) * ELEMENTS
+    else:
+        left = SIZE - start  # elements of this plane
+        spans = exists & (left < ELEMENTS)
+        high = thread.load(word + to_next_word, 1, exists & ((start | 31) + 1 < SIZE))[0]
+        following = thread.load(words + to_next_plane, 1, spans)[0]
+        next_scale = thread.load_floats(own_scale + to_next_scale, 1, spans)[0]
+        dropped = thread.bits_from(low, high, start) & bits.lowest(left) | following << (left & 31)
+        factors = ()
+        for k in tl.static_range(ELEMENTS):
+            # A plane ends only at a multiple of the size's lowest bit.
+            factors += (tl.where(k // (SIZE & -SIZE) * (SIZE & -SIZE) < left, scale, next_scale),)
+    signs = ()
+    for k in tl.static_range(0, ELEMENTS, 4):
+        signs += ((dropped >> k & 15) * 0x10204080,)  # this moves each of four bits to the top of a byte
+    return signs, factors

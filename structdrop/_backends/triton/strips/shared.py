@@ -1,0 +1,202 @@
+"""The steps on a strip in shared memory that are the same in both orders.
+
+`STRIP` is a `plan.Strip`, `memory` the address of shared memory, and `me` the thread's number.
+A quad is four adjacent planes. Masks lie there word by word, so one access takes a word of each plane of a quad.
+"""
+
+import triton
+import triton.language as tl
+
+from .. import bits, steps
+from . import packed, thread
+from .thread import VECTOR, WARP
+
+
+@triton.jit
+def load_strip(memory, me, x, residual, step, count, RELU: tl.constexpr, STRIP: tl.constexpr):
+    """Bring in the job's source. The thread's `count` vectors lie `step` bytes apart, from `x` on.
+
+    Returns the thread's part of the mean of |x|, for each place in a vector.
+    """
+    mine = memory + me * VECTOR
+    for turn in tl.static_range(STRIP.turns):
+        thread.start_copy(mine + turn * STRIP.threads * VECTOR, x + turn * step, turn < count, STRIP.hint)
+    if residual is not None and STRIP.early:
+        for turn in tl.static_range(STRIP.batch, STRIP.turns):
+            thread.prefetch(residual + turn * step, turn < count)
+    parts = (tl.cast(0, tl.float32),) * STRIP.vector
+    for first in tl.static_range(0, STRIP.turns, STRIP.batch):
+        others = ()
+        if residual is not None:
+            for turn in tl.static_range(first, min(first + STRIP.batch, STRIP.turns)):
+                others += (thread.load(residual + turn * step, 4, turn < count),)
+        if first == 0:
+            thread.await_copies()
+        if RELU or STRIP.interleaved:
+            for turn in tl.static_range(first, min(first + STRIP.batch, STRIP.turns)):
+                address = mine + turn * STRIP.threads * VECTOR
+                inside = me + turn * STRIP.threads < STRIP.vectors
+                vector = thread.load(address, 4, inside)
+                if RELU:
+                    vector = packed.add_relu(vector, None if residual is None else others[turn - first], STRIP.dtype)
+                    thread.store(address, vector, inside)
+                parts = _add_magnitudes(parts, packed.unpack(vector, STRIP.dtype), STRIP)
+    return parts
+
+
+@triton.jit
+def _add_magnitudes(parts, values, STRIP: tl.constexpr):
+    """Dividing first keeps the sum from overflowing."""
+    sums = ()
+    for i in tl.static_range(len(parts)):
+        sums += (parts[i] + tl.abs(values[i]) * (1.0 / STRIP.size),)
+    return sums
+
+
+@triton.jit
+def post_parts(memory, me, parts, STRIP: tl.constexpr):
+    """Begin a sum for each plane. Thread after thread holds `parts` of the next planes, round and round."""
+    COLUMNS: tl.constexpr = STRIP.planes // len(parts)
+    sums = ()
+    for i in tl.static_range(len(parts)):
+        sums += (thread.sum_over_lanes(parts[i], COLUMNS, WARP),)
+    row, column = me // max(COLUMNS, WARP), me % max(COLUMNS, WARP)
+    thread.store_floats(memory + STRIP.parts + 4 * (row * STRIP.planes + column * len(parts)), sums, column < COLUMNS)
+
+
+@triton.jit
+def sum_of_parts(memory, plane, PARTS: tl.constexpr, STRIP: tl.constexpr):
+    """End that sum, after a barrier. Each thread had `PARTS` parts."""
+    total = tl.cast(0, tl.float32)
+    for row in tl.static_range(STRIP.threads // max(STRIP.planes // PARTS, WARP)):
+        total += thread.load_floats(memory + STRIP.parts + 4 * (row * STRIP.planes + plane), 1)[0]
+    return total
+
+
+@triton.jit
+def byte_of(plane, group, STRIP: tl.constexpr):
+    """Where a group's byte lies within a mask."""
+    return 4 * ((group >> 2) * STRIP.planes + plane) + (group & 3)
+
+
+@triton.jit
+def quad_at(mask, quad, word, STRIP: tl.constexpr):
+    return mask + 4 * (word * STRIP.planes + 4 * quad)
+
+
+@triton.jit
+def my_word(me, TURN: tl.constexpr, STRIP: tl.constexpr):
+    """The quad and the word that a thread dilates in one turn."""
+    QUADS: tl.constexpr = STRIP.planes // 4
+    return me % QUADS, me // QUADS + TURN * (STRIP.threads // QUADS)
+
+
+@triton.jit
+def dilated(memory, me, PASSES: tl.constexpr, AT: tl.constexpr, STRIP: tl.constexpr):
+    """The thread's words after one pass: for each of its turns, a quad's. The last pass also trims them."""
+    turns = ()
+    for turn in tl.static_range(STRIP.word_turns):
+        quad, word = my_word(me, turn, STRIP)
+        grown = (tl.cast(0, tl.uint32),) * 4
+        if word < STRIP.words:
+            grown = _dilate(memory + STRIP.mask, quad, word, PASSES, AT, STRIP)
+        turns += (grown,)
+    return turns
+
+
+@triton.jit
+def _dilate(mask, quad, word, PASSES: tl.constexpr, AT: tl.constexpr, STRIP: tl.constexpr):
+    STRIDE: tl.constexpr = _stride(STRIP.map, PASSES[AT + bits.AXIS])
+    stride, period = tl.cast(STRIDE, tl.int32), tl.cast(_stride(STRIP.map, PASSES[AT + bits.AXIS] + 1), tl.int32)
+    lines = bits.lines(word, period, PASSES, AT)
+    OFFSETS: tl.constexpr = _offsets(PASSES, AT, STRIDE)
+    near = ()
+    for i in tl.static_range(len(OFFSETS)):
+        exists = (word + OFFSETS[i]).to(tl.uint32) < STRIP.words
+        near += (thread.load(quad_at(mask, quad, word + OFFSETS[i], STRIP), 4, exists),)
+
+    within = bits.lowest(STRIP.size - 32 * word if AT + bits.RECORD == len(PASSES) else tl.cast(32, tl.int32))
+    grown = (tl.cast(0, tl.uint32),) * 4
+    for tap in tl.static_range(len(_shifts(PASSES, AT))):
+        fills = within & bits.fillable(_shifts(PASSES, AT)[tap], stride, period, lines, PASSES, AT)
+        grown = _with_moved(grown, near, fills, OFFSETS, _shifts(PASSES, AT)[tap] * STRIDE)
+    return grown
+
+
+@triton.jit
+def _with_moved(grown, near, fills, OFFSETS: tl.constexpr, DISTANCE: tl.constexpr):
+    """Add the bits of the words `near`, moved `DISTANCE` places towards the plane's end."""
+    LOW: tl.constexpr = _place(OFFSETS, -DISTANCE >> 5)
+    results = ()
+    for plane in tl.static_range(4):
+        moved = near[LOW][plane]
+        if DISTANCE % 32 != 0:
+            moved = thread.bits_from(moved, near[LOW + 1][plane], -DISTANCE & 31)
+        results += (grown[plane] | moved & fills,)
+    return results
+
+
+@triton.constexpr_function
+def _stride(map, axis):
+    stride = 1
+    for length in list(map)[::-1][:axis]:
+        stride *= int(length)
+    return stride
+
+
+@triton.constexpr_function
+def _shifts(passes, at):
+    """A pass's shifts, and the 0 by which bits stay where they are."""
+    record = [int(each) for each in passes][at : at + bits.RECORD.value]
+    return tuple(sorted({0, *record[bits.SHIFTS.value :]}))
+
+
+@triton.constexpr_function
+def _offsets(passes, at, stride):
+    """The words, counted from a thread's own, from which a pass moves bits into it."""
+    distances = [shift * stride for shift in _shifts(passes, at)]
+    return tuple(sorted({(bit - distance) // 32 for distance in distances for bit in (0, 31)}))
+
+
+@triton.constexpr_function
+def _place(offsets, offset):
+    return [int(each) for each in offsets].index(offset)
+
+
+@triton.jit
+def store_dilated(memory, me, turns, STRIP: tl.constexpr):
+    for turn in tl.static_range(STRIP.word_turns):
+        quad, word = my_word(me, turn, STRIP)
+        thread.store(quad_at(memory + STRIP.mask, quad, word, STRIP), turns[turn], word < STRIP.words)
+
+
+@triton.jit
+def count_bits(turns):
+    """For each plane of the quad. Floats count a plane exactly."""
+    counts = ()
+    for plane in tl.static_range(4):
+        count = tl.cast(0, tl.int32)
+        for turn in tl.static_range(len(turns)):
+            count += bits.popcount(turns[turn][plane])
+        counts += (count.to(tl.float32),)
+    return counts
+
+
+@triton.jit
+def with_zeros(memory, quad, word, dropped, STRIP: tl.constexpr):
+    """A quad's words of the gate."""
+    zeros = thread.load(quad_at(memory + STRIP.zeros, quad, word, STRIP), 4, word < STRIP.words)
+    within = bits.lowest(STRIP.size - 32 * word)
+    gate = ()
+    for plane in tl.static_range(4):
+        gate += (dropped[plane] | zeros[plane] & within,)
+    return gate
+
+
+@triton.jit
+def seed_byte(values, inverse, draws, plane, group, FRACTION: tl.constexpr):
+    """`draws` is the seed rate, the key, and the number of the strip's first plane among the draws."""
+    seed_rate, key, first = draws
+    return steps.seed_byte(
+        values, inverse, seed_rate, key, (first + plane).to(tl.uint32), group.to(tl.uint32), FRACTION, 0
+    )

@@ -9,7 +9,7 @@ from ..interface import Backend, Job, Launch, Lottery, Operands, PaddingJob, Tok
 from . import token_launch, tuning
 from .attention import launch as attention
 from .job_steps import JobSteps, Step
-from .launcher import chance_arguments
+from .launcher import chance_arguments, describe
 from .sizes import Sizes
 
 
@@ -17,6 +17,7 @@ class Triton(Backend, HasAttention):
     def __init__(self, device: int | None) -> None:
         """`device` is the GPU's index, or None for Triton's interpreter."""
         self.device = device
+        self._gpu = describe(device)
         self._sizes = Sizes()
         self._mask_of_seeds = lru_cache(maxsize=4096)(lambda job: _in_turn(self._steps(job).mask_of_seeds()))
 
@@ -54,7 +55,7 @@ class Triton(Backend, HasAttention):
         return attention.kernels_for(inputs, self.device, self._mask_of_seeds)
 
     def _steps(self, job: Job) -> JobSteps:
-        return JobSteps(job, self.device, self._sizes.is_varying(job.frame))
+        return JobSteps(job, self._gpu, self._sizes.is_varying(job.frame))
 
 
 def _in_turn(steps: list[Step]) -> Callable[..., None]:

@@ -13,7 +13,8 @@ from ..._core.masks import WORD, Planes
 from ..._core.spec import wide_dtype
 from ..interface import Job
 from . import bits, stepwise, tuning
-from .launcher import Arguments, Launcher
+from .launcher import Arguments, Gpu, Launcher
+from .strips import launch as strips
 from .whole import whole_layer_kernel
 
 # One or more launches. It may add scratch tensors to the arguments, for the steps after it.
@@ -23,9 +24,9 @@ _SCALE_LANES = 256
 
 
 class JobSteps:
-    def __init__(self, job: Job, device: int | None, varying: bool) -> None:
+    def __init__(self, job: Job, gpu: Gpu, varying: bool) -> None:
         self.job = job
-        self.device = device
+        self.gpu = gpu
         self.varying = varying
 
     @property
@@ -49,6 +50,8 @@ class JobSteps:
         return [*steps, _scale_by_one]
 
     def whole_layer(self, applies: bool) -> Step:
+        if not self.varying and (tuned := strips.whole_layer(self.job, self.gpu, applies)):
+            return tuned
         spec, map = self.geometry.spec, self.geometry.map
         work = self._work(reads=applies or spec.salient, writes=applies)
         return self._launcher(
@@ -83,6 +86,8 @@ class JobSteps:
 
     def apply_mask(self) -> Step:
         job = self.job
+        if not self.varying and (tuned := strips.apply_mask(job, self.gpu)):
+            return tuned
         mask_for, scale_for = _one_for(job.masks, job.frame), _one_for(job.scales, job.frame)
         work = self._work(reads=True, writes=True, may_merge="sample" not in (mask_for, scale_for))
         grid = tuning.one_step(work, tuning.TUNING.step_groups)
@@ -142,7 +147,7 @@ class JobSteps:
         scales = math.prod(job.scales)
         launcher = Launcher(
             stepwise.scale_kernel,
-            self.device,
+            self.gpu.device,
             cdiv(scales, _SCALE_LANES),
             4,
             factor=factor,
@@ -196,7 +201,7 @@ class JobSteps:
             fixed |= {"y_ptr": None}
         return Launcher(
             kernel,
-            self.device,
+            self.gpu.device,
             grid.programs,
             grid.warps,
             x_sample_stride=frame.x.sample // vector,

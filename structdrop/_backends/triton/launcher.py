@@ -6,7 +6,7 @@ small kernel runs. A `Launcher` is for one grid and one set of constants, so it 
 
 import struct
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,23 +29,50 @@ _BLOCK_REGISTERS = 65536
 _THREAD_REGISTERS = 255
 
 
+class Gpu(NamedTuple):
+    device: int | None  # its index, or None for Triton's interpreter
+    capability: int  # such as 90; it is 0 unless the GPU is NVIDIA's
+    shared_bytes: int  # the most that one program can have
+
+
+def describe(device: int | None) -> Gpu:
+    if device is None:
+        return Gpu(None, 0, 0)
+    active = driver.active
+    if active.get_current_device() != device:
+        with torch.cuda.device(device):
+            return describe(device)
+    target = active.get_current_target()
+    capability = target.arch if target.backend == "cuda" else 0
+    return Gpu(device, capability, active.utils.get_device_properties(device)["max_shared_mem"])
+
+
 class Launcher:
     """The kernel's pointers have names that end in `_ptr`. Arguments that it does not take are left out.
 
     Args:
         device: the GPU's index, or None for Triton's interpreter.
         stages: how many turns of a loop its loads may run ahead.
+        registers: the most that a thread may have.
         fixed: the arguments that are the same in every call. They override those of a call. Each of the
             others must keep its type, and if it is a number, the kernel must not specialise on it.
     """
 
     def __init__(
-        self, kernel: Any, device: int | None, programs: int, warps: int, stages: int = 3, /, **fixed: Any
+        self,
+        kernel: Any,
+        device: int | None,
+        programs: int,
+        warps: int,
+        stages: int = 3,
+        registers: int = _THREAD_REGISTERS,
+        /,
+        **fixed: Any,
     ) -> None:
         self._kernel = kernel
         self._device = device
         self._grid = (programs, 1, 1)
-        self._options = _options(warps) | {"num_stages": stages}
+        self._options = _options(warps, registers) | {"num_stages": stages}
         self._fixed = fixed
         self._in_order = itemgetter(*kernel.arg_names)
         self._pointers = [name for name in kernel.arg_names if name.endswith("_ptr") and name not in fixed]
@@ -90,12 +117,12 @@ class Launcher:
         return compiled
 
 
-def _options(warps: int) -> dict[str, Any]:
+def _options(warps: int, registers: int) -> dict[str, Any]:
     # Outside its debug mode Triton writes overflow checks only to remove them, which slows compiling.
     options = {"num_warps": warps, "enable_fp_fusion": True, "sanitize_overflow": False}
     if not torch.version.hip:
         # Given no limit, NVIDIA's assembler aims at a round number of registers and will spill to reach it.
-        options["maxnreg"] = min(_THREAD_REGISTERS, _BLOCK_REGISTERS // (32 * warps))
+        options["maxnreg"] = min(registers, _BLOCK_REGISTERS // (32 * warps))
     return options
 
 

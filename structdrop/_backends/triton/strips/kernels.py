@@ -50,7 +50,8 @@ def strip_kernel(
                     px = me // STRIP.columns + turn * (STRIP.threads // STRIP.columns)
                     thread.prefetch(x2 + px * x_stride * ITEM, (px < STRIP.size) & (program + STRIP.ahead < tl.num_programs(0)))
         else:
-            x, residual = planar.vector_at(x_ptr, plane, me, STRIP), planar.vector_at(residual_ptr, plane, me, STRIP)
+            x = planar.vector_at(x_ptr, plane, me, STRIP)
+            residual = planar.vector_at(residual_ptr, plane, me, STRIP)
             planar.load_strip(memory, me, x, residual, live, RELU, STRIP)
         tl.debug_barrier()
     if STRIP.interleaved:

@@ -144,10 +144,10 @@ def bits_from(low, high, first):
 @triton.jit
 def sum_over_lanes(value, NEAREST: tl.constexpr, SPAN: tl.constexpr):
     """The sum over lanes `NEAREST` apart, within each `SPAN` of them. The whole warp must call it."""
+    TEXT: tl.constexpr = "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;"
     for doubling in tl.static_range(5):
         if (1 << doubling) >= NEAREST and (1 << doubling) < SPAN:
             operands = (value, tl.cast(1 << doubling, tl.int32))
-            TEXT: tl.constexpr = "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;"
             value += tl.inline_asm_elementwise(TEXT, "=f,f,r", operands, tl.float32, False, 1)
     return value
 

@@ -18,8 +18,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import get_cache_manager
 
-# The most that one block can have.
-SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
+# The most that one block can have, by compute capability.
+_SHARED_KIB = {75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 120: 99}
+SHARED_BYTES = {capability: 1024 * size for capability, size in _SHARED_KIB.items()}
 THREADS = 1024
 
 

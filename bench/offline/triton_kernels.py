@@ -19,7 +19,7 @@ from .driver import Kernel, OnLaunch, posing_as
 from .sass import Launch
 
 # Triton keeps its kernels by device, and none is ever compiled for this one.
-_UNUSED_CAPABILITY = 89
+_UNUSED_CAPABILITY = 87
 
 
 @contextmanager

@@ -5,11 +5,11 @@ import os
 os.environ["OMP_WAIT_POLICY"] = "passive"
 os.environ["OMP_NUM_THREADS"] = "2"
 
-import filelock
 import pytest
 import torch
 
 from . import targets
+from .memory import taking_turns
 
 
 def pytest_collection_finish():
@@ -26,7 +26,7 @@ def _seeded():
 @pytest.fixture
 def gigabytes(tmp_path_factory):
     """Tests that ask for this take turns, however they are shared among the workers."""
-    with filelock.FileLock(tmp_path_factory.getbasetemp().parent / "gigabytes.lock"):
+    with taking_turns(tmp_path_factory.getbasetemp().parent / "gigabytes.lock"):
         yield
 
 

@@ -53,6 +53,18 @@ def test_it_compiles_once_for_a_schedule_and_every_length(backend):
     assert model.layer.p == 0.3
 
 
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_it_is_traced_as_one_graph(training, autocast):
+    torch.compiler.reset()
+    model, arguments = Attention(LAYERS["ProbDropBlock"]()).train(training), EVERYTHING.arguments()
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    with torch.autocast("cpu", enabled=autocast):
+        actual, expected = (outcome(_called, each, arguments) for each in (compiled, model))
+    _assert_same(actual, expected)
+    assert actual["out"].dtype == (torch.bfloat16 if autocast else torch.float32)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_the_operators_are_as_they_tell_the_compiler(dtype):
     """Their fakes give the real shapes, dtypes and strides."""

@@ -53,6 +53,7 @@ def accelerate(model: nn.Module) -> dict[str, nn.Module]:
         )
     twins = [_twin(name, layer) for name, layer in found.items()]
     for layer, twin in zip(found.values(), twins, strict=True):
+        twin._settle_beside([model])
         delattr(layer, rate_name(layer))
         layer.__class__ = type(twin)
         vars(layer).update(vars(twin) | vars(layer))

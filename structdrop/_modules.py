@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ from ._tracers import NO_TORCHSCRIPT, as_leaf
 
 # The devices whose work can be captured in a graph, and replayed without Python.
 _WITH_GRAPHS = ("cuda",)
+
+_CPU = torch.device("cpu")
 
 
 class Layer(nn.Module):
@@ -44,6 +47,7 @@ class Layer(nn.Module):
         # Copies of p on each GPU, for CUDA graphs to read. A buffer would not do: `.bfloat16()` rounds
         # it, the meta device loses it, and DDP overwrites it.
         self._live_p: dict[torch.device, Tensor] = {}
+        self._home = _CPU  # or the GPU that the layer was moved to; it has no weights that could tell
         super().__init__()  # which, in nn.Dropout, sets a p of its own
         self.p = p
         self.inplace = check_flag("inplace", inplace)
@@ -63,7 +67,12 @@ class Layer(nn.Module):
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._options)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_live_p": {}}
+        """The device is saved as an empty tensor, which `map_location` moves as it does a weight."""
+        return super().__getstate__() | {"_live_p": {}, "_home": torch.empty(0, device=self._home)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._settle_on(state["_home"].device if "_home" in state else _CPU)
 
     def __prepare_scriptable__(self) -> nn.Module:
         """`torch.jit.script` calls this first."""
@@ -71,12 +80,23 @@ class Layer(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """torch calls this to move a module, which is when a layer learns of a GPU."""
-        self._keep_p_on(fn(torch.empty(0, device="cpu")).device)
+        self._settle_on(fn(torch.empty(0, device=self._home)).device)
         return super()._apply(fn, recurse)
 
     def _call(self, x: Tensor) -> Call:
         """What `forward` asks of `drop_blocks`, in the layers for which that is all it does."""
         raise NotImplementedError
+
+    def _settle_beside(self, modules: Iterable[nn.Module]) -> None:
+        """Take the device of the first of these modules that has a parameter or a buffer."""
+        tensors = (tensor for module in modules for tensor in chain(module.parameters(), module.buffers()))
+        if (tensor := next(tensors, None)) is not None:
+            self._settle_on(tensor.device)
+
+    def _settle_on(self, device: torch.device) -> None:
+        """Put `p` on the device now: a graph that is compiled before it is there cannot follow a schedule."""
+        self._home = device if device.type in _WITH_GRAPHS else _CPU
+        self._keep_p_on(device)
 
     def _keep_p_on(self, device: torch.device) -> None:
         if device not in self._live_p and device.type in _WITH_GRAPHS:

@@ -48,7 +48,9 @@ def check_hidden_size(layer: Layer, outputs: list[Output]) -> None:
 
 
 def _copy(layer: Layer, place: Place) -> Layer:
-    return copy.deepcopy(layer).train(place.module.training)
+    layer = copy.deepcopy(layer).train(place.module.training)
+    layer._settle_beside(holder.module for holder in place.upwards())
+    return layer
 
 
 def _pick_layout(place: Place, output: Output) -> LayoutOption:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.nn.functional import scaled_dot_product_attention
 
 from ..._backends import backend_for, on_backend
 from ..._backends.attention import Gradients, Inputs, Results
@@ -17,7 +16,7 @@ from ..blocks import Call
 from ..draw import DRAW_SCHEMA, Draw, new_draw
 from ..method import METHOD_SCHEMA, Method, method_from
 from ..registry import backend_of, define
-from . import launch, steps
+from . import evaluation, launch, steps
 
 _LAYOUT = AttentionMap()
 
@@ -27,7 +26,7 @@ def attend(inputs: Inputs, call: Call) -> Tensor:
     spec, _, odds, training, _ = call
     query, key, value, attn_mask, attention_mask, scale, causal = inputs
     if not training:
-        return _as_torch_does(inputs)
+        return evaluation.attend(with_real_tokens(inputs))
     if odds.is_off():
         # As the layer would, this draws no key. torch's own attention would have no second derivative.
         spec, draw = DROPOUT, Draw(query.new_zeros((), dtype=torch.int64), 0.0, None)
@@ -60,26 +59,6 @@ def with_real_tokens(inputs: Inputs) -> Inputs:
 
 def _are_ordinary(*tensors: Tensor | None) -> bool:
     return not is_compiling() and all(each is None or is_ordinary(each) for each in tensors)
-
-
-def _as_torch_does(inputs: Inputs) -> Tensor:
-    query, key, value, attn_mask, real, scale, causal = with_real_tokens(inputs)
-    if attn_mask is not None and attn_mask.is_floating_point():  # as some of torch's kernels need it
-        attn_mask = attn_mask.to(query.dtype)
-    visible = None if real is None else real[:, None, None, :]
-    if causal and (attn_mask is not None or visible is not None):  # torch takes only one of the two
-        earlier = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril_()
-        visible, causal = earlier if visible is None else earlier & visible, False
-    if attn_mask is None or visible is None:
-        attn_mask = visible if attn_mask is None else attn_mask
-    else:
-        attn_mask = (
-            attn_mask & visible if attn_mask.dtype == torch.bool else attn_mask.where(visible, -torch.inf)
-        )
-    shares_heads = bool(key.shape[1] != query.shape[1])
-    return scaled_dot_product_attention(
-        query, key, value, attn_mask, is_causal=causal, scale=scale, enable_gqa=shares_heads
-    )
 
 
 def _remember(ctx: Any, inputs: Inputs, results: Results, backend: str | None) -> None:

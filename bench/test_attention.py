@@ -9,8 +9,10 @@ import statistics
 import subprocess
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -18,6 +20,7 @@ from typing import Any
 import pytest
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import structdrop as sd
@@ -26,6 +29,9 @@ from .memory import is_not_among, peak_bytes, saved_bytes
 
 HEADS, HEAD, P = 12, 64, 0.1
 TORCH, PLAIN_STEPS = "torch, dropout_p=0.1", "ProbDropBlock, plain steps"
+
+_KERNELS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention": SDPBackend.FLASH_ATTENTION}
+_DROPOUTS = {f"dropout_p={P}": P, "no dropout": 0.0}
 
 _LENGTHS = (128, 512, 2048)
 _TOKENS = {"cpu": 2048, "cuda": 16384}  # in a batch
@@ -51,6 +57,25 @@ def _contenders() -> dict[str, Attention]:
         **{name: partial(sd.fused.attention, layer) for name, layer in blocks.items()},
         "Dropout": partial(sd.fused.attention, sd.Dropout(P)),
     }
+
+
+def _on_kernel(kernel: SDPBackend, dropout_p: float, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    with sdpa_kernel(kernel):
+        return scaled_dot_product_attention(query, key, value, dropout_p=dropout_p)
+
+
+def _named_kernels(tensors: list[Tensor]) -> dict[str, Attention]:
+    """torch's GPU kernels by name, since its own choice varies by release. One that fails is left out."""
+    found: dict[str, Attention] = {}
+    for (name, kernel), (dropout, p) in product(_KERNELS.items(), _DROPOUTS.items()):
+        attention = partial(_on_kernel, kernel, p)
+        try:
+            _forward_and_backward(attention, tensors)
+        except RuntimeError as error:
+            warnings.warn(f"{name}, {dropout} is left out: {error}", stacklevel=1)
+        else:
+            found[f"{name}, {dropout}"] = attention
+    return found
 
 
 def _tensors(samples: int, length: int, device: str) -> list[Tensor]:
@@ -83,6 +108,8 @@ def test_speed(pytestconfig: pytest.Config, record: Any, device: str, length: in
     """Each round times every contender, and a ratio is the median of those within a round."""
     samples, contenders = _TOKENS[device] // length, _contenders()
     tensors = _tensors(samples, length, device)
+    if device == "cuda":
+        contenders |= _named_kernels(tensors)
     steps = {name: partial(_forward_and_backward, each, tensors) for name, each in contenders.items()}
     for step in steps.values():
         _seconds_and_faults(step, device)

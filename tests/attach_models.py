@@ -181,6 +181,12 @@ def dropped(call):
     return (((call.y == 0) & (call.x != 0)).sum() / (call.x != 0).sum()).item()
 
 
+def enable_checkpointing(model, reentrant=False):
+    """By transformers' own switch, which later releases have renamed."""
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": reentrant})
+
+
 def gradients(model, run):
     model.zero_grad()
     output = seeded(run, model)

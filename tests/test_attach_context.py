@@ -90,8 +90,8 @@ def _checkpoint(model, blocks, where, reentrant):
             blocks[index] = Checkpointed(block, reentrant)
     if "stack" in where and isinstance(blocks, nn.Sequential):
         model.blocks = nn.Sequential(Checkpointed(blocks, reentrant))
-    if "library" in where and hasattr(model, "activation_checkpointing_enable"):
-        model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    if "library" in where and hasattr(model, "supports_gradient_checkpointing"):
+        m.enable_checkpointing(model, reentrant)
     elif "library" in where and hasattr(model, "set_grad_checkpointing"):
         model.set_grad_checkpointing()
 
@@ -253,7 +253,7 @@ def test_a_call_that_fails_leaves_no_mask_behind():
 
 def test_detach_gives_back_the_checkpoint_function():
     model = copy.deepcopy(_attached("bert-inside"))
-    model.activation_checkpointing_enable()
+    m.enable_checkpointing(model)
     before = model.encoder.layer[0]._gradient_checkpointing_func
     m.on_text(model)
     sd.detach(model)

@@ -108,8 +108,8 @@ def test_save_pretrained(name, tmp_path):
 
 
 def _checkpoint(model, reentrant, monkeypatch):
-    if hasattr(model, "activation_checkpointing_enable"):
-        model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    if hasattr(model, "supports_gradient_checkpointing"):
+        m.enable_checkpointing(model, reentrant)
     else:
         monkeypatch.setattr("timm.layers.config._USE_REENTRANT_CKPT", reentrant)
         model.set_grad_checkpointing()
@@ -132,7 +132,7 @@ def test_any_number_of_calls_may_precede_a_backward():
         return sum(m.on_text(model, MASK.roll(call, 1)) for call in range(70))
 
     expected = gradients(model, run)
-    model.activation_checkpointing_enable()
+    m.enable_checkpointing(model)
     torch.testing.assert_close(gradients(model, run), expected)
 
 

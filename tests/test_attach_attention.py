@@ -1,8 +1,11 @@
 """`attach(attention=True)` runs `fused.attention`, and forms the probabilities only for whoever asks."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import structdrop as sd
 
@@ -78,11 +81,40 @@ def test_gpt2_gives_them_though_it_withholds_the_keyword(checkpointed):
     model = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_embd=m.WIDTH, n_layer=2, n_head=HEADS))
     _attached(model, sd.DropBlock(0.3, 2))
     if checkpointed:
-        model.activation_checkpointing_enable()
+        m.enable_checkpointing(model)
     asked = model(IDS, output_attentions=True)
     asked.logits.sum().backward()
     assert [each.shape for each in asked.attentions] == [(3, HEADS, 10, 10)] * 2
     assert _fused_calls(model(IDS).logits) == 2
+
+
+def _siglip():
+    """Its attention takes `output_attentions`, and does not hand it on to the attention function."""
+    from transformers import SiglipVisionConfig, SiglipVisionModel
+
+    sizes = {"hidden_size": m.WIDTH, "intermediate_size": 8, "image_size": 16, "patch_size": 4}
+    config = SiglipVisionConfig(num_hidden_layers=2, num_attention_heads=HEADS, **sizes)
+    return _attached(SiglipVisionModel(config)), torch.randn(2, 3, 16, 16)
+
+
+def test_siglip_gives_them_only_to_the_calls_that_ask():
+    model, x = _siglip()
+    asked = model(x, output_attentions=True)
+    assert [each.shape for each in asked.attentions] == [(2, HEADS, 16, 16)] * 2
+    assert _fused_calls(asked[0]) == 0
+    assert _fused_calls(model(x)[0]) == 2
+
+
+def test_a_call_that_asked_for_them_does_not_hinder_torchs_checkpoints_in_later_calls():
+    model, x = _siglip()
+    expected = m.gradients(model, lambda model: model(x)[0])
+    for block in model.modules():
+        if type(block).__name__ == "SiglipEncoderLayer":
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    model.zero_grad()
+    with pytest.raises(RuntimeError, match="apart from the call that was given its output_attentions"):
+        model(x, output_attentions=True)[0].sum().backward()
+    torch.testing.assert_close(m.gradients(model, lambda model: model(x)[0]), expected)
 
 
 @pytest.mark.slow
@@ -98,7 +130,8 @@ def test_timms_blocks_share_a_graph():
     for block in model.blocks:
         block.compile(backend=backend, fullgraph=True)
     torch.testing.assert_close(m.gradients(model, m.on_images), expected)
-    assert ["structdrop.attention" in str(each.graph) for each in graphs] == [True]
+    count = 1 if torch.__version__ >= "2.14" else 3  # as docs/models.md says
+    assert ["structdrop.attention" in str(each.graph) for each in graphs] == [True] * count
 
 
 def test_a_config_may_ask_for_the_probabilities():

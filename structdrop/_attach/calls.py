@@ -86,6 +86,24 @@ class Enclosing:
 
 
 @dataclass(eq=False)
+class EnclosingFlag(Enclosing):
+    """A flag that few calls set. Only those calls need their sites to run inside them."""
+
+    is_set: bool = False  # in the latest call
+
+    def enter(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        super().enter(module, args, kwargs)
+        is_set = bool(self.argument.read(args, kwargs))
+        if is_set != self.is_set:  # the compiler allows no write inside a checkpoint
+            self.is_set = is_set
+
+    def read(self, args: Args, kwargs: Kwargs) -> Any:
+        if self.given and (self.is_set or current_call(self.key) is not None):
+            return super().read(args, kwargs)
+        return None
+
+
+@dataclass(eq=False)
 class CarryIntoCheckpoints:
     """A forward pre-hook. A layer of transformers is run again without its hooks, so the open calls go along.
 

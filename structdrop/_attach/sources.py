@@ -9,7 +9,7 @@ from torch import nn
 
 from . import changes
 from .arguments import Argument, BinaryPadding, Padding, Sides, WaveformPadding, WindowPadding, position
-from .calls import CarryIntoCheckpoints, Enclosing
+from .calls import CarryIntoCheckpoints, Enclosing, EnclosingFlag
 from .families import OFF_THE_GRID, is_among
 from .grids import FixedGrid, PatchGrid
 from .hooks import Source
@@ -67,20 +67,19 @@ class Sources:
             self._carry(place, block)
         return grid
 
-    def withheld(self, place: Place, name: str) -> Source | None:
-        """A keyword that the model around a site looks up by name, as GPT-2 does to take it out of a call."""
+    def flag(self, place: Place, name: str) -> Source:
+        """A keyword of the model around a site. Many models, such as GPT-2 and SigLIP, do not hand it on."""
         model = place.tower()[-1]
-        code = getattr(inspect.unwrap(type(model.module).forward), "__code__", None)
-        if code is None or name not in code.co_consts:
-            return None
-        return self._argument(place, model, Argument(model.module, name))
+        return self._argument(place, model, Argument(model.module, name), EnclosingFlag)
 
-    def _argument(self, place: Place, holder: Place, argument: Argument) -> Source:
+    def _argument(
+        self, place: Place, holder: Place, argument: Argument, kind: type[Enclosing] = Enclosing
+    ) -> Source:
         if holder is place:
             return argument
         key = holder, argument.name, type(argument)
         if key not in self._enclosing:
-            source = self._enclosing[key] = Enclosing(argument, _key(holder, argument.name))
+            source = self._enclosing[key] = kind(argument, _key(holder, argument.name))
             changes.add_pre_hook(holder.module, source.enter)
             changes.add_hook(holder.module, source.leave, always=True)
         self._carry(place, holder)

@@ -80,7 +80,7 @@ class Wiring:
             check_implementation(module.config)
             self._guard(attention, layer)
             changes.add_layer(module, layer)
-            asked = self._sources.withheld(attention, "output_attentions")
+            asked = self._sources.flag(attention, "output_attentions")
             changes.replace(module, "config", RoutingConfig(module.config, layer, asked))
         return attention.name
 

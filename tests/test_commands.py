@@ -102,3 +102,13 @@ def test_check_fails_on_a_mismatch(capsys):
     with standing_in("cpu", wrong_backward):
         assert check.run() == 1
     assert "cpu        MISMATCH" in capsys.readouterr().out
+
+
+def test_check_takes_the_gpu_first(monkeypatch):
+    checked = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    monkeypatch.setattr(check, "_facts", list)
+    monkeypatch.setattr(check, "_check_device", lambda device: checked.append(str(device)) or True)
+    assert check.run() == 0
+    assert checked == ["cuda:1", "cpu"]

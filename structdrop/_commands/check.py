@@ -17,6 +17,8 @@ from .._backends import PREFERENCE, try_load, use_backend
 from .._backends.interface import Unavailable, is_out_of_memory
 from .._backends.native import build, toolchain
 from .._naive import naive_prob_drop_block
+from .attention_cases import ATTENTION_CASES
+from .attention_comparison import compare_attention
 from .cases import cases
 from .comparison import compare
 
@@ -33,7 +35,8 @@ def run() -> int:
         print(f"{name:<20}{value}")
     devices = [torch.device("cpu")]
     if torch.cuda.is_available():
-        devices.append(torch.device("cuda", torch.cuda.current_device()))
+        # First, since the CPU's kernels take a while to build, and a run may be cut short.
+        devices.insert(0, torch.device("cuda", torch.cuda.current_device()))
     results = [_check_device(device) for device in devices]
     if len(devices) == 1:
         print("\nOn a GPU: torch sees none, so the 'triton' and 'cuda' backends are not in use.")
@@ -91,14 +94,15 @@ def _check_device(device: torch.device) -> bool:
 
 def _first_fault(backend: str, device: torch.device) -> str | None:
     """Triton compiles for most cases, which takes minutes in all, so each is named as it starts."""
-    every = list(cases())
+    every = [(str(case), partial(compare, case)) for case in cases()]
+    every += [(str(case), partial(compare_attention, case)) for case in ATTENTION_CASES]
     too_large = 0
     try:
-        for number, case in enumerate(every, start=1):
+        for number, (case, comparison) in enumerate(every, start=1):
             progress = f"  {backend:<10} {number} of {len(every)}, {case}"
             print(f"\r{progress:<{_WIDTH}.{_WIDTH}}", end="", file=sys.stderr, flush=True)
             try:
-                compare(case, backend, device)
+                comparison(backend, device)
             except Exception as error:  # a kernel that fails is what a report is for
                 if not is_out_of_memory(error):
                     return f"{case}: {' '.join(str(error).split())}"

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ._layouts import LayoutOption
 from ._modules import BlockLayer, Dropout, Layer
 from ._ops.add_relu import add_relu, plain_add_relu
+from ._ops.norm_add_relu import Norm, norm_add_relu, suits
 from ._torch import hooks_of
 
 
@@ -31,9 +32,9 @@ def observers_if_fusable(layer: nn.Module) -> list[Observer] | None:
 
 
 def layer_after_add_relu(
-    layer: nn.Module, x: Tensor, residual: Tensor | None, layout: LayoutOption = None
+    layer: nn.Module, x: Tensor, residual: Tensor | None, layout: LayoutOption = None, norm: Norm | None = None
 ) -> Tensor:
-    """`layer(relu(x + residual))`, in the layer's own layout unless one is given."""
+    """`layer(relu(x + residual))`, in the layer's own layout unless one is given. `norm` made `x`."""
     options = {} if layout is None else {"_layout": layout}
     observers = observers_if_fusable(layer)
     if observers is None or not isinstance(layer, Layer):
@@ -42,4 +43,7 @@ def layer_after_add_relu(
         with torch.no_grad():
             observer(layer, (plain_add_relu(x, residual),), options)
     call = layer._call(x)
-    return add_relu(x, residual, call if layout is None else call._replace(layout=layout))
+    call = call if layout is None else call._replace(layout=layout)
+    if norm is not None and residual is not None and suits(norm, x, residual, call):
+        return norm_add_relu(norm, x, residual, call)
+    return add_relu(x, residual, call)

@@ -44,6 +44,12 @@ def as_one_call(function: Callable[..., Any], x: Proxy, *args: Any) -> Any:
 
 
 @constant_when_compiled
+def is_exporting() -> bool:
+    """Asked outside the graph, since Dynamo 2.11 takes torch's own function to be always true."""
+    return torch.compiler.is_exporting()
+
+
+@constant_when_compiled
 def warn_if_exporting() -> None:
     if torch.compiler.is_exporting():
         warnings.warn(

@@ -5,6 +5,7 @@ A site's hook runs after the ReLU, which is too late. So in training the stand-i
 """
 
 import weakref
+from contextlib import nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -14,8 +15,10 @@ from torch.fx import Proxy
 
 from .._fusion import observers_if_fusable
 from .._layouts import Layout
+from .._ops.norm_add_relu import Norm
 from .._torch import REPLICATE, hooks_of
 from .arguments import Args, Kwargs
+from .norms import Norms, is_worth_watching
 from .tails import ADD, ADD_IN_PLACE, RELU, Tail, tail_of
 
 _RELUS = (F.relu, F.relu_, torch.relu, torch.relu_)
@@ -27,7 +30,7 @@ class _Site(Protocol):
     def finish(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any: ...
 
     def finish_sum(
-        self, module: nn.Module, args: Args, kwargs: Kwargs, x: Tensor, residual: Any
+        self, module: nn.Module, args: Args, kwargs: Kwargs, x: Tensor, residual: Any, norm: Norm | None
     ) -> Tensor: ...
 
 
@@ -58,11 +61,15 @@ class FusedForward:
             return type(block).forward(block, *args, **kwargs)
         if self._tail is None or not _ends_in_a_relu(block, self._tail):
             return self._site.finish(block, args, kwargs, type(block).forward(block, *args, **kwargs))
-        output = self._tail.twin(block, *args, **kwargs)
+        norms = Norms() if is_worth_watching(args) else None
+        with nullcontext() if norms is None else norms:
+            output = self._tail.twin(block, *args, **kwargs)
         if not _is_marked(output, RELU):
             return self._site.finish(block, args, kwargs, output)
         _, operand = output
-        return self._site.finish_sum(block, args, kwargs, *_terms(operand, (*args, *kwargs.values())))
+        x, residual = _terms(operand, (*args, *kwargs.values()))
+        norm = None if norms is None else norms.that_made(x)
+        return self._site.finish_sum(block, args, kwargs, x, residual, norm)
 
     def drops_for(self, block: nn.Module) -> bool:
         """Whether this runs the layer, not the hook. Once something wraps `forward`, the hook does."""

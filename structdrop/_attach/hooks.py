@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .._fusion import layer_after_add_relu
 from .._ops.add_relu import plain_add_relu
+from .._ops.norm_add_relu import Norm
 from .arguments import Args, Argument, Kwargs
 from .calls import Enclosing
 from .fusing import FusedForward, is_traced
@@ -63,7 +64,7 @@ class Site:
         return y if key is None else _replaced(output, key, y)
 
     def finish_sum(
-        self, module: nn.Module, args: Args, kwargs: Kwargs, x: Tensor, residual: Tensor | None
+        self, module: nn.Module, args: Args, kwargs: Kwargs, x: Tensor, residual: Tensor | None, norm: Norm | None
     ) -> Tensor:
         """`finish`, in training, of the output `relu(x + residual)`, which is never formed if it is a map."""
         view = View(x) if self.reading is None else self._view(self.reading, x, args, kwargs, None)
@@ -71,7 +72,7 @@ class Site:
             return self.finish(module, args, kwargs, plain_add_relu(x, residual))
         if not torch.compiler.is_compiling():
             self.has_run = True
-        return layer_after_add_relu(module.get_submodule(self.path), x, residual, view.layout)
+        return layer_after_add_relu(module.get_submodule(self.path), x, residual, view.layout, norm)
 
     def _drop(self, layer: nn.Module, x: Any, args: Args, kwargs: Kwargs, new_grid: Any) -> Tensor:
         if not isinstance(x, Tensor):

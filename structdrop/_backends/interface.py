@@ -28,7 +28,7 @@ class Unavailable(Exception):
 class Job(NamedTuple):
     frame: Frame
     dtype: torch.dtype
-    aligned: bool  # whether x, y and the residual begin at multiples of 16 bytes; only speed depends on it
+    aligned: bool  # whether x, y and the residual begin at multiples of 16 bytes
     masks: Planes
     scales: Planes
     padded: bool
@@ -37,7 +37,7 @@ class Job(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """`x` and `y` lie as the frame says, and may be the same. All other tensors are dense."""
+    """`x` and `y` lie as the frame says, and may be the same. All other tensors are dense and aligned."""
 
     x: Tensor
     y: Tensor
@@ -52,6 +52,7 @@ class Operands(NamedTuple):
     # With a ReLU:
     residual: Tensor | None = None  # it has the strides of x
     gate: Tensor | None = None  # a mask for each plane; it is `mask` itself unless that is shared
+    affine: Tensor | None = None  # `(2, C)` in float32, for `affine_add_relu`
 
 
 Launch = Callable[[Operands], None]
@@ -127,6 +128,10 @@ class Backend(ABC):
             operands.gate.copy_(operands.mask | zeros)
 
         return launch
+
+    def affine_add_relu(self, job: Job) -> Launch | None:
+        """`add_relu` with `x * affine[0] + affine[1]` for x, by channel. None if no one kernel does that."""
+        return None
 
     @abstractmethod
     def find_padding(self, job: PaddingJob) -> None:

@@ -28,7 +28,7 @@ def add_relu(x: Tensor, residual: Tensor | None, call: Call) -> Tensor:
     spec, option, odds, training, _ = call
     if not check_flag("training", training) or odds.is_off():
         return drop_blocks(plain_add_relu(x, residual), call)
-    if residual is not None and not _are_alike(x, residual):
+    if residual is not None and not are_alike(x, residual):
         # torch broadcasts and promotes, or raises. The other two steps are still fused.
         x, residual = x + residual, None
     check_input(x)
@@ -50,7 +50,7 @@ def plain_add_relu(x: Tensor, residual: Tensor | None) -> Tensor:
     return x.relu() if residual is None else (x + residual).relu_()
 
 
-def _are_alike(x: Tensor, residual: Tensor) -> bool:
+def are_alike(x: Tensor, residual: Tensor) -> bool:
     if not (x.layout == residual.layout == torch.strided) or x.is_nested or residual.is_nested:
         return False
     if x.dtype != residual.dtype or x.device != residual.device:
@@ -66,7 +66,7 @@ def _to_both_inputs(ctx: Any, dx: Tensor | None) -> tuple[Tensor | None, Tensor 
 class _AddReluDirectly(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, residual: Tensor | None, draw: Draw, method: Method) -> Tensor:
-        y, saved = on_backend(method.backend, _launch, x, residual, draw, method)
+        y, saved = on_backend(method.backend, launch, x, residual, draw, method)
         remember(ctx, saved, method.layout, method.backend)
         return y
 
@@ -104,13 +104,13 @@ def _real(
     x: Tensor, residual: Tensor | None, key: Tensor, p: float, live_p: Tensor | None, **keywords: Any
 ) -> tuple[Tensor, ...]:
     method = method_from(**keywords)
-    if residual is not None and not _are_alike(x, residual):  # as `vmap` or a compiler may leave them
+    if residual is not None and not are_alike(x, residual):  # as `vmap` or a compiler may leave them
         x, residual = torch.add(x, residual, out=torch.empty_like(x)), None
-    y, saved = on_backend(method.backend, _launch, x, residual, Draw(key, p, live_p), method)
+    y, saved = on_backend(method.backend, launch, x, residual, Draw(key, p, live_p), method)
     return y, *as_outputs(saved)
 
 
-def _fake(x: Tensor, *_: Any, **keywords: Any) -> tuple[Tensor, ...]:
+def fake(x: Tensor, *_: Any, **keywords: Any) -> tuple[Tensor, ...]:
     y, saved = _allocate(x, method_from(**keywords))
     return y, *as_outputs(saved)
 
@@ -122,7 +122,7 @@ def _differentiate_operator(ctx: Any, dy: Tensor, *_: Tensor) -> Any:
 operator = define(
     f"add_relu(Tensor x, Tensor? residual, {DRAW_SCHEMA}, {METHOD_SCHEMA}) -> (Tensor y, {SAVED_SCHEMA})",
     _real,
-    _fake,
+    fake,
 )
 torch.library.register_autograd(operator, _differentiate_operator, setup_context=setup_operator)
 
@@ -132,7 +132,7 @@ def _allocate(x: Tensor, method: Method) -> tuple[Tensor, Saved]:
     return y, storage_for(y, method.layout, method.spec, padded=False, gated=True).allocate(y)
 
 
-def _launch(
+def launch(
     backend: Backend, x: Tensor, residual: Tensor | None, draw: Draw, method: Method
 ) -> tuple[Tensor, Saved]:
     if x.numel() == 0:
@@ -142,9 +142,9 @@ def _launch(
     spec, layout, _ = method
     y = torch.empty_like(x)
     source: Source = "relu(x)" if residual is None else "relu(x + residual)"
-    storage, geometry, launch = prepare(backend, spec, layout, placement_of(x, y, residual), False, source)
+    storage, geometry, run = prepare(backend, spec, layout, placement_of(x, y, residual), False, source)
     gate, scale, _ = saved = storage.allocate(y)
     mask = gate if spec.share == "none" else gate.new_empty(*storage.masks, gate.shape[2])
     seed_rate = geometry.seed_rate(draw.chance())
-    launch(Operands(x, y, mask, scale, key=draw.key, seed_rate=seed_rate, residual=residual, gate=gate))
+    run(Operands(x, y, mask, scale, key=draw.key, seed_rate=seed_rate, residual=residual, gate=gate))
     return y, saved

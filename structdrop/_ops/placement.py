@@ -39,6 +39,10 @@ def stand_ins(placement: Placement) -> tuple[Tensor, Tensor]:
     return x if aligned else x.as_strided(shape, x_strides, storage_offset=1), y
 
 
+def is_aligned(stand_in: Tensor) -> bool:
+    return stand_in.storage_offset() * stand_in.itemsize % _ALIGNMENT == 0
+
+
 class Task(NamedTuple):
     """A `Job`, less what the placement decides."""
 
@@ -59,7 +63,7 @@ def fit(entry: Callable[[Job], Launch], task: Task, layout: Layout, placement: P
 
 def _fit(entry: Callable[[Job], Launch], task: Task, layout: Layout, x: Tensor, y: Tensor) -> Launch:
     if frame := frame_for(layout, x, y):
-        aligned = all(each.storage_offset() * each.itemsize % _ALIGNMENT == 0 for each in (x, y))
+        aligned = is_aligned(x) and is_aligned(y)
         return entry(Job(frame=frame, dtype=x.dtype, aligned=aligned, **task._asdict()))
     # A copy adds the residual as it goes.
     task = task if task.source == "x" else task._replace(source="relu(x)")

@@ -42,6 +42,10 @@ class Triton(Backend, HasAttention):
     # Every kernel that reads x reads the job's source, and every one that writes y also fills the gate.
     add_relu = drop
 
+    def affine_add_relu(self, job: Job) -> Launch | None:
+        step = self._steps(job).affine_layer()
+        return None if step is None else _in_turn([step])
+
     def find_padding(self, job: PaddingJob) -> None:
         token_launch.find_padding(job, self.device)
 
@@ -63,6 +67,7 @@ def _in_turn(steps: list[Step]) -> Callable[..., None]:
         arguments = more | {
             "x_ptr": operands.x,
             "residual_ptr": operands.residual,
+            "affine_ptr": operands.affine,
             "y_ptr": operands.y,
             "mask_ptr": operands.mask,
             "gate_ptr": operands.gate,

@@ -67,6 +67,11 @@ class JobSteps:
             **self._method(),
         )
 
+    def affine_layer(self) -> Step | None:
+        if self.varying or not self.job.frame.interleaved or self.geometry.spec.rescale == "batch":
+            return None
+        return strips.whole_layer(self.job, self.gpu, applies=True)
+
     def draw_seeds(self, applies: bool) -> list[Step]:
         salient = self.geometry.spec.salient
         work = self._work(reads=applies or salient, writes=applies)

@@ -34,14 +34,22 @@ def is_live(me, live, STRIP: tl.constexpr):
 
 
 @triton.jit
-def load_strip(memory, me, x, residual, stride, live, RELU: tl.constexpr, SALIENT: tl.constexpr, STRIP: tl.constexpr):
+def load_affine(affine_ptr, channel, channels, me, live, STRIP: tl.constexpr):
+    """The gains and the shifts of the thread's column."""
+    first = affine_ptr + channel + me % STRIP.columns * STRIP.vector
+    gains = thread.load_floats(first.to(tl.int64), STRIP.vector, is_live(me, live, STRIP))
+    return gains, thread.load_floats((first + channels).to(tl.int64), STRIP.vector, is_live(me, live, STRIP))
+
+
+@triton.jit
+def load_strip(memory, me, x, residual, affine, stride, live, RELU: tl.constexpr, SALIENT: tl.constexpr, STRIP: tl.constexpr):
     """Also leaves the inverse of each plane's mean in the factors. `stride` is in bytes, between pixels."""
     ROWS: tl.constexpr = STRIP.threads // STRIP.columns
     row = me // STRIP.columns
     count = tl.where(is_live(me, live, STRIP), (STRIP.size + ROWS - 1 - row) // ROWS, 0)
     if residual is not None:
         residual += row * stride
-    parts = shared.load_strip(memory, me, x + row * stride, residual, ROWS * stride, count, RELU, STRIP)
+    parts = shared.load_strip(memory, me, x + row * stride, residual, affine, ROWS * stride, count, RELU, STRIP)
     if SALIENT:
         shared.post_parts(memory, me, parts, STRIP)
         tl.debug_barrier()

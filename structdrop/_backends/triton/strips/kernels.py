@@ -13,7 +13,7 @@ _LENGTHS = ("x_sample_stride", "x_stride", "y_sample_stride", "y_stride", "chann
 
 @gluon.jit(do_not_specialize=[*_LENGTHS, *steps.SCALARS])
 def strip_kernel(
-    x_ptr, residual_ptr, x_sample_stride, x_stride, y_ptr, y_sample_stride, y_stride,
+    x_ptr, residual_ptr, affine_ptr, x_sample_stride, x_stride, y_ptr, y_sample_stride, y_stride,
     mask_ptr, scale_ptr, dropped_ptr, key_ptr, first_plane: tl.int32, chance_bits: tl.int64, chance_ptr, channels,
     RELU: tl.constexpr, SALIENT: tl.constexpr, FRACTION: tl.constexpr, RESCALE: tl.constexpr,
     PASSES: tl.constexpr, STRIP: tl.constexpr,
@@ -42,7 +42,10 @@ def strip_kernel(
         if STRIP.interleaved:
             x = interleaved.column_at(x_ptr, x_sample_stride, sample, channel, me, STRIP)
             residual = interleaved.column_at(residual_ptr, x_sample_stride, sample, channel, me, STRIP)
-            interleaved.load_strip(memory, me, x, residual, x_stride * ITEM, live, RELU, SALIENT, STRIP)
+            affine = None
+            if affine_ptr is not None:
+                affine = interleaved.load_affine(affine_ptr, channel, channels, me, live, STRIP)
+            interleaved.load_strip(memory, me, x, residual, affine, x_stride * ITEM, live, RELU, SALIENT, STRIP)
             if STRIP.ahead > 0:
                 s2, c2, l2 = interleaved.locate(program + STRIP.ahead, channels, STRIP)
                 x2 = interleaved.column_at(x_ptr, x_sample_stride, s2, c2, me, STRIP)

@@ -36,6 +36,17 @@ def pack(values, DTYPE: tl.constexpr):
 
 
 @triton.jit
+def scale_and_shift(words, affine, exists, DTYPE: tl.constexpr):
+    """Rounded to `DTYPE`, as a BatchNorm's output is. Zeros, unless the words exist."""
+    gains, shifts = affine
+    values = unpack(words, DTYPE)
+    results = ()
+    for i in tl.static_range(len(values)):
+        results += (tl.where(exists, tl.fma(values[i], gains[i], shifts[i]), 0.0),)
+    return pack(results, DTYPE)
+
+
+@triton.jit
 def add_relu(words, residual, DTYPE: tl.constexpr):
     """`residual` may be None. The sum is rounded to `DTYPE`, and NaN stays NaN."""
     results = ()

@@ -26,7 +26,7 @@ def count_of(me, live, STRIP: tl.constexpr):
 
 @triton.jit
 def load_strip(memory, me, x, residual, live, RELU: tl.constexpr, STRIP: tl.constexpr):
-    shared.load_strip(memory, me, x, residual, STRIP.threads * VECTOR, count_of(me, live, STRIP), RELU, STRIP)
+    shared.load_strip(memory, me, x, residual, None, STRIP.threads * VECTOR, count_of(me, live, STRIP), RELU, STRIP)
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from .thread import VECTOR, WARP
 
 
 @triton.jit
-def load_strip(memory, me, x, residual, step, count, RELU: tl.constexpr, STRIP: tl.constexpr):
+def load_strip(memory, me, x, residual, affine, step, count, RELU: tl.constexpr, STRIP: tl.constexpr):
     """Bring in the job's source. The thread's `count` vectors lie `step` bytes apart, from `x` on.
 
     Returns the thread's part of the mean of |x|, for each place in a vector.
@@ -37,6 +37,8 @@ def load_strip(memory, me, x, residual, step, count, RELU: tl.constexpr, STRIP: 
                 address = mine + turn * STRIP.threads * VECTOR
                 inside = me + turn * STRIP.threads < STRIP.vectors
                 vector = thread.load(address, 4, inside)
+                if affine is not None:
+                    vector = packed.scale_and_shift(vector, affine, inside, STRIP.dtype)
                 if RELU:
                     vector = packed.add_relu(vector, None if residual is None else others[turn - first], STRIP.dtype)
                     thread.store(address, vector, inside)

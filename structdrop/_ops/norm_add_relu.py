@@ -1,0 +1,134 @@
+"""`add_relu` of a BatchNorm's output, which is then never written. It serves compiled graphs only.
+
+Inductor fuses a BatchNorm's scale and shift with what follows, unless that is an operator. So this operator
+takes the BatchNorm's input, and applies them itself. The BatchNorm stays in the graph, for its statistics and
+its derivative. The compiler merges our statistics with its own, and drops the output that nothing reads.
+"""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._backends import on_backend
+from .._backends.interface import Backend, Job, Operands
+from .._core.frames import frame_for
+from .._core.geometry import geometry_for
+from .._core.masks import Saved, storage_for
+from .._layouts import PLANES, resolve_layout
+from . import add_relu
+from .blocks import Call
+from .draw import DRAW_SCHEMA, Draw, new_draw
+from .mask import SAVED_SCHEMA, as_outputs
+from .method import METHOD_SCHEMA, Method, Prepared, method_from, operator_gradient, setup_operator
+from .placement import Placement, is_aligned, placement_of, stand_ins
+from .registry import define
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class Norm(NamedTuple):
+    """A call of `batch_norm`, on the batch's own statistics."""
+
+    input: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+
+    def affine(self) -> Tensor:
+        """`(2, C)`: what each channel is multiplied by, and what is then added."""
+        # These are the steps into which the compiler breaks a BatchNorm, so that it finds them to be the same.
+        variance, mean = torch.var_mean(self.input.detach().float(), (0, 2, 3), correction=0, keepdim=True)
+        gain = (variance + self.eps).rsqrt().flatten()
+        if self.weight is not None:
+            gain = gain * self.weight.detach()
+        shift = -mean.flatten() * gain
+        return torch.stack([gain, shift if self.bias is None else shift + self.bias.detach()]).float()
+
+
+def suits(norm: Norm, x: Tensor, residual: Tensor, call: Call) -> bool:
+    """Whether a kernel may do all the steps at once. `x` is the BatchNorm's output."""
+    if x.dim() != 4 or x.dtype not in _DTYPES or not x.is_contiguous(memory_format=torch.channels_last):
+        return False
+    if not (add_relu.are_alike(x, residual) and add_relu.are_alike(x, norm.input)):
+        return False
+    one_launch = call.spec.salient and call.spec.rescale != "batch"
+    name, _ = resolve_layout(call.layout, call.spec.block, x)._for_operators()
+    return one_launch and call.training is True and name == "NCHW"
+
+
+def norm_add_relu(norm: Norm, x: Tensor, residual: Tensor, call: Call) -> Tensor:
+    method = Method(call.spec, PLANES, None).as_keywords()
+    residual = _SharesItsGradient.apply(residual, x)
+    y, *_ = operator(norm.input.detach(), norm.affine(), residual, *new_draw(x, call.odds), **method)
+    return y
+
+
+class _SharesItsGradient(torch.autograd.Function):
+    """The first term of a sum. The second is not read, but gets the same gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, first: Tensor, second: Tensor) -> Tensor:
+        return first.view_as(first)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return gradient, gradient
+
+
+def _real(
+    x: Tensor, affine: Tensor, residual: Tensor, key: Tensor, p: float, live_p: Tensor | None, **keywords: Any
+) -> tuple[Tensor, ...]:
+    method = method_from(**keywords)
+    y, saved = on_backend(method.backend, _launch, x, affine.contiguous(), residual, Draw(key, p, live_p), method)
+    return y, *as_outputs(saved)
+
+
+def _differentiate_operator(ctx: Any, dy: Tensor, *_: Tensor) -> Any:
+    if any(ctx.needs_input_grad[:2]):
+        raise RuntimeError("structdrop::norm_add_relu has a derivative only in its residual")
+    return None, None, operator_gradient(ctx, dy), None, None, None
+
+
+operator = define(
+    f"norm_add_relu(Tensor x, Tensor affine, Tensor residual, {DRAW_SCHEMA}, {METHOD_SCHEMA})"
+    f" -> (Tensor y, {SAVED_SCHEMA})",
+    _real,
+    add_relu.fake,
+)
+torch.library.register_autograd(operator, _differentiate_operator, setup_context=setup_operator)
+
+
+def _launch(
+    backend: Backend, x: Tensor, affine: Tensor, residual: Tensor, draw: Draw, method: Method
+) -> tuple[Tensor, Saved]:
+    y = torch.empty_like(x)
+    alike = x.numel() > 0 and add_relu.are_alike(x, residual)
+    prepared = _prepare(backend, method, placement_of(x, y, residual)) if alike else None
+    if prepared is None:
+        gain, shift = affine
+        zeros, ones = torch.zeros_like(gain), torch.ones_like(gain)
+        normed = torch.batch_norm(x, gain, shift, zeros, ones, False, 0.0, 0.0, False)
+        if alike and normed.stride() == x.stride():
+            return add_relu.launch(backend, normed, residual, draw, method)
+        return add_relu.launch(backend, torch.add(normed, residual, out=y), None, draw, method)
+    storage, geometry, launch = prepared
+    gate, scale, _ = saved = storage.allocate(y)
+    drawn = Operands(x, y, gate, scale, key=draw.key, seed_rate=geometry.seed_rate(draw.chance()))
+    launch(drawn._replace(residual=residual, gate=gate, affine=affine))
+    return y, saved
+
+
+@lru_cache(maxsize=4096)
+def _prepare(backend: Backend, method: Method, placement: Placement) -> Prepared | None:
+    """None unless the backend has a kernel for it."""
+    x, y = stand_ins(placement)
+    frame = frame_for(method.layout, x, y)
+    if frame is None:
+        return None
+    storage = storage_for(y, method.layout, method.spec, padded=False, gated=True)
+    geometry = geometry_for(method.spec, tuple(y.shape[2:]))
+    job = Job(frame, x.dtype, is_aligned(x), storage.masks, storage.scales, False, geometry, "relu(x + residual)")
+    launch = backend.affine_add_relu(job)
+    return None if launch is None else Prepared(storage, geometry, launch)

@@ -55,12 +55,22 @@ def test_its_error_is_within_twice_torchs(device, variant):
     ("layer", "case"),
     [
         ("BatchDropBlock", Case(2, 2, 20, 33, head=61, value_head=20, options={"scale": 0.3})),
+        ("DropBlock", Case(2, 2, 20, 33, head=57)),
+        ("ProbDropBlock", Case(2, 2, 20, 33, head=32, value_head=64)),
         ("BatchDropBlock-batch", Case(2, 2, 1, 40, head=64)),
         ("ProbDropBlock", Case(2, 1, 37, head=32, mask="boolean", mask_axes="NTS")),
         ("ProbDropBlock", Case(1, 1, 40, head=32, mask="lowest")),
         ("DropBlock", Case(2, 2, 20, 40, head=32, mask="learned", mask_axes="NS")),
     ],
-    ids=["narrow heads", "one query", "boolean", "lowest float", "learned by key"],
+    ids=[
+        "narrow heads",
+        "odd heads",
+        "wide values",
+        "one query",
+        "boolean",
+        "lowest float",
+        "learned by key",
+    ],
 )
 def test_other_inputs_take_the_same_kernels(device, layer, case, monkeypatch):
     monkeypatch.setattr(launch, "_SCORE_GRADIENTS", 1)

@@ -116,7 +116,8 @@ class _Launches:
         _, heads, queries, keys = self.shape = inputs.shape
         self.head = cdiv(max(inputs.query.shape[3], inputs.value.shape[3]), ALIGNMENT) * ALIGNMENT
         query, key, value = map(self.widened, (inputs.query, inputs.key, inputs.value))
-        self.inputs = inputs._replace(query=query, key=key, value=value)
+        # The default scale follows the query's own channels, and not the zeros added to them.
+        self.inputs = inputs._replace(query=query, key=key, value=value, softmax_scale=inputs.factor)
         self.tensors: dict[str, Tensor | None] = {
             "real_ptr": inputs.real,
             "mask_ptr": results.mask,

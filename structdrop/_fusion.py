@@ -32,7 +32,11 @@ def observers_if_fusable(layer: nn.Module) -> list[Observer] | None:
 
 
 def layer_after_add_relu(
-    layer: nn.Module, x: Tensor, residual: Tensor | None, layout: LayoutOption = None, norm: Norm | None = None
+    layer: nn.Module,
+    x: Tensor,
+    residual: Tensor | None,
+    layout: LayoutOption = None,
+    norm: Norm | None = None,
 ) -> Tensor:
     """`layer(relu(x + residual))`, in the layer's own layout unless one is given. `norm` made `x`."""
     options = {} if layout is None else {"_layout": layout}

@@ -12,9 +12,10 @@ import torch
 
 from bench.offline.triton_kernels import compiling_nothing
 from structdrop._backends.triton import backend, job_steps, sizes, token_launch, tuning
+from structdrop._backends.triton.strips import launch, plan
 from structdrop._commands.comparison import outcome
 
-FILES = {module.__file__ for module in (backend, job_steps, sizes, token_launch, tuning)}
+FILES = {module.__file__ for module in (backend, job_steps, sizes, token_launch, tuning, launch, plan)}
 
 
 class Way(NamedTuple):

@@ -64,7 +64,13 @@ class Site:
         return y if key is None else _replaced(output, key, y)
 
     def finish_sum(
-        self, module: nn.Module, args: Args, kwargs: Kwargs, x: Tensor, residual: Tensor | None, norm: Norm | None
+        self,
+        module: nn.Module,
+        args: Args,
+        kwargs: Kwargs,
+        x: Tensor,
+        residual: Tensor | None,
+        norm: Norm | None,
     ) -> Tensor:
         """`finish`, in training, of the output `relu(x + residual)`, which is never formed if it is a map."""
         view = View(x) if self.reading is None else self._view(self.reading, x, args, kwargs, None)

@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import functional, fused
 from .._backends import use_backend
 from .._modules import AttentionDropout, Layer
+from .._ops.norm_add_relu import affine_add_relu
 
 Arrange = Callable[[Tensor], Tensor]
 
@@ -29,7 +30,7 @@ class Case(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype = torch.bfloat16
     arrange: Arrange = contiguous  # gives the input, the residual and the gradient their strides
-    fused: Literal["relu", "add_relu"] | None = None
+    fused: Literal["relu", "add_relu", "affine_add_relu"] | None = None
     padded: bool = False
     varying: bool = False  # whether the backend has seen maps change their size
 
@@ -67,7 +68,9 @@ def outcome(case: Case, backend: str, device: torch.device) -> dict[str, Tensor]
     other = case.arrange(others)
     x = leaf.clone() if layer.inplace else leaf
     with use_backend(backend), _general_kernels(x) if case.varying else _fitted_kernels():
-        if case.fused:
+        if case.fused == "affine_add_relu":
+            y = affine_add_relu(other, _exact_affine(x), x, layer._call(x))
+        elif case.fused:
             y = fused.add_relu(layer, x, other if case.fused == "add_relu" else None)
         else:
             y = layer(x, _attention_mask(x)) if case.padded else layer(x)
@@ -81,6 +84,12 @@ def _spoil(x: Tensor) -> None:
     if x.dim() > 2 and x.shape[1] > 3:
         for channel, value in enumerate((math.nan, math.inf, -math.inf)):
             x[0, channel].view(-1)[channel - 1 if x[0, 0].numel() > 1 else 0] = value
+
+
+def _exact_affine(x: Tensor) -> Tensor:
+    """Products with these gains are exact, so it does not matter who fuses the multiply with the add."""
+    channel = torch.arange(x.shape[1], device=x.device)
+    return torch.stack([(-2.0) ** (channel % 3 - 1), channel % 7 / 4 - 0.5])
 
 
 def _attention_mask(x: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ class Norm(NamedTuple):
 
     def affine(self) -> Tensor:
         """`(2, C)`: what each channel is multiplied by, and what is then added."""
-        # These are the steps into which the compiler breaks a BatchNorm, so that it finds them to be the same.
+        # The compiler breaks a BatchNorm into just these steps, and so finds ours to be the same.
         variance, mean = torch.var_mean(self.input.detach().float(), (0, 2, 3), correction=0, keepdim=True)
         gain = (variance + self.eps).rsqrt().flatten()
         if self.weight is not None:
@@ -59,9 +59,13 @@ def suits(norm: Norm, x: Tensor, residual: Tensor, call: Call) -> bool:
 
 
 def norm_add_relu(norm: Norm, x: Tensor, residual: Tensor, call: Call) -> Tensor:
+    return affine_add_relu(norm.input.detach(), norm.affine(), _SharesItsGradient.apply(residual, x), call)
+
+
+def affine_add_relu(x: Tensor, affine: Tensor, residual: Tensor, call: Call) -> Tensor:
+    """Its derivative is in the residual only."""
     method = Method(call.spec, PLANES, None).as_keywords()
-    residual = _SharesItsGradient.apply(residual, x)
-    y, *_ = operator(norm.input.detach(), norm.affine(), residual, *new_draw(x, call.odds), **method)
+    y, *_ = operator(x, affine, residual, *new_draw(x, call.odds), **method)
     return y
 
 
@@ -81,18 +85,20 @@ def _real(
     x: Tensor, affine: Tensor, residual: Tensor, key: Tensor, p: float, live_p: Tensor | None, **keywords: Any
 ) -> tuple[Tensor, ...]:
     method = method_from(**keywords)
-    y, saved = on_backend(method.backend, _launch, x, affine.contiguous(), residual, Draw(key, p, live_p), method)
+    y, saved = on_backend(
+        method.backend, _launch, x, affine.contiguous(), residual, Draw(key, p, live_p), method
+    )
     return y, *as_outputs(saved)
 
 
 def _differentiate_operator(ctx: Any, dy: Tensor, *_: Tensor) -> Any:
     if any(ctx.needs_input_grad[:2]):
-        raise RuntimeError("structdrop::norm_add_relu has a derivative only in its residual")
+        raise RuntimeError("structdrop::affine_add_relu has a derivative only in its residual")
     return None, None, operator_gradient(ctx, dy), None, None, None
 
 
 operator = define(
-    f"norm_add_relu(Tensor x, Tensor affine, Tensor residual, {DRAW_SCHEMA}, {METHOD_SCHEMA})"
+    f"affine_add_relu(Tensor x, Tensor affine, Tensor residual, {DRAW_SCHEMA}, {METHOD_SCHEMA})"
     f" -> (Tensor y, {SAVED_SCHEMA})",
     _real,
     add_relu.fake,
@@ -129,6 +135,8 @@ def _prepare(backend: Backend, method: Method, placement: Placement) -> Prepared
         return None
     storage = storage_for(y, method.layout, method.spec, padded=False, gated=True)
     geometry = geometry_for(method.spec, tuple(y.shape[2:]))
-    job = Job(frame, x.dtype, is_aligned(x), storage.masks, storage.scales, False, geometry, "relu(x + residual)")
+    job = Job(
+        frame, x.dtype, is_aligned(x), storage.masks, storage.scales, False, geometry, "relu(x + residual)"
+    )
     launch = backend.affine_add_relu(job)
     return None if launch is None else Prepared(storage, geometry, launch)

@@ -68,7 +68,8 @@ class JobSteps:
         )
 
     def affine_layer(self) -> Step | None:
-        if self.varying or not self.job.frame.interleaved or self.geometry.spec.rescale == "batch":
+        frame = self.job.frame
+        if self.varying or not frame.interleaved or not tuning.fits_one_program(frame):
             return None
         return strips.whole_layer(self.job, self.gpu, applies=True)
 
@@ -91,7 +92,7 @@ class JobSteps:
 
     def apply_mask(self) -> Step:
         job = self.job
-        if not self.varying and (tuned := strips.apply_mask(job, self.gpu)):
+        if tuned := strips.apply_mask(job, self.gpu, self.varying):
             return tuned
         mask_for, scale_for = _one_for(job.masks, job.frame), _one_for(job.scales, job.frame)
         work = self._work(reads=True, writes=True, may_merge="sample" not in (mask_for, scale_for))

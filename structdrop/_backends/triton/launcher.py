@@ -113,8 +113,15 @@ class Launcher:
         except Exception as error:  # compilers and drivers fail in many ways
             if is_out_of_memory(error):
                 raise
-            raise Unavailable(f"compiling {self._kernel.__name__} failed ({error!r}). {CURE}") from error
+            raise Unavailable(
+                f"compiling {self._kernel.__name__} failed ({_cause(error)}). {CURE}"
+            ) from error
         return compiled
+
+
+def _cause(error: BaseException) -> str:
+    """Triton wraps an error once for each function that led to it, with all of that function's source."""
+    return _cause(error.__cause__) if error.__cause__ else f"{type(error).__name__}: {error}"
 
 
 def _options(warps: int, registers: int) -> dict[str, Any]:

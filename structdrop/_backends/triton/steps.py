@@ -170,10 +170,7 @@ def apply_mask(y, live, size, start, dropped, padding, tile, scale, TILING: tl.c
 def store_gate(gates, live, size, start, zeros, TILING: tl.constexpr):
     trimmed = ()
     for chunk in tl.static_range(TILING.chunks):
-        byte = zeros[chunk]
-        if chunk >= TILING.whole_chunks:
-            byte &= bits.lowest(size - 8 * tiles.groups(start, chunk, TILING))
-        trimmed += (byte,)
+        trimmed += (zeros[chunk] & bits.lowest(size - 8 * tiles.groups(start, chunk, TILING)),)
     # The gate may overwrite the mask, which other threads must first have read.
     tl.debug_barrier()
     bits.store_bytes(gates, live, size, start, trimmed, TILING)

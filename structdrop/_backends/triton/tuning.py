@@ -1,4 +1,4 @@
-"""How planes are cut among a launch's programs and threads. Each distinct `Tiling` is a compilation.
+"""How the general kernels cut planes among programs and threads. Each distinct `Tiling` is a compilation.
 
 A program takes a strip of planes, a tile at a time. A tile is `chunks` runs of `groups` groups of each plane.
 The choices rest on instruction counts and registers (`python -m bench.instructions`), not on timings.
@@ -28,26 +28,16 @@ class Tuning(NamedTuple):
 
     # A larger map's mask would not fit in a program's registers, so it takes a launch for each step.
     largest_map: int = 64 * 64
-    # An interleaved strip is a sector wide at least. Above this size it does not fit in the registers.
-    largest_resident_map: int = 32 * 32
     # Planes by rows are rounded up to these sizes. The last is a head of 64 on 512 tokens.
     sequence_buckets: tuple[int, ...] = (2**11, 2**13, 2**15)
     # Maps whose size keeps changing are rounded up to these. Dilation then does 4 times its work at worst.
     varying_buckets: tuple[int, ...] = (2**8, 2**10, 2**12)
 
-    # Threads of a program whose strip stays in registers. One warp sums a plane with no shared memory.
-    resident_threads: int = 32
     # Threads of a program that sweeps its strip: few, so that the strips in flight fit in the cache.
     sweep_threads: int = 128
     # Threads of a program that takes one step on one tile. It is Triton's default.
     step_threads: int = 128
 
-    # The groups that a resident thread holds. More would spill, and fewer spread its fixed costs less.
-    most_chunks: int = 8
-    # The same for a thread with two interleaved 16-bit planes, which take twice the registers,
-    most_paired_chunks: int = 7
-    # and for one that must also check whether each of its planes exists.
-    most_checked_chunks: int = 4
     # The groups that a thread takes in one step: enough loads in flight, in few registers.
     step_groups: int = 4
     # The same for dilation, which reads one bit of each element.
@@ -82,11 +72,9 @@ class Tiling(NamedTuple):
     groups: Any  # of each plane, in a chunk
     chunks: Any  # in a tile
     words: Any  # of a plane's mask, rounded up; 0 in a launch of one step
-    resident: Any  # whether a strip is one tile
     index: Any  # the type of offsets
     # What is known to be whole needs no bounds check.
     whole_strips: Any
-    whole_chunks: Any
     whole_groups: Any
 
 
@@ -120,17 +108,11 @@ def whole_layer(work: Work) -> Grid:
     """A program for each strip."""
     if work.sequence:
         cut = _swept_sequence(work)
-    elif work.interleaved and (work.varying or work.size > TUNING.largest_resident_map):
-        cut = _swept_interleaved(work)
     elif work.interleaved:
-        cut = _resident_interleaved(work)
-    elif work.varying:
-        cut = _swept_planar(work)
+        cut = _swept_interleaved(work)
     else:
-        cut = _resident_planar(work)
-    cut = _no_wider_than_the_channels(cut, work)
-    resident = not (work.sequence or work.varying) and work.size <= _GROUP * cut.groups * cut.chunks
-    return _grid(work, cut, tiles=1, words=cdiv(_bucket(work), WORD), resident=resident)
+        cut = _swept_planar(work)
+    return _grid(work, _no_wider_than_the_channels(cut, work), tiles=1, words=cdiv(_bucket(work), WORD))
 
 
 def one_step(work: Work, groups_a_thread: int) -> Grid:
@@ -158,35 +140,7 @@ def one_step(work: Work, groups_a_thread: int) -> Grid:
         threads = min(threads, max(strip * groups // groups_an_access, _WARP))
         groups = max(groups, threads * groups_an_access // strip)
     tiles = cdiv(work.size, _GROUP * groups)
-    return _grid(work, _Cut(vector, strip, groups, 1, threads), tiles=tiles, words=0, resident=False)
-
-
-def _resident_planar(work: Work) -> _Cut:
-    vector = _vector(work, _WIDEST)
-    plane = cdiv(work.size, _GROUP)
-    groups = next_power_of_2(cdiv(plane, TUNING.most_chunks))
-    if vector * work.itemsize < 8:
-        # Narrow accesses are coalesced only if a chunk runs along each plane for a whole line.
-        groups = min(max(groups, _LINE // _WIDEST), next_power_of_2(plane))
-    chunks = cdiv(plane, groups)
-    threads = max(groups, TUNING.resident_threads)
-    planes_a_thread = TUNING.most_chunks // next_power_of_2(chunks)
-    strip = planes_a_thread * threads // groups
-    if planes_a_thread > 1 and (work.itemsize == 8 or work.channels % strip):
-        strip //= 2  # wide elements, or a bounds check for each plane, would not fit in the registers
-    return _Cut(vector, strip, groups, chunks, threads)
-
-
-def _resident_interleaved(work: Work) -> _Cut:
-    vector = _vector(work, 4)  # a thread that took more planes could hold too little of each
-    most_chunks = TUNING.most_chunks
-    if vector > 1:
-        checked = work.channels % (_WARP * vector) != 0
-        most_chunks = min(most_chunks, TUNING.most_checked_chunks if checked else TUNING.most_paired_chunks)
-    plane = cdiv(work.size, _GROUP)
-    groups = next_power_of_2(cdiv(plane, most_chunks))
-    threads = max(groups * _SECTOR // (vector * work.itemsize), TUNING.resident_threads)
-    return _Cut(vector, threads * vector // groups, groups, cdiv(plane, groups), threads)
+    return _grid(work, _Cut(vector, strip, groups, 1, threads), tiles=tiles, words=0)
 
 
 def _swept_interleaved(work: Work) -> _Cut:
@@ -232,7 +186,7 @@ def _bucket(work: Work) -> int:
     return next_power_of_2(work.size)
 
 
-def _grid(work: Work, cut: _Cut, *, tiles: int, words: int, resident: bool) -> Grid:
+def _grid(work: Work, cut: _Cut, *, tiles: int, words: int) -> Grid:
     tiling = Tiling(
         interleaved=work.interleaved,
         row=work.row,
@@ -241,10 +195,8 @@ def _grid(work: Work, cut: _Cut, *, tiles: int, words: int, resident: bool) -> G
         groups=cut.groups,
         chunks=cut.chunks,
         words=words,
-        resident=resident,
         index=tl.int64 if work.far else tl.int32,
         whole_strips=work.channels % cut.strip == 0,
-        whole_chunks=cut.chunks - 1 if resident else 0,
         whole_groups=work.interleaved and not work.varying and work.size % _GROUP == 0,
     )
     if not knobs.runtime.interpret:

@@ -1,4 +1,4 @@
-"""The whole layer in one launch, for planes that one program can take."""
+"""The whole layer in one launch, for planes that one program can take and `strips` cannot."""
 
 import triton
 import triton.language as tl
@@ -14,7 +14,7 @@ def whole_layer_kernel(
     RELU: tl.constexpr, SALIENT: tl.constexpr, FRACTION: tl.constexpr, SAME_DRAWS: tl.constexpr,
     RESCALE: tl.constexpr, PASSES: tl.constexpr, TILING: tl.constexpr,
 ):  # fmt: skip
-    """A strip that is one tile, and has no padding, is held in registers. Others are swept three times.
+    """It sweeps its strip three times: for the means, for the seeds and for the output.
 
     With no y, it stops at the mask, and `rescale="batch"` adds its count to `dropped_ptr`. With y and a ReLU,
     the mask ends up as the gate.
@@ -30,26 +30,19 @@ def whole_layer_kernel(
 
     x = tiles.view(x_ptr, x_sample_stride, x_stride, sample, channel, TILING)
     residual = tiles.view(residual_ptr, x_sample_stride, x_stride, sample, channel, TILING)
-    tile, inverse = None, None
-    if TILING.resident:
-        if x_ptr is not None:
-            tile = tiles.load(x, residual, live, size, 0, RELU, TILING)
-        if SALIENT:
-            inverse = _inverse_apart(tiles.sum_by_plane(steps.part_of_mean(tile, None, count), TILING))
-        seeds = steps.seeds(tile, None, inverse, seed_rate, key, draws, 0, FRACTION, TILING)
-        bits.store_bytes(masks, live, size, 0, seeds, TILING)
-    else:
-        if SALIENT:
-            mean = _sweep_mean(x, residual, padding_ptr, sample, live, size, count, RELU, TILING)
-            inverse = steps.inverse_mean(mean)
-        # Backwards, to begin with the tiles that the cache has seen last.
-        back = (size - 1) // (8 * STEP) * STEP
-        while back >= 0:
-            again = tiles.load(x, residual, live, size, back, RELU, TILING) if SALIENT else None
-            barred = bits.load_padding(padding_ptr, sample, size, back, TILING)
-            seeds = steps.seeds(again, barred, inverse, seed_rate, key, draws, back, FRACTION, TILING)
-            bits.store_bytes(masks, live, size, back, seeds, TILING)
-            back -= STEP
+    inverse = None
+    if SALIENT:
+        inverse = steps.inverse_mean(
+            _sweep_mean(x, residual, padding_ptr, sample, live, size, count, RELU, TILING)
+        )
+    # Backwards, to begin with the tiles that the cache has seen last.
+    back = (size - 1) // (8 * STEP) * STEP
+    while back >= 0:
+        again = tiles.load(x, residual, live, size, back, RELU, TILING) if SALIENT else None
+        barred = bits.load_padding(padding_ptr, sample, size, back, TILING)
+        seeds = steps.seeds(again, barred, inverse, seed_rate, key, draws, back, FRACTION, TILING)
+        bits.store_bytes(masks, live, size, back, seeds, TILING)
+        back -= STEP
 
     word = tiles.along_plane(tl.arange(0, TILING.words), TILING).to(TILING.index)
     droppable = bits.droppable(padding_ptr, sample, size, word, TILING)
@@ -67,34 +60,15 @@ def whole_layer_kernel(
 
     if y_ptr is not None:
         y = tiles.view(y_ptr, y_sample_stride, y_stride, sample, channel, TILING)
-        if TILING.resident:
-            chosen = bits.load_bytes(masks, live, size, 0, TILING)
-            zeros = steps.apply_mask(y, live, size, 0, chosen, None, tile, scale, TILING)
+        start = tl.zeros_like(size)
+        while start * 8 < size:
+            chosen = bits.load_bytes(masks, live, size, start, TILING)
+            spared = bits.load_padding(padding_ptr, sample, size, start, TILING)
+            last = tiles.load(x, residual, live, size, start, RELU, TILING)
+            zeros = steps.apply_mask(y, live, size, start, chosen, spared, last, scale, TILING)
             if RELU:
-                steps.store_gate(masks, live, size, 0, zeros, TILING)
-        else:
-            start = tl.zeros_like(size)
-            while start * 8 < size:
-                chosen = bits.load_bytes(masks, live, size, start, TILING)
-                spared = bits.load_padding(padding_ptr, sample, size, start, TILING)
-                last = tiles.load(x, residual, live, size, start, RELU, TILING)
-                zeros = steps.apply_mask(y, live, size, start, chosen, spared, last, scale, TILING)
-                if RELU:
-                    steps.store_gate(masks, live, size, start, zeros, TILING)
-                start += STEP
-
-
-@triton.jit
-def _inverse_apart(mean):
-    """`inverse_mean`, in a branch that is always taken, and that only LLVM folds away.
-
-    For each access, Triton's coalescing pass walks from every load to all that follows from it. It stops at a
-    branch, which so saves a third of the time to compile.
-    """
-    inverse = tl.zeros_like(mean)
-    if tl.program_id(0) >= 0:
-        inverse = steps.inverse_mean(mean)
-    return inverse
+                steps.store_gate(masks, live, size, start, zeros, TILING)
+            start += STEP
 
 
 @triton.jit

@@ -42,19 +42,32 @@ def load_affine(affine_ptr, channel, channels, me, live, STRIP: tl.constexpr):
 
 
 @triton.jit
-def load_strip(memory, me, x, residual, affine, stride, live, RELU: tl.constexpr, SALIENT: tl.constexpr, STRIP: tl.constexpr):
+def load_strip(
+    memory,
+    me,
+    x,
+    residual,
+    affine,
+    stride,
+    live,
+    RELU: tl.constexpr,
+    SALIENT: tl.constexpr,
+    STRIP: tl.constexpr,
+):
     """Also leaves the inverse of each plane's mean in the factors. `stride` is in bytes, between pixels."""
     ROWS: tl.constexpr = STRIP.threads // STRIP.columns
     row = me // STRIP.columns
     count = tl.where(is_live(me, live, STRIP), (STRIP.size + ROWS - 1 - row) // ROWS, 0)
     if residual is not None:
         residual += row * stride
-    parts = shared.load_strip(memory, me, x + row * stride, residual, affine, ROWS * stride, count, RELU, STRIP)
+    parts = shared.load_strip(
+        memory, me, x + row * stride, residual, affine, ROWS * stride, count, RELU, STRIP
+    )
     if SALIENT:
         shared.post_parts(memory, me, parts, STRIP)
         tl.debug_barrier()
         if me < STRIP.planes:
-            mean = shared.sum_of_parts(memory, me, STRIP.vector, STRIP)
+            mean = shared.sum_of_parts(memory, me, STRIP)
             thread.store_floats(memory + STRIP.factors + 4 * me, (steps.inverse_mean(mean),))
 
 
@@ -122,12 +135,21 @@ def store_strip(memory, me, y, stride, live, STRIP: tl.constexpr):
             vectors = ()
             for k in tl.static_range(8):
                 vectors += (thread.load(memory + (8 * group + k) * PIXEL + column * VECTOR, 4),)
-            store_group(y, stride, vectors, mask_bytes(words, group, STRIP.vector), scales, group, STRIP.size, STRIP.dtype)
+            store_group(
+                y,
+                stride,
+                vectors,
+                mask_bytes(words, group, STRIP.vector),
+                scales,
+                group,
+                STRIP.size,
+                STRIP.dtype,
+            )
 
 
 @triton.jit
 def mask_bytes(words, group, PLANES: tl.constexpr):
-    """A group's byte of each plane in a column, four to a word. `words` is the address of those that hold them."""
+    """A group's byte of each plane in a column, four to a word, from the mask at the address `words`."""
     selector = 0x40 + 0x11 * (group & 3)
     gathered = ()
     for quad in tl.static_range(PLANES // 4):

@@ -14,7 +14,8 @@ _LENGTHS = ("x_sample_stride", "x_stride", "y_sample_stride", "y_stride", "chann
 @gluon.jit(do_not_specialize=[*_LENGTHS, *steps.SCALARS])
 def strip_kernel(
     x_ptr, residual_ptr, affine_ptr, x_sample_stride, x_stride, y_ptr, y_sample_stride, y_stride,
-    mask_ptr, scale_ptr, dropped_ptr, key_ptr, first_plane: tl.int32, chance_bits: tl.int64, chance_ptr, channels,
+    mask_ptr, scale_ptr, dropped_ptr,
+    key_ptr, first_plane: tl.int32, chance_bits: tl.int64, chance_ptr, channels,
     RELU: tl.constexpr, SALIENT: tl.constexpr, FRACTION: tl.constexpr, RESCALE: tl.constexpr,
     PASSES: tl.constexpr, STRIP: tl.constexpr,
 ):  # fmt: skip
@@ -27,8 +28,6 @@ def strip_kernel(
     me = thread.number(STRIP.threads)
     memory = thread.shared_memory(STRIP.bytes, channels < 0)
     program = tl.program_id(0)
-    if STRIP.reverse:
-        program = tl.num_programs(0) - 1 - program
     if STRIP.interleaved:
         sample, channel, live = interleaved.locate(program, channels, STRIP)
     else:
@@ -45,13 +44,9 @@ def strip_kernel(
             affine = None
             if affine_ptr is not None:
                 affine = interleaved.load_affine(affine_ptr, channel, channels, me, live, STRIP)
-            interleaved.load_strip(memory, me, x, residual, affine, x_stride * ITEM, live, RELU, SALIENT, STRIP)
-            if STRIP.ahead > 0:
-                s2, c2, l2 = interleaved.locate(program + STRIP.ahead, channels, STRIP)
-                x2 = interleaved.column_at(x_ptr, x_sample_stride, s2, c2, me, STRIP)
-                for turn in tl.static_range(STRIP.turns):
-                    px = me // STRIP.columns + turn * (STRIP.threads // STRIP.columns)
-                    thread.prefetch(x2 + px * x_stride * ITEM, (px < STRIP.size) & (program + STRIP.ahead < tl.num_programs(0)))
+            interleaved.load_strip(
+                memory, me, x, residual, affine, x_stride * ITEM, live, RELU, SALIENT, STRIP
+            )
         else:
             x = planar.vector_at(x_ptr, plane, me, STRIP)
             residual = planar.vector_at(residual_ptr, plane, me, STRIP)
@@ -92,30 +87,34 @@ def strip_kernel(
 
 
 @triton.jit
-def _scale(memory, me, scale_ptr, dropped_ptr, plane, live, seed_rate, RESCALE: tl.constexpr, STRIP: tl.constexpr):
+def _scale(
+    memory, me, scale_ptr, dropped_ptr, plane, live, seed_rate, RESCALE: tl.constexpr, STRIP: tl.constexpr
+):
     """A thread for each plane works out its scale, saves it, and leaves it in the factors."""
     if RESCALE == "batch":
         if me < 32:
             total = tl.cast(0, tl.float32)
             for each in range(me, live, 32):
-                total += shared.sum_of_parts(memory, each, 4, STRIP)
+                total += shared.sum_of_parts(memory, each, STRIP)
             thread.add_to(dropped_ptr.to(tl.int64), thread.sum_over_lanes(total, 1, 32).to(tl.int64), me == 0)
     elif me < live:
-        dropped = shared.sum_of_parts(memory, me, 4, STRIP).to(tl.int32) if RESCALE == "plane" else None
+        dropped = shared.sum_of_parts(memory, me, STRIP).to(tl.int32) if RESCALE == "plane" else None
         scale = steps.scale_of(tl.cast(STRIP.size, tl.int32), dropped, seed_rate, RESCALE, tl.float32)
         thread.store_floats(memory + STRIP.factors + 4 * me, (scale,))
-        thread.store_floats((scale_ptr + plane + me).to(tl.int64), (scale,), (plane + me == 0) | (RESCALE == "plane"))
+        thread.store_floats(
+            (scale_ptr + plane + me).to(tl.int64), (scale,), (plane + me == 0) | (RESCALE == "plane")
+        )
 
 
 @gluon.jit(do_not_specialize=["vectors"])
 def apply_planar_kernel(
     x_ptr, y_ptr, mask_ptr, scale_ptr, vectors,
-    SIZE: tl.constexpr, OWN_MASKS: tl.constexpr, OWN_SCALES: tl.constexpr, THREADS: tl.constexpr, TURNS: tl.constexpr,
+    SIZE: tl.constexpr, OWN_SCALES: tl.constexpr, THREADS: tl.constexpr, TURNS: tl.constexpr,
 ):  # fmt: skip
-    """Each plane has its own mask, or all share one. So with scales."""
+    """A thread takes `TURNS` vectors. Each plane has a scale of its own, or all share one."""
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
     ELEMENTS: tl.constexpr = 8 * VECTOR // DTYPE.primitive_bitwidth
-    masks = (mask_ptr.to(tl.int64), 4 * ((SIZE + 31) // 32) if OWN_MASKS else 0, 4)
+    masks = (mask_ptr.to(tl.int64), 4 * ((SIZE + 31) // 32), 4)
     scales = (scale_ptr.to(tl.int64), 4 if OWN_SCALES else 0)
     first = tl.program_id(0) * (TURNS * THREADS) + thread.number(THREADS)
     x, y = (x_ptr + first * ELEMENTS).to(tl.int64), (y_ptr + first * ELEMENTS).to(tl.int64)
@@ -135,6 +134,7 @@ def apply_planar_kernel(
 def apply_interleaved_kernel(
     x_ptr, y_ptr, mask_ptr, scale_ptr, channels, size, items, OWN_SCALES: tl.constexpr, THREADS: tl.constexpr
 ):
+    """A thread takes one item: a column's vectors at the 8 pixels of a group. x and y are dense."""
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
     ELEMENTS: tl.constexpr = 8 * VECTOR // DTYPE.primitive_bitwidth
     item = tl.program_id(0) * THREADS + thread.number(THREADS)
@@ -156,4 +156,6 @@ def apply_interleaved_kernel(
             scales = thread.load_floats(scale_ptr.to(tl.int64), 1) * ELEMENTS
         words = (mask_ptr + (sample * ((size + 31) >> 5) + (group >> 2)) * channels + channel).to(tl.int64)
         dropped = interleaved.mask_bytes(words, group, ELEMENTS)
-        interleaved.store_group((y_ptr + start).to(tl.int64), stride, vectors, dropped, scales, group, size, DTYPE)
+        interleaved.store_group(
+            (y_ptr + start).to(tl.int64), stride, vectors, dropped, scales, group, size, DTYPE
+        )

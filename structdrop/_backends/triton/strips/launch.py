@@ -4,17 +4,15 @@ import math
 
 from triton import cdiv
 
-from ...._core.frames import Frame, Strides
+from ...._core.frames import Frame
 from ...._core.masks import WORD
 from ...interface import Job
-from .. import bits
+from .. import bits, tuning
 from ..launcher import Gpu, Launcher
 from . import kernels, plan
+from .plan import VECTOR, WARP
 
 _OLDEST = 80  # the first architecture with asynchronous copies and bfloat16
-_VECTOR = 16  # bytes
-_WARP = 32  # threads
-_INDICES = 2**31
 
 
 def whole_layer(job: Job, gpu: Gpu, applies: bool) -> Launcher | None:
@@ -38,9 +36,9 @@ def whole_layer(job: Job, gpu: Gpu, applies: bool) -> Launcher | None:
         kernels.strip_kernel,
         gpu.device,
         samples * cdiv(channels, strip.planes),
-        strip.threads // _WARP,
+        strip.threads // WARP,
         1,
-        strip.registers,
+        plan.TUNING.registers,
         x_sample_stride=frame.x.sample,
         x_stride=frame.x.step,
         y_sample_stride=frame.y.sample,
@@ -56,42 +54,33 @@ def whole_layer(job: Job, gpu: Gpu, applies: bool) -> Launcher | None:
     )
 
 
-def apply_mask(job: Job, gpu: Gpu) -> Launcher | None:
+def apply_mask(job: Job, gpu: Gpu, varying: bool) -> Launcher | None:
+    """The planar kernel is compiled for one size, so it does not take maps whose size is `varying`."""
     frame, planes = job.frame, (job.frame.samples, job.frame.channels)
     elements = math.prod(planes) * frame.size
-    if job.source != "x" or elements >= _INDICES // 2 or not _is_in_vectors(job, gpu):
+    if (
+        job.source != "x"
+        or elements >= 2 * tuning.FAR
+        or not _is_in_vectors(job, gpu)
+        or not _is_dense(frame)
+    ):
         return None
     if job.masks != planes or job.scales not in (planes, (1, 1)):
         return None
-    vectors, threads = elements * job.dtype.itemsize // _VECTOR, plan.TUNING.apply_threads
-    own_scales = job.scales == planes
-    if not frame.interleaved:
-        turns = plan.TUNING.apply_turns
-        return Launcher(
-            kernels.apply_planar_kernel,
-            gpu.device,
-            cdiv(vectors, threads * turns),
-            threads // _WARP,
-            vectors=vectors,
-            SIZE=frame.size,
-            OWN_MASKS=True,
-            OWN_SCALES=own_scales,
-            THREADS=threads,
-            TURNS=turns,
-        )
-    if not (_is_dense(frame, frame.x) and _is_dense(frame, frame.y)):
+    vectors, threads = elements * job.dtype.itemsize // VECTOR, plan.TUNING.apply_threads
+    if frame.interleaved:
+        items = vectors // frame.size * cdiv(frame.size, 8)
+        kernel, programs = kernels.apply_interleaved_kernel, cdiv(items, threads)
+        fixed = {"channels": frame.channels, "size": frame.size, "items": items}
+    elif varying or not tuning.fits_one_program(frame):
         return None
-    items = vectors // frame.size * cdiv(frame.size, 8)
+    else:
+        turns = plan.TUNING.apply_turns
+        kernel, programs = kernels.apply_planar_kernel, cdiv(vectors, threads * turns)
+        fixed = {"vectors": vectors, "SIZE": frame.size, "TURNS": turns}
+    own_scales = job.scales == planes
     return Launcher(
-        kernels.apply_interleaved_kernel,
-        gpu.device,
-        cdiv(items, threads),
-        threads // _WARP,
-        channels=frame.channels,
-        size=frame.size,
-        items=items,
-        OWN_SCALES=own_scales,
-        THREADS=threads,
+        kernel, gpu.device, programs, threads // WARP, OWN_SCALES=own_scales, THREADS=threads, **fixed
     )
 
 
@@ -100,17 +89,23 @@ def _is_in_vectors(job: Job, gpu: Gpu) -> bool:
     frame = job.frame
     if gpu.capability < _OLDEST or job.dtype not in plan.DTYPES or not job.aligned:
         return False
-    if frame.sequence or job.padded or frame.samples * frame.channels * cdiv(frame.size, WORD) >= _INDICES // 4:
+    if frame.sequence or job.padded or frame.samples * frame.channels * cdiv(frame.size, WORD) >= tuning.FAR:
         return False
-    vector = _VECTOR // job.dtype.itemsize
+    vector = VECTOR // job.dtype.itemsize
     if frame.interleaved:
         lengths = (frame.channels, frame.x.sample, frame.x.step, frame.y.sample, frame.y.step)
         sample_bytes = frame.size * max(frame.x.step, frame.y.step) * job.dtype.itemsize
-        return math.gcd(*lengths) % vector == 0 and sample_bytes < _INDICES // 4
-    dense = _is_dense(frame, frame.x) and _is_dense(frame, frame.y)
-    return dense and frame.size >= vector and frame.samples * frame.channels * frame.size % vector == 0
+        return math.gcd(*lengths) % vector == 0 and sample_bytes < tuning.FAR
+    return (
+        _is_dense(frame)
+        and frame.size >= vector
+        and frame.samples * frame.channels * frame.size % vector == 0
+    )
 
 
-def _is_dense(frame: Frame, strides: Strides) -> bool:
-    within = strides.step == frame.channels if frame.interleaved else strides.channel == frame.size
-    return within and (frame.samples == 1 or strides.sample == frame.channels * frame.size)
+def _is_dense(frame: Frame) -> bool:
+    if frame.x != frame.y or (frame.samples > 1 and frame.x.sample != frame.channels * frame.size):
+        return False
+    if frame.interleaved:
+        return frame.x.step == frame.channels
+    return frame.channels == 1 or frame.x.channel == frame.size

@@ -31,7 +31,9 @@ def pack(values, DTYPE: tl.constexpr):
         if DTYPE == tl.float32:
             words += (values[i].to(tl.uint32, bitcast=True),)
         else:
-            words += (tl.inline_asm_elementwise(TEXT, "=r,f,f", (values[i], values[i + 1]), tl.uint32, True, 1),)
+            words += (
+                tl.inline_asm_elementwise(TEXT, "=r,f,f", (values[i], values[i + 1]), tl.uint32, True, 1),
+            )
     return words
 
 
@@ -53,7 +55,9 @@ def add_relu(words, residual, DTYPE: tl.constexpr):
     for i in tl.static_range(len(words)):
         other = tl.cast(0, tl.uint32) if residual is None else residual[i]
         if DTYPE == tl.float32:
-            result = thread.compute("add.rn.f32 $0, $1, $2; max.NaN.f32 $0, $0, 0f00000000;", (words[i], other))
+            result = thread.compute(
+                "add.rn.f32 $0, $1, $2; max.NaN.f32 $0, $0, 0f00000000;", (words[i], other)
+            )
         elif DTYPE == tl.bfloat16:
             ones = tl.cast(0x3F803F80, tl.uint32)
             result = thread.compute("fma.rn.relu.bf16x2 $0, $1, $2, $3;", (words[i], ones, other))

@@ -1,46 +1,39 @@
-"""How planes are cut into strips, and how a strip lies in shared memory."""
+"""How planes are cut into strips, and how a strip lies in shared memory. Each `Strip` is a compilation."""
 
 import math
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
-from triton import cdiv
+from triton import cdiv, next_power_of_2
+
+from ...._core.masks import WORD
 
 DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
-
-class Strip(NamedTuple):
-    interleaved: Any
-    dtype: Any
-    map: Any
-    size: Any
-    groups: Any
-    words: Any
-    planes: Any
-    threads: Any
-    vector: Any
-    columns: Any
-    vectors: Any
-    turns: Any
-    batch: Any
-    word_turns: Any
-    mask: Any
-    zeros: Any
-    parts: Any
-    factors: Any
-    bytes: Any
-    hint: Any
-    early: Any
-    ahead: Any
-    reverse: Any
-    registers: Any
-
-    def compiled_in(self):
-        return Strip(*map(tl.constexpr, self))
+VECTOR = 16  # bytes: the widest access
+WARP = 32  # threads
+_GROUP = 8  # elements
+_QUAD = 4  # planes
+_SECTOR = 32  # bytes: the least that memory delivers
+_MOST_THREADS = 1024
+_MOST_PLANES = WARP * _QUAD  # a warp sums over all of a strip's quads
 
 
 class Tuning(NamedTuple):
+    """The table. `bench/test_settings.py` times other values on a GPU."""
+
+    # A strip takes at most this much if it can, so that an SM has several: one loads while another draws.
+    strip_bytes: int = 32 * 1024
+    # An interleaved strip takes this much of each pixel at least, if the GPU has the room.
+    least_width: int = 64
+    # The most elements for each thread. Fewer would spread its fixed costs less.
+    thread_elements: int = 128
+    # With this many for each thread, an SM holds 32 warps.
+    registers: int = 64
+    # The vectors of the residual that a thread has in flight. They wait in registers.
+    batch: int = 7
+    # A program that applies a saved mask: its threads, and the vectors that each takes of planar maps.
     apply_threads: int = 128
     apply_turns: int = 4
 
@@ -49,45 +42,97 @@ TUNING = Tuning()
 
 
 class Work(NamedTuple):
+    """What a launch works on."""
+
     interleaved: bool
     dtype: torch.dtype
     map: tuple[int, ...]
     channels: int
-    reads: bool
-    gated: bool
+    reads: bool  # whether it reads x
+    gated: bool  # whether it saves a ReLU's zeros with the mask
 
 
-OVERRIDE = {}
+class Strip(NamedTuple):
+    """What is compiled in. The compiler wants each field in a `tl.constexpr`."""
+
+    interleaved: Any
+    dtype: Any
+    planes: Any
+    threads: Any
+    # A plane:
+    map: Any
+    size: Any
+    groups: Any
+    words: Any
+    # Moving the strip:
+    vector: Any  # elements in one
+    vectors: Any  # in the strip
+    columns: Any  # vectors at each pixel, if it is interleaved
+    turns: Any  # vectors for each thread
+    batch: Any  # turns whose residual is loaded together
+    word_turns: Any  # words of a quad for each thread
+    # Where things begin in shared memory. The elements come first.
+    mask: Any
+    zeros: Any  # the ReLU's, as bits
+    parts: Any  # each warp's part of a sum over each plane
+    factors: Any  # one for each plane: first the inverse of its mean, then its scale
+    bytes: Any
+
+    def compiled_in(self) -> "Strip":
+        return Strip(*map(tl.constexpr, self))
 
 
-def strip_for(work, room):
-    size = math.prod(work.map)
-    if size > 4096:
-        return None
+def strip_for(work: Work, shared_bytes: int) -> Strip | None:
+    """None if even the narrowest strip needs more than `shared_bytes`."""
+    size, itemsize = math.prod(work.map), work.dtype.itemsize
+    vector = VECTOR // itemsize
+    planes = min(next_power_of_2(TUNING.strip_bytes // (size * itemsize) + 1) // 2, _MOST_PLANES)
     if work.interleaved:
-        planes, threads = (128, 128) if size <= 64 else (64, 256) if size <= 256 else (32, 256) if size <= 1024 else (16, 512)
-        planes = planes * 2 // work.dtype.itemsize
-    else:
-        planes, threads = (128, 128) if size <= 64 else (64, 128) if size <= 256 else (16, 128) if size <= 1024 else (4, 128)
-        if planes * size * work.dtype.itemsize % 16:
-            planes, threads = 8, 256
-    options = dict(planes=planes, threads=threads) | OVERRIDE
-    strip = lay_out(work.interleaved, work.dtype, work.map, reads=work.reads, gated=work.gated, **options)
-    return strip if strip.bytes <= room else None
+        planes = min(max(planes, TUNING.least_width // itemsize), next_power_of_2(work.channels))
+        fewest = min(planes, _SECTOR // itemsize)
+    else:  # each strip must begin at a whole vector
+        fewest = max(vector // math.gcd(size, vector), _QUAD)
+        planes = max(planes, fewest)
+    while planes >= fewest:
+        strip = _lay_out(work, planes)
+        if strip.bytes <= shared_bytes:
+            return strip
+        planes //= 2
+    return None
 
 
-def lay_out(interleaved, dtype, map, planes, threads, reads, gated, batch=7, hint="", early=False, ahead=0, reverse=False, pad=0, registers=64):
-    size = math.prod(map)
-    vector = 16 // dtype.itemsize
-    groups, words = cdiv(size, 8), cdiv(size, 32)
+def _lay_out(work: Work, planes: int) -> Strip:
+    size, itemsize = math.prod(work.map), work.dtype.itemsize
+    groups, words, vector = cdiv(size, _GROUP), cdiv(size, WORD), VECTOR // itemsize
     vectors = planes * size // vector
-    data = 0 if not reads else planes * groups * 8 * dtype.itemsize if interleaved else 16 * vectors + 32
-    mask_bytes = 4 * words * planes
-    zeros = data + mask_bytes
-    parts = zeros + mask_bytes * gated
-    factors = parts + 4 * planes * (threads // 32)
+    # Each plane needs a thread, and one warp at most shares a planar plane.
+    threads = max(next_power_of_2(cdiv(planes * size, TUNING.thread_elements)), planes, WARP)
+    threads = min(threads, _MOST_THREADS, _MOST_THREADS if work.interleaved else WARP * planes)
+
+    # A plane's last group is read whole, even where that is past the strip's end.
+    elements = planes * groups * _GROUP if work.interleaved else planes * size + 2 * _GROUP
+    mask = elements * itemsize * work.reads
+    zeros = mask + 4 * words * planes
+    parts = zeros + 4 * words * planes * work.gated
+    factors = parts + 4 * planes * (threads // WARP)
     return Strip(
-        interleaved, DTYPES[dtype], tuple(map), size, groups, words, planes, threads, vector, max(planes // vector, 1), vectors,
-        cdiv(vectors, threads), batch, cdiv(words * planes // 4, threads), data, zeros, parts, factors, factors + 4 * planes + pad,
-        hint, early, ahead, reverse, registers,
+        interleaved=work.interleaved,
+        dtype=DTYPES[work.dtype],
+        planes=planes,
+        threads=threads,
+        map=work.map,
+        size=size,
+        groups=groups,
+        words=words,
+        vector=vector,
+        vectors=vectors,
+        columns=planes // vector,
+        turns=cdiv(vectors, threads),
+        batch=TUNING.batch,
+        word_turns=cdiv(words * planes // _QUAD, threads),
+        mask=mask,
+        zeros=zeros,
+        parts=parts,
+        factors=factors,
+        bytes=factors + 4 * planes,
     )

@@ -26,7 +26,9 @@ def count_of(me, live, STRIP: tl.constexpr):
 
 @triton.jit
 def load_strip(memory, me, x, residual, live, RELU: tl.constexpr, STRIP: tl.constexpr):
-    shared.load_strip(memory, me, x, residual, None, STRIP.threads * VECTOR, count_of(me, live, STRIP), RELU, STRIP)
+    shared.load_strip(
+        memory, me, x, residual, None, STRIP.threads * VECTOR, count_of(me, live, STRIP), RELU, STRIP
+    )
 
 
 @triton.jit
@@ -53,9 +55,8 @@ def _mean(memory, plane, lane, TEAM: tl.constexpr, STRIP: tl.constexpr):
     for turn in tl.static_range((WHOLE + TEAM - 1) // TEAM):
         if turn * TEAM + lane < WHOLE:
             mean += _part_of_mean(memory, plane, turn * TEAM + lane, 8, STRIP)
-    if STRIP.size % 8 != 0:
-        if lane == TEAM - 1:
-            mean += _part_of_mean(memory, plane, WHOLE, STRIP.size % 8, STRIP)
+    if STRIP.size % 8 != 0 and lane == TEAM - 1:
+        mean += _part_of_mean(memory, plane, WHOLE, STRIP.size % 8, STRIP)
     return thread.sum_over_lanes(mean, 1, TEAM)
 
 
@@ -104,7 +105,9 @@ def store_words(masks, live, quad, word, words, STRIP: tl.constexpr):
     """`masks` is the address of the first word of the strip's first plane."""
     for i in tl.static_range(4):
         plane = 4 * quad + i
-        thread.store(masks + 4 * (plane * STRIP.words + word), (words[i],), (word < STRIP.words) & (plane < live))
+        thread.store(
+            masks + 4 * (plane * STRIP.words + word), (words[i],), (word < STRIP.words) & (plane < live)
+        )
 
 
 @triton.jit
@@ -115,14 +118,16 @@ def store_strip(memory, me, y, live, STRIP: tl.constexpr):
         number = me + turn * STRIP.threads
         vector = thread.load(memory + number * VECTOR, 4)
         dropped, factors = mask_and_scales(masks, scales, number, True, STRIP.size, STRIP.vector)
-        thread.store(y + turn * (STRIP.threads * VECTOR), packed.scale_or_drop(vector, factors, dropped, STRIP.dtype))
+        thread.store(
+            y + turn * (STRIP.threads * VECTOR), packed.scale_or_drop(vector, factors, dropped, STRIP.dtype)
+        )
 
 
 @triton.jit
 def mask_and_scales(masks, scales, number, exists, SIZE: tl.constexpr, ELEMENTS: tl.constexpr):
     """What `packed.scale_or_drop` needs for the vector with this `number`, which has `ELEMENTS` elements.
 
-    `masks` is an address, and the steps to the next plane and the next word. `scales` is an address and a step.
+    `masks` is an address, and the steps to the next plane and word. `scales` is an address and a step.
     """
     first_word, to_next_plane, to_next_word = masks
     first_scale, to_next_scale = scales

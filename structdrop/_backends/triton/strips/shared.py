@@ -1,7 +1,7 @@
 """The steps on a strip in shared memory that are the same in both orders.
 
 `STRIP` is a `plan.Strip`, `memory` the address of shared memory, and `me` the thread's number.
-A quad is four adjacent planes. Masks lie there word by word, so one access takes a word of each plane of a quad.
+A quad is four adjacent planes. Masks lie word by word, so one access takes a word of each plane of a quad.
 """
 
 import triton
@@ -20,10 +20,7 @@ def load_strip(memory, me, x, residual, affine, step, count, RELU: tl.constexpr,
     """
     mine = memory + me * VECTOR
     for turn in tl.static_range(STRIP.turns):
-        thread.start_copy(mine + turn * STRIP.threads * VECTOR, x + turn * step, turn < count, STRIP.hint)
-    if residual is not None and STRIP.early:
-        for turn in tl.static_range(STRIP.batch, STRIP.turns):
-            thread.prefetch(residual + turn * step, turn < count)
+        thread.start_copy(mine + turn * STRIP.threads * VECTOR, x + turn * step, turn < count)
     parts = (tl.cast(0, tl.float32),) * STRIP.vector
     for first in tl.static_range(0, STRIP.turns, STRIP.batch):
         others = ()
@@ -40,7 +37,9 @@ def load_strip(memory, me, x, residual, affine, step, count, RELU: tl.constexpr,
                 if affine is not None:
                     vector = packed.scale_and_shift(vector, affine, inside, STRIP.dtype)
                 if RELU:
-                    vector = packed.add_relu(vector, None if residual is None else others[turn - first], STRIP.dtype)
+                    vector = packed.add_relu(
+                        vector, None if residual is None else others[turn - first], STRIP.dtype
+                    )
                     thread.store(address, vector, inside)
                 parts = _add_magnitudes(parts, packed.unpack(vector, STRIP.dtype), STRIP)
     return parts
@@ -62,15 +61,17 @@ def post_parts(memory, me, parts, STRIP: tl.constexpr):
     sums = ()
     for i in tl.static_range(len(parts)):
         sums += (thread.sum_over_lanes(parts[i], COLUMNS, WARP),)
-    row, column = me // max(COLUMNS, WARP), me % max(COLUMNS, WARP)
-    thread.store_floats(memory + STRIP.parts + 4 * (row * STRIP.planes + column * len(parts)), sums, column < COLUMNS)
+    row, column = me // WARP, me % WARP
+    thread.store_floats(
+        memory + STRIP.parts + 4 * (row * STRIP.planes + column * len(parts)), sums, column < COLUMNS
+    )
 
 
 @triton.jit
-def sum_of_parts(memory, plane, PARTS: tl.constexpr, STRIP: tl.constexpr):
-    """End that sum, after a barrier. Each thread had `PARTS` parts."""
+def sum_of_parts(memory, plane, STRIP: tl.constexpr):
+    """End that sum, after a barrier."""
     total = tl.cast(0, tl.float32)
-    for row in tl.static_range(STRIP.threads // max(STRIP.planes // PARTS, WARP)):
+    for row in tl.static_range(STRIP.threads // WARP):
         total += thread.load_floats(memory + STRIP.parts + 4 * (row * STRIP.planes + plane), 1)[0]
     return total
 
@@ -109,7 +110,10 @@ def dilated(memory, me, PASSES: tl.constexpr, AT: tl.constexpr, STRIP: tl.conste
 @triton.jit
 def _dilate(mask, quad, word, PASSES: tl.constexpr, AT: tl.constexpr, STRIP: tl.constexpr):
     STRIDE: tl.constexpr = _stride(STRIP.map, PASSES[AT + bits.AXIS])
-    stride, period = tl.cast(STRIDE, tl.int32), tl.cast(_stride(STRIP.map, PASSES[AT + bits.AXIS] + 1), tl.int32)
+    stride, period = (
+        tl.cast(STRIDE, tl.int32),
+        tl.cast(_stride(STRIP.map, PASSES[AT + bits.AXIS] + 1), tl.int32),
+    )
     lines = bits.lines(word, period, PASSES, AT)
     OFFSETS: tl.constexpr = _offsets(PASSES, AT, STRIDE)
     near = ()

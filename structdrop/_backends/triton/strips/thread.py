@@ -9,8 +9,10 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-WARP = tl.constexpr(32)  # threads
-VECTOR = tl.constexpr(16)  # bytes: the widest access
+from . import plan
+
+WARP = tl.constexpr(plan.WARP)
+VECTOR = tl.constexpr(plan.VECTOR)
 _ROW = tl.constexpr(128)  # bytes: shared memory is allocated as rows of a word for each lane
 
 
@@ -42,7 +44,9 @@ def shared_memory(BYTES: tl.constexpr, never):
     ROWS: tl.constexpr = (BYTES + _ROW - 1) // _ROW
     memory = gl.allocate_shared_memory(gl.int32, [ROWS, WARP], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     if never:
-        memory.index(0).store(gl.full([WARP], 0, gl.int32, gl.BlockedLayout([1], [WARP], [gl.num_warps()], [0])))
+        memory.index(0).store(
+            gl.full([WARP], 0, gl.int32, gl.BlockedLayout([1], [WARP], [gl.num_warps()], [0]))
+        )
     return compute("mov.u32 $0, global_smem;", ()).to(tl.int32)
 
 
@@ -114,9 +118,11 @@ def store_byte(shared_address, word):
 
 
 @triton.jit
-def start_copy(shared_address, global_address, exists, HINT: tl.constexpr = ""):
+def start_copy(shared_address, global_address, exists):
     """Copy a vector, through no register. The thread may read it after `await_copies`."""
-    _effect("@$3 cp.async.cg.shared.global" + HINT + " [$1], [$2], 16;", ",r,l,b", (shared_address, global_address, exists))
+    _effect(
+        "@$3 cp.async.cg.shared.global [$1], [$2], 16;", ",r,l,b", (shared_address, global_address, exists)
+    )
 
 
 @triton.jit
@@ -125,13 +131,8 @@ def await_copies():
 
 
 @triton.jit
-def prefetch(global_address, exists):
-    _effect("@$2 prefetch.global.L2 [$1];", ",l,b", (global_address, exists))
-
-
-@triton.jit
 def permute(low, high, selector):
-    """Each digit of `selector` picks one of the 8 bytes. With 8 added, it fills a byte with that one's sign."""
+    """Each digit of `selector` picks one of the 8 bytes, or with 8 added, fills a byte with its sign."""
     return compute("prmt.b32 $0, $1, $2, $3;", (low, high, tl.cast(selector, tl.uint32)))
 
 

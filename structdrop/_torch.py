@@ -29,6 +29,10 @@ def _perhaps(*_: object) -> bool:
     return True
 
 
+def _never(*_: object) -> bool:
+    return False
+
+
 def _missing(name: str) -> Callable[[], Any]:
     def refuse() -> Any:
         raise RuntimeError(
@@ -46,6 +50,9 @@ PLAIN = (Tensor, nn.Parameter)
 is_transforming: Callable[[], bool] = _find("torch._C", "_are_functorch_transforms_active", _perhaps)
 
 is_jit_tracing: Callable[[], bool] = _find("torch._C", "_is_tracing", torch.jit.is_tracing)
+
+# Whether a tensor is a compiler's stand-in, which has a shape but no values.
+is_fake: Callable[[Tensor], bool] = _find("torch._subclasses.fake_tensor", "is_fake", _never)
 
 # Within it, an operator runs without its derivative, which the Function around it supplies.
 below_autograd = _find("torch._C", "_AutoDispatchBelowAutograd", torch.no_grad)

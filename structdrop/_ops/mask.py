@@ -73,6 +73,10 @@ def as_outputs(saved: Saved) -> tuple[Tensor, Tensor, Tensor]:
     return mask, scale, mask.new_empty(0) if padding is None else padding
 
 
+def from_outputs(mask: Tensor, scale: Tensor, padding: Tensor) -> Saved:
+    return Saved(mask, scale, padding if padding.numel() else None)
+
+
 def _real(
     x: Tensor,
     mask: Tensor,
@@ -83,7 +87,7 @@ def _real(
     numbers: list[int],
 ) -> Tensor:
     scale = scale.to(wide_dtype(x.dtype))  # a forward-mode tangent may have any dtype
-    saved = Saved(mask, scale, padding if padding.numel() else None)
+    saved = from_outputs(mask, scale, padding)
     return on_backend(backend, apply_mask, x, saved, layout_from(layout, numbers))
 
 

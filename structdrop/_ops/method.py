@@ -11,7 +11,7 @@ from .._core.geometry import Geometry, geometry_for
 from .._core.masks import Storage, storage_for
 from .._core.spec import Spec
 from .._layouts import Layout, layout_from
-from . import mask
+from . import fusible_mask, mask
 from .placement import Placement, Task, fit, stand_ins
 
 # How operators take a `Method`: by name, with the spec's fields spread out.
@@ -48,7 +48,11 @@ def setup_operator(
 
 
 def operator_gradient(ctx: Any, dy: Tensor) -> Tensor:
-    return mask.operator(dy, *ctx.saved_tensors, **ctx.keywords)
+    """The derivative of such an operator, in a form that Inductor can fuse wherever that pays."""
+    if not fusible_mask.is_worthwhile(dy):
+        return mask.operator(dy, *ctx.saved_tensors, **ctx.keywords)
+    layout = layout_from(ctx.keywords["layout"], ctx.keywords["numbers"])
+    return fusible_mask.apply_mask(dy, mask.from_outputs(*ctx.saved_tensors), layout)
 
 
 class Prepared(NamedTuple):

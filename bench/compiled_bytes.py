@@ -1,0 +1,124 @@
+"""Counts the bytes that a compiled ResNet bottleneck moves outside its convolutions.
+
+    python -m bench.compiled_bytes
+
+The count is for each element of the block's output, in bfloat16 and channels_last. Inductor is stopped once
+it has decided which steps share a kernel, so nothing is built or run, and no GPU is needed. The tensors are
+on the CPU, but backward is traced in the form that a GPU gets.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+import torch._functorch.config
+import torch._inductor.config
+from torch import Tensor, nn
+from torch._inductor import scheduler
+from torch._inductor.graph import GraphLowering
+from torchvision.models.resnet import Bottleneck
+
+import structdrop as sd
+from structdrop._ops import fusible_mask
+
+SHAPE = (128, 512, 28, 28)  # ResNet-50's second stage
+BLOCKS = 2
+
+
+class Bytes(NamedTuple):
+    forward: float
+    backward: float
+
+
+class _Stage(nn.Module):
+    """Bottlenecks, and the two uses that a next block would make of their output."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        channels = SHAPE[1]
+        self.blocks = nn.Sequential(*(Bottleneck(channels, channels // 4) for _ in range(BLOCKS)))
+        self.next = nn.Conv2d(channels, channels // 4, 1, bias=False)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        y = self.blocks(x)
+        return self.next(y), y
+
+
+class _Counted(BaseException):
+    """Stops the compiler, which would catch an `Exception`, once both graphs are counted."""
+
+
+@contextmanager
+def fusing_backward_on(*devices: str) -> Iterator[None]:
+    """What is compiled within it has the fusible backward on these types of device, and on no others."""
+    with (
+        patch.object(fusible_mask, "DEVICES", devices),
+        # This cache is keyed by forward's graph alone, so it could return the other backward.
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
+
+
+def count(layer: nn.Module | None) -> Bytes:
+    """For blocks with `layer` attached, or plain ones."""
+    model = _Stage().to(memory_format=torch.channels_last)
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            module.bfloat16()
+    if layer is not None:
+        sd.attach(model, layer)
+    x = torch.empty(SHAPE, dtype=torch.bfloat16, memory_format=torch.channels_last, requires_grad=True)
+    totals = []
+
+    def count_instead_of_compiling(graph: GraphLowering) -> SimpleNamespace:
+        graph.init_wrapper_code()
+        graph._update_scheduler()
+        totals.append(sum(map(_bytes_of, graph.scheduler.nodes)) / BLOCKS / x.numel())
+        if graph.is_backward:
+            raise _Counted
+        graph.cache_key, graph.cache_path, graph.cache_linemap = "", __file__, []
+        return SimpleNamespace(call=print, key="", __file__="")
+
+    torch.compiler.reset()
+    with (
+        fusing_backward_on("cpu"),
+        patch.object(GraphLowering, "compile_to_module", count_instead_of_compiling),
+        torch._inductor.config.patch(fx_graph_cache=False),
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+        suppress(_Counted),
+    ):
+        torch.compile(model, fullgraph=True, dynamic=False)(x)
+    torch.compiler.reset()
+    return Bytes(*totals)
+
+
+def _bytes_of(step: Any) -> int:
+    """What one of Inductor's kernels, or one of our operators, reads and writes. Convolutions count as 0."""
+    if isinstance(step, scheduler.NopKernelSchedulerNode):
+        return 0
+    if not isinstance(step, scheduler.ExternKernelSchedulerNode):
+        return step.get_read_write_buffers_sizes()
+    if "structdrop" not in str(getattr(step.node, "op_overload", "")):
+        return 0
+    tensors = [*step.node.inputs, *(step.node.outputs or [step.node])]
+    return sum(int(tensor.get_numel()) * tensor.get_dtype().itemsize for tensor in tensors)
+
+
+def main() -> None:
+    plain = count(None)
+    counts = {"No layer": plain} | {
+        layer.__name__: count(layer(0.1)) for layer in (sd.ProbDropBlock, sd.DropBlock)
+    }
+    print(f"{'Bytes an element':16}  Forward  Backward  In all  Times no layer's")
+    for name, each in counts.items():
+        total = sum(each)
+        print(
+            f"{name:16}  {each.forward:7.1f}  {each.backward:8.1f}  {total:6.1f}  {total / sum(plain):16.3f}"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -4,7 +4,7 @@
 
 The count is for each element of the block's output, in bfloat16 and channels_last. Inductor is stopped once
 it has decided which steps share a kernel, so nothing is built or run, and no GPU is needed. The tensors are
-on the CPU, but backward is traced in the form that a GPU gets.
+on the CPU, but both passes are traced in the form that a GPU gets.
 """
 
 from collections.abc import Iterator
@@ -22,6 +22,7 @@ from torch._inductor.graph import GraphLowering
 from torchvision.models.resnet import Bottleneck
 
 import structdrop as sd
+from structdrop._attach import norms
 from structdrop._ops import fusible_mask
 
 SHAPE = (128, 512, 28, 28)  # ResNet-50's second stage
@@ -85,6 +86,7 @@ def count(layer: nn.Module | None) -> Bytes:
     torch.compiler.reset()
     with (
         fusing_backward_on("cpu"),
+        patch.object(norms, "DEVICES", ("cpu",)),
         patch.object(GraphLowering, "compile_to_module", count_instead_of_compiling),
         torch._inductor.config.patch(fx_graph_cache=False),
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True),

@@ -47,9 +47,9 @@ def stages(out: Path, gpu: bool) -> dict[str, Stage]:
     def timed(name: str, command: tuple[str, ...]) -> Step:
         return {name: (*command, f"--csv={out / name}.csv")}
 
-    def compiled_then_timed(name: str, command: tuple[str, ...]) -> list[Step]:
+    def compiled_then_timed(name: str, command: tuple[str, ...], *how: str) -> list[Step]:
         """Compiling takes longer than timing, so several processes first fill the caches."""
-        warm = (*command, *workers, "--benchmark-disable", "--batch=2")
+        warm = (*command, *(how or (*workers, "--batch=2")), "--benchmark-disable")
         return [{f"{name}, compiling": warm}, timed(name, command)]
 
     one_case = "7x7 and channels_last and bfloat16"
@@ -57,13 +57,18 @@ def stages(out: Path, gpu: bool) -> dict[str, Stage]:
     layers = bench("layers", "-m", "not headline", rehearsed=f"{one_case} and not compiled")
     settings = bench("settings", rehearsed=f"{one_case} and triton")
     resnet = bench("models", "-m", "headline", rehearsed="fuse")
-    models = bench("models", "-m", "not headline", rehearsed="ResNet and F.dropout")
+    compiled = bench("models", "-k", "test_compiled", rehearsed="test_compiled and Prob")
+    models = bench(
+        "models", "-m", "not headline", "-k", "not test_compiled", rehearsed="ResNet and F.dropout"
+    )
     attention = bench("attention", *("-k", "test_speed or peak or keeps"), rehearsed="test_speed and 128")
     tests = ("-m", "gpu") if gpu else ("tests/test_agreement.py", "-k", "test_each_path and 7x7")
     show = (sys.executable, "-m", "bench.draw.gpu", str(out / "headline.csv"))
     return {
         "headline": Stage(120, [*compiled_then_timed("headline", headline), {"table": show}]),
         "resnet": Stage(45, [timed("resnet", resnet)]),
+        # Inductor keeps each batch size apart, so the steps are compiled at their own.
+        "compiled": Stage(150, compiled_then_timed("compiled", compiled, "-n", "3")),
         "tests": Stage(150, [{"tests": (*PYTEST, *workers, *tests, "-v")}]),
         "check": Stage(20, [{"check": (sys.executable, "-m", "structdrop", "check")}]),
         "sanitizers": Stage(35, [_sanitizers(gpu)]),
@@ -77,7 +82,8 @@ def stages(out: Path, gpu: bool) -> dict[str, Stage]:
 def _sanitizers(gpu: bool) -> Step:
     """compute-sanitizer is slow, so it gets the small cases of one dtype, which the tests have compiled."""
     program = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
-    ours = "regex=(whole_layer|mean|seed|dilate|scale|apply|padding|tokens|attend|gradient)_kernel"
+    maps = "strip|planar|interleaved|whole_layer|mean|seed|dilate|scale|apply"
+    ours = f"regex=({maps}|padding|tokens|attend|gradient)_kernel"
     parts = {each: ("branches", f"test_case and {each}-gpu and bfloat16") for each in GPU_BACKENDS}
     parts["attention"] = ("fused_attention_triton", "test_other_inputs")
     step = {}

@@ -59,11 +59,16 @@ CONTENDERS = {
     },
 }
 HEADLINE = ("none", "ProbDropBlock", "DropBlock", "ProbDropBlock, fuse=False", "torchvision")
+COMPILED = ("none", "ProbDropBlock", "DropBlock")
 
 
 @lru_cache(maxsize=1)
 def _model_and_input(name: str, batch: int, device: str) -> tuple[nn.Module, Tensor]:
     with torch.device(device):
+        if name == "Two bottlenecks":
+            blocks = (torchvision.models.resnet.Bottleneck(64, 16) for _ in range(2))
+            model, x = nn.Sequential(*blocks, nn.Flatten()), torch.randn(batch, 64, 7, 7)
+            return model.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last)
         if name == "ResNet-50":
             images = torch.randn(batch if device == "cuda" else batch // 2, 3, 224, 224)
             model, x = (
@@ -108,11 +113,39 @@ def test_model(
     benchmark: Any, record: Any, pytestconfig: pytest.Config, device: str, name: str, contender: str
 ) -> None:
     plain, x = _model_and_input(name, pytestconfig.getoption("batch"), device)
-    model = copy.deepcopy(plain)
-    CONTENDERS[name][contender](model)
+    model = _with(CONTENDERS[name][contender], plain).to(device)
     benchmark.group = name
-    steps = _training_step(model.to(device), x), _training_step(plain, x)
-    if results := measure(benchmark, *steps, device, least_rounds=7 if name == "ResNet-50" else 3):
+    if results := _measure(benchmark, model, plain, x, least_rounds=7 if name == "ResNet-50" else 3):
+        record("Models", f"{name} {'x'.join(map(str, x.shape))}", contender, **results)
+
+
+@lru_cache(maxsize=1)
+def _compiled(model: nn.Module) -> Any:
+    return torch.compile(model, dynamic=False, fullgraph=True)
+
+
+@pytest.mark.parametrize("contender", COMPILED)
+def test_compiled_step(
+    benchmark: Any, record: Any, pytestconfig: pytest.Config, device: str, contender: str
+) -> None:
+    """With no GPU it is only a rehearsal, on a network that compiles sooner."""
+    name = "ResNet-50" if device == "cuda" else "Two bottlenecks"
+    plain, x = _model_and_input(name, pytestconfig.getoption("batch"), device)
+    model = torch.compile(_with(SHARED[contender], plain), dynamic=False, fullgraph=True)
+    benchmark.group = f"{name}, compiled"
+    if results := _measure(benchmark, model, _compiled(plain), x, least_rounds=15):
+        record("Compiled models", f"{name} {'x'.join(map(str, x.shape))}", contender, **results)
+
+
+def _with(add_layers: Callable[[nn.Module], object], plain: nn.Module) -> nn.Module:
+    model = copy.deepcopy(plain)
+    add_layers(model)
+    return model
+
+
+def _measure(benchmark: Any, model: Any, plain: Any, x: Tensor, least_rounds: int) -> dict[str, float]:
+    steps = _training_step(model, x), _training_step(plain, x)
+    if results := measure(benchmark, *steps, x.device.type, least_rounds):
         with _autocast(x):
             results["saved_bytes"] = saved_bytes(partial(model, x), is_not_among(model.parameters()))
-        record("Models", f"{name} {'x'.join(map(str, x.shape))}", contender, **results)
+    return results

@@ -14,20 +14,20 @@ import torch
 import structdrop as sd
 from structdrop._backends.native import build, recipes
 from structdrop._backends.native.binding import Native
-from structdrop._backends.triton import tuning
 from structdrop._backends.triton.backend import Triton
+from structdrop._backends.triton.strips import plan
 
 from .agreement import assert_agrees_with_the_reference
 from .offline.triton_kernels import compile_launches, standing_in
 from .timing import Batch, batches_past_the_cache, forward_and_backward, measure_layer
 from .workloads import Workload, workloads
 
-# Triton's are fields of its `Tuning`, and CUDA's are macros in tiling.h.
+# Triton's are fields of the strips' `Tuning`, and CUDA's are macros in tiling.h.
 SETTINGS = [
     ("triton", {}),
-    ("triton", {"resident_threads": 64, "sweep_threads": 256, "step_threads": 256}),
-    ("triton", {"resident_threads": 128, "sweep_threads": 512, "step_threads": 64}),
-    ("triton", {"most_chunks": 4}),
+    ("triton", {"strip_bytes": 16 * 1024, "least_width": 32}),
+    ("triton", {"thread_elements": 64}),
+    ("triton", {"apply_threads": 256, "apply_turns": 2}),
     ("cuda", {}),
     ("cuda", {"SD_THREADS": 64}),
     ("cuda", {"SD_THREADS": 256}),
@@ -52,7 +52,8 @@ def _label(backend: str, setting: dict[str, int]) -> str:
 @contextmanager
 def _triton(setting: dict[str, int], device: str) -> Iterator[None]:
     """A new backend, since each keeps its launches."""
-    with mock.patch.object(tuning, "TUNING", tuning.Tuning(**setting)), standing_in("triton", Triton(0)):
+    backend = Triton(0 if device == "cuda" else None)
+    with mock.patch.object(plan, "TUNING", plan.Tuning(**setting)), standing_in("triton", backend):
         yield
 
 

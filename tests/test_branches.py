@@ -9,7 +9,9 @@ from unittest import mock
 import pytest
 import torch
 
+from bench.offline import driver
 from structdrop._backends.triton import tuning
+from structdrop._backends.triton.strips import launch
 from structdrop._commands.cases import cases
 from structdrop._commands.comparison import compare
 
@@ -20,6 +22,7 @@ CASES = list(cases())
 FAR = [case for case in CASES if case.name == "64-bit offsets"]
 CPU = torch.device("cpu")
 PADDED_ATTENTION = next(case for case in CASES if case.name == "attention")
+FIRST_STAGE = next(case for case in CASES if "56x56, bfloat16, channels_last, add_relu" in str(case))
 # To need 64-bit offsets, these would take too much memory.
 TOO_FAR = [PADDED_ATTENTION]
 TOO_FAR += [case for case in CASES if case.name == "a large map" and case.arrange.__name__ == "channels_last"]
@@ -45,7 +48,11 @@ def ways_taken():
 @pytest.mark.slow
 def test_the_cases_take_every_branch_both_ways():
     with mock.patch.object(tuning, "FAR", 0):
-        taken = branches.ways_of(PADDED_ATTENTION)
+        taken = branches.ways_of(PADDED_ATTENTION) | branches.ways_of(CASES[0])
+    with mock.patch.object(launch, "_OLDEST", 1000):
+        taken |= branches.ways_of(CASES[0])
+    with mock.patch.dict(driver.SHARED_BYTES, dict.fromkeys(driver.SHARED_BYTES, driver.SHARED_BYTES[86])):
+        taken |= branches.ways_of(FIRST_STAGE)
     taken = taken.union(*ways_taken().values())
     assert len(taken) > 100
     assert sorted(branches.every_way() - taken) == []
@@ -91,11 +98,29 @@ def test_with_64_bit_offsets_forced(case):
         compare(case, "triton", CPU)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("capability", "side", "kernel"),
+    [
+        (75, 28, "whole_layer_kernel"),
+        (80, 56, "strip_kernel"),
+        (86, 28, "strip_kernel"),
+        (86, 56, "whole_layer_kernel"),
+        (120, 48, "strip_kernel"),
+    ],
+)
+def test_a_gpu_with_less_shared_memory_gets_a_kernel_that_fits(capability, side, kernel):
+    case = FIRST_STAGE._replace(shape=(1, 32, side, side), dtype=torch.float16)
+    with ptx.running(capability=capability) as launches:
+        compare(case, "triton", CPU)
+    assert launches[0].name == kernel
+
+
 def test_the_commonest_case_as_compiled():
     assert str(CASES[0]) == "ResNet's stage: 2x64x7x7, bfloat16, channels_last"
     with ptx.running() as launches:
         compare(CASES[0], "triton", CPU)
-    assert [each.name for each in launches] == ["whole_layer_kernel", "apply_kernel"]
+    assert [each.name for each in launches] == ["strip_kernel", "apply_interleaved_kernel"]
 
 
 @pytest.mark.slow
@@ -122,20 +147,22 @@ BARRIER = "tl.debug_barrier()"
 def check_after(tmp_path, file, change, case):
     """What `check` says of one case, on a copy of the package with one kernel's file changed."""
     shutil.copytree(ROOT / "structdrop", tmp_path / "structdrop")
-    path = tmp_path / "structdrop/_backends/triton" / file
+    (path,) = (tmp_path / "structdrop/_backends/triton").rglob(file)
     path.write_text(change(path.read_text()))
     return python("-c", CHECK, case, cwd=tmp_path)[0]
 
 
 @pytest.mark.slow
 def test_check_fails_if_a_tensor_of_pointers_is_cast(tmp_path):
-    said = check_after(tmp_path, "bits.py", lambda text: text.replace(CURE, FAULT), "a small map")
+    said = check_after(tmp_path, "bits.py", lambda text: text.replace(CURE, FAULT), "a last, short strip")
     assert "Mismatched elements" in said or "race" in said
 
 
 # Each barrier, by its file and its place there, and a case that has a race without it.
 NEEDED_BARRIERS = [
-    *(("bits.py", number, "a map of over 32x32") for number in range(3)),
+    *(("bits.py", number, "changing sizes, even") for number in range(3)),
+    *(("kernels.py", number, "ResNet's stage: 2x64x28x28") for number in range(4)),
+    ("interleaved.py", 0, "ResNet's stage: 2x64x28x28"),
     ("steps.py", 0, "threads to spare"),
     ("tokens.py", 0, "Attention Dropout"),
 ]

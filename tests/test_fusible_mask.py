@@ -141,7 +141,8 @@ def test_an_empty_batch():
 
 
 @pytest.mark.slow
-def test_a_compiled_bottleneck_moves_hardly_more_bytes_than_a_plain_one():
-    plain, ours = compiled_bytes.count(None), compiled_bytes.count(sd.ProbDropBlock(0.1))
-    assert ours.backward < plain.backward
-    assert sum(ours) <= 1.02 * sum(plain)
+def test_a_compiled_bottleneck_moves_fewer_bytes_than_a_plain_one_or_hardly_more():
+    plain, salient, uniform = map(compiled_bytes.count, (None, sd.ProbDropBlock(0.1), sd.DropBlock(0.1)))
+    assert max(salient.backward, uniform.backward) < plain.backward
+    assert sum(salient) <= 0.92 * sum(plain)
+    assert sum(uniform) <= 1.02 * sum(plain)

@@ -26,7 +26,8 @@ def test_one_launch_after_the_key_and_no_temporary(on_gpu, side, interleaved):
     kernels = [
         event.name for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA
     ]
-    assert ["whole_layer_kernel" in name for name in kernels] == [False, True]
+    ours = "strip_kernel" if on_gpu.backend == "triton" else "whole_layer_kernel"
+    assert [ours in name for name in kernels] == [False, True]
     assert torch.cuda.max_memory_allocated() - before < 1.15 * x.nbytes
 
 

@@ -14,7 +14,7 @@ from bench.offline.triton_kernels import compile_launches, compiling_nothing
 from .samples import PATHS, path_input
 
 KERNELS = {"whole_layer", "partial_mean", "seed", "dilate", "scale", "apply"}
-KERNELS |= {"padding", "copy_tokens", "choose_tokens"}
+KERNELS |= {"strip", "apply_planar", "apply_interleaved", "padding", "copy_tokens", "choose_tokens"}
 ONE_LAUNCH = ["7x7", "14x14", "28x28", "56x56", "64x64, two passes an axis", "ragged"]
 OTHERS = ["uniform", "mask for a sample", "dropout", "tiled volume"]
 TOKENS = ["padded heads", "padded attention", "attention dropout"]
@@ -38,7 +38,10 @@ def test_every_kernel_compiles_for_sm80_with_no_spills_and_small_maps_take_one_l
         assert [each.name for each in launches if each.resources().stack] == [], name
         seen |= {each.name.removesuffix("_kernel") for each in launches}
         if name in ONE_LAUNCH:
-            assert [each.name for each in launches] == ["whole_layer_kernel", "apply_kernel"], name
+            backward = "apply_interleaved_kernel" if interleaved else "apply_planar_kernel"
+            tuned = ["strip_kernel", backward]
+            general = ["whole_layer_kernel", "apply_kernel"]
+            assert [each.name for each in launches] == (general if name == "ragged" else tuned), name
             # The output and the gradient, and then only the mask and the scales: no temporary, and no copy.
             assert peak_bytes(call, "cpu") < 2.15 * x.nbytes, name
     assert seen == KERNELS

@@ -38,18 +38,24 @@ def _of(rows: list[Row], *groups: str) -> list[Row]:
     return [row for row in rows if row["group"] in groups]
 
 
+def has_plain_step(rows: list[Row]) -> bool:
+    return any(row["contender"] == "none" for row in rows)
+
+
 def tables() -> dict[str, str]:
-    layers, models = read("headline", "layers"), read("resnet", "models")
+    layers, models, compiled = read("headline", "layers"), read("resnet", "models"), read("compiled")
     headline = {row["workload"] for row in read("headline")}
     stages = [row for row in read("headline") if row["group"] == "ResNet-50"]
     attention = _of(read("attention"), "attention")
-    has_plain_step = any(row["contender"] == "none" for row in read("resnet"))
     anything = layers + models + attention
     return {
         "GPU machine": results.machine(anything[0]) if anything else "**Nothing has been timed on a GPU.**",
         "GPU layers": _layers(stages),
         "GPU tails": _layers([row for row in _of(layers, "Tails") if row["workload"] in headline]),
-        "GPU step": model_table(models, "ResNet-50") if has_plain_step else _NOTHING,
+        "GPU step": model_table(models, "ResNet-50") if has_plain_step(read("resnet")) else _NOTHING,
+        "GPU compiled step": model_table(compiled, "ResNet-50", "Compiled models")
+        if has_plain_step(compiled)
+        else _NOTHING,
         "GPU attention": pivot(_cells(attention, "times_torch")) if attention else _NOTHING,
     }
 

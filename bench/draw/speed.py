@@ -54,14 +54,14 @@ def _memory() -> Iterator[tuple[str, str, str]]:
         yield name, "Saved for backward, bits an element", row["saved_bits_an_element"]
 
 
-def model(rows: list[Row], name: str) -> tuple[str, Contenders]:
-    (found,) = (item for item in by_workload(rows, "Models").items() if item[0].startswith(name))
+def model(rows: list[Row], name: str, group: str = "Models") -> tuple[str, Contenders]:
+    (found,) = (item for item in by_workload(rows, group).items() if item[0].startswith(name))
     return found
 
 
-def model_table(rows: list[Row], name: str) -> str:
+def model_table(rows: list[Row], name: str, group: str = "Models") -> str:
     """A machine's speed drifts between contenders, so each has its ratio, and only the plain step a time."""
-    workload, contenders = model(rows, name)
+    workload, contenders = model(rows, name, group)
     plain = int(contenders["none"]["saved_bytes"])
     corner = f"{workload}; a plain step took {float(contenders['none']['median_ms']):.0f} ms"
     cells = (

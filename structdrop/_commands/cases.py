@@ -53,10 +53,23 @@ _MAPS = [
 
 # Their branches are the same in every element size.
 _RARE_MAPS = [
+    Case("a map of less than a vector", _PROB, (2, 16, 1, 3)),
+    Case(
+        "strips of odd planes, the last short", partial(_PROB, rescale="none"), (3, 24, 23, 25), fused="relu"
+    ),
     Case("float16", _PROB, (2, 64, 4, 4), torch.float16, fused="add_relu"),
     Case("a volume", partial(_PROB, (2, 3, 11)), (2, 4, 3, 4, 12), torch.float32),
     Case("threads to spare", _PROB, (2, 3, 3, 5), torch.float32, fused="add_relu"),
     Case("seeds inside the map", partial(DropBlock2d, 0.3, 3), (2, 64, 14, 14)),
+]
+
+# The kernel takes the first two. For the others, torch applies the scale and the shift.
+_AFTER_BATCH_NORM = [
+    Case("after a BatchNorm", _PROB, (2, 40, 14, 14)),
+    Case("after a BatchNorm", _PROB, (2, 40, 14, 14), torch.float32),
+    Case("after a BatchNorm, scaled by batch", partial(_PROB, rescale="batch"), (2, 64, 4, 4)),
+    Case("after a BatchNorm, changing sizes", _PROB, (1, 24, 32, 34), varying=True),
+    Case("after a BatchNorm, large", _PROB, (1, 4, 66, 70)),
 ]
 
 _SEQUENCES = [
@@ -99,6 +112,9 @@ def cases() -> Iterator[Case]:
                 yield case._replace(dtype=dtype)
     for case, arrange in product(_RARE_MAPS, orders):
         yield case._replace(arrange=arrange)
+    for case in _AFTER_BATCH_NORM:
+        yield case._replace(arrange=channels_last, fused="affine_add_relu")
+    yield Case("after a BatchNorm", _PROB, (2, 64, 4, 4), fused="affine_add_relu")
     for dtype in _ELEMENT_SIZES:
         for arrange in (unaligned_channels_last, unaligned):
             yield Case("an unaligned input", _PROB, (2, 8, 4, 4), dtype, arrange)

@@ -40,7 +40,7 @@ def stand_ins(placement: Placement) -> tuple[Tensor, Tensor]:
 
 
 def is_aligned(stand_in: Tensor) -> bool:
-    return stand_in.storage_offset() * stand_in.itemsize % _ALIGNMENT == 0
+    return bool(stand_in.storage_offset() * stand_in.itemsize % _ALIGNMENT == 0)
 
 
 class Task(NamedTuple):

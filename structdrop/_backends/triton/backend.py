@@ -43,8 +43,7 @@ class Triton(Backend, HasAttention):
     add_relu = drop
 
     def affine_add_relu(self, job: Job) -> Launch | None:
-        steps = self._steps(job)
-        step = None if steps.geometry.spec.rescale == "batch" else steps.affine_layer()
+        step = self._steps(job).affine_layer()
         return None if step is None else _in_turn([step])
 
     def find_padding(self, job: PaddingJob) -> None:

@@ -68,8 +68,10 @@ class JobSteps:
         )
 
     def affine_layer(self) -> Step | None:
+        """Only the interleaved strip kernel takes an `affine`."""
         frame = self.job.frame
-        if self.varying or not frame.interleaved or not tuning.fits_one_program(frame):
+        one_launch = tuning.fits_one_program(frame) and self.geometry.spec.rescale != "batch"
+        if self.varying or not (frame.interleaved and one_launch):
             return None
         return strips.whole_layer(self.job, self.gpu, applies=True)
 

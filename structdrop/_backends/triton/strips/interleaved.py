@@ -80,7 +80,7 @@ def draw_seeds(
     WORDS: tl.constexpr = 16 // STRIP.vector  # that hold a quad's elements at one pixel
     PIXEL: tl.constexpr = STRIP.columns * VECTOR
     quad = me % QUADS
-    inverses = thread.load_floats(memory + STRIP.factors + 16 * quad, 4) if SALIENT else None
+    inverses = thread.load_floats(memory + STRIP.factors + 16 * quad, 4) if SALIENT else ()
     for group in range(me // QUADS, STRIP.groups, STRIP.threads // QUADS):
         pixels, values = (), ()
         if SALIENT or GATED:

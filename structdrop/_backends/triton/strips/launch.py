@@ -89,7 +89,7 @@ def _is_in_vectors(job: Job, gpu: Gpu) -> bool:
     frame = job.frame
     if gpu.capability < _OLDEST or job.dtype not in plan.DTYPES or not job.aligned:
         return False
-    if frame.sequence or job.padded or frame.samples * frame.channels * cdiv(frame.size, WORD) >= tuning.FAR:
+    if job.padded or frame.sequence or frame.samples * frame.channels * cdiv(frame.size, WORD) >= tuning.FAR:
         return False
     vector = VECTOR // job.dtype.itemsize
     if frame.interleaved:
@@ -108,4 +108,4 @@ def _is_dense(frame: Frame) -> bool:
         return False
     if frame.interleaved:
         return frame.x.step == frame.channels
-    return frame.channels == 1 or frame.x.channel == frame.size
+    return frame.x.channel == frame.size

@@ -93,12 +93,14 @@ def strip_for(work: Work, shared_bytes: int) -> Strip | None:
     else:  # each strip must begin at a whole vector
         fewest = max(vector // math.gcd(size, vector), _QUAD)
         planes = max(planes, fewest)
-    while planes >= fewest:
-        strip = _lay_out(work, planes)
-        if strip.bytes <= shared_bytes:
-            return strip
-        planes //= 2
-    return None
+    return _widest_that_fits(work, planes, fewest, shared_bytes)
+
+
+def _widest_that_fits(work: Work, planes: int, fewest: int, shared_bytes: int) -> Strip | None:
+    strip = _lay_out(work, planes)
+    if strip.bytes <= shared_bytes:
+        return strip
+    return _widest_that_fits(work, planes // 2, fewest, shared_bytes) if planes > fewest else None
 
 
 def _lay_out(work: Work, planes: int) -> Strip:

@@ -27,6 +27,7 @@ template <class Index> struct Move {
   Index offset;
   int bits;
 
+  Move() = default;
   SD_INLINE explicit Move(Index shift) : offset(-shift >> 5), bits(static_cast<int>(-shift & 31)) {}
   SD_INLINE uint32_t join(uint32_t low, uint32_t high) const {
 #ifdef __CUDA_ARCH__
@@ -35,36 +36,6 @@ template <class Index> struct Move {
     return low >> bits | high << 1 << (31 - bits);  // two shifts of `high`, since one of 32 is undefined
 #endif
   }
-};
-
-// Where the lines of one axis, each `period` bits long, begin within one word.
-template <class Index> class Lines {
- public:
-  SD_INLINE Lines(Index word, Index period) : period_(period), phase_(word * kWord % period) {
-    uint32_t comb = 1;
-    for (Index gap = period; gap < kWord; gap *= 2) comb |= comb << gap;
-    starts_ = shift_up(comb, period - phase_);
-  }
-
-  // The bits that a move by `shift` fills from their own line.
-  SD_INLINE uint32_t reached(Index shift) const {
-    if (shift >= period_ || -shift >= period_) return 0;
-    return shift > 0 ? ~heads(shift) : heads(period_ + shift);
-  }
-
-  // The same, from no nearer to its ends than a margin. That is at least the shift, and under half a line.
-  SD_INLINE uint32_t reached(Index shift, Index margin) const {
-    return margin ? heads(period_ - margin + shift) & ~heads(margin + shift) : reached(shift);
-  }
-
- private:
-  // The bits that are among the first `count` of their line.
-  SD_INLINE uint32_t heads(Index count) const {
-    return lowest(count - phase_) | (shift_up(starts_, count) - starts_);
-  }
-
-  Index period_, phase_;
-  uint32_t starts_;
 };
 
 }  // namespace structdrop

@@ -12,9 +12,16 @@ constexpr int kGroup = 8;
 
 struct ScalarMultiply {
   SD_INLINE void operator()(uint32_t a, uint32_t b, uint32_t& high, uint32_t& low) const {
+#ifdef __CUDA_ARCH__
+    // For the C++ below, nvcc 13 follows each product with an addition of zero.
+    asm("{ .reg .b64 product; mul.wide.u32 product, %2, %3; mov.b64 {%0, %1}, product; }"
+        : "=r"(low), "=r"(high)
+        : "r"(a), "r"(b));
+#else
     const uint64_t product = uint64_t{a} * b;
     high = static_cast<uint32_t>(product >> 32);
     low = static_cast<uint32_t>(product);
+#endif
   }
 };
 

@@ -8,8 +8,9 @@ import structdrop as sd
 from structdrop._backends.native import build, recipes
 from structdrop._backends.native.attention import Cpu
 from structdrop._backends.native.binding import Native
+from structdrop._commands.comparison import compare
 
-from . import attention_cases, shim
+from . import attention_cases, cuda_cases, shim
 from .samples import PATHS, path_input
 from .targets import assert_agrees, standing_in
 
@@ -22,6 +23,12 @@ def run_paths(recipe):
         for layer, shape, dtype in PATHS.values():
             for interleaved in (False, True):
                 assert_agrees(layer, path_input(shape, dtype, "cpu", interleaved))
+
+
+def run_cuda_cases(recipe):
+    with standing_in("cuda", Native(build.load(recipe))):
+        for case in cuda_cases.cases():
+            compare(case, "cuda", torch.device("cpu"))
 
 
 def run_attention(recipe):
@@ -52,4 +59,5 @@ if __name__ == "__main__":
     for reverse, shared_bytes in [("0", "232448"), ("1", "2048")]:
         os.environ |= {"SHIM_REVERSED": reverse, "SHIM_SHARED_BYTES": shared_bytes}
         run_paths(shim.recipe(*FLAGS))
+        run_cuda_cases(shim.recipe(*FLAGS))
     print("clean")

@@ -5,11 +5,17 @@
 
 #include "kernels.cuh"
 
-// The instance of a kernel that suits the `job` and the `tiling` at hand. Function templates cannot be
-// passed.
-#define SD_VARIANT(kernel)                                                                         \
-  (job.relu && job.x.data ? (tiling.whole_groups ? kernel<T, true, true> : kernel<T, false, true>) \
-                          : (tiling.whole_groups ? kernel<T, true, false> : kernel<T, false, false>))
+// From this offset on, dilation counts in 64 bits. A shift can reach past a plane's end.
+#ifndef SD_FAR
+#define SD_FAR (1 << 29)
+#endif
+
+// The instance of a kernel that suits the `tiling` at hand. Function templates cannot be passed.
+#define SD_VARIANT(kernel)                                         \
+  (tiling.access == Access::kWhole    ? kernel<T, Access::kWhole>  \
+   : tiling.access == Access::kHalves ? kernel<T, Access::kHalves> \
+   : tiling.access == Access::kSingly ? kernel<T, Access::kSingly> \
+                                      : kernel<T, Access::kInterleaved>)
 
 namespace structdrop {
 
@@ -37,7 +43,7 @@ template <class T, class Gpu> class Launches {
     const int64_t planes = masking.samples * masking.channels;
     const int64_t scales = method.rescale == Rescale::kPlane ? planes : 1;
     const bool stepwise = !fits(masking, passes);
-    const int64_t parts = stepwise && method.salient ? planes * Tiler<T>(masking).pieces().spans : 0;
+    const int64_t parts = stepwise && method.salient ? planes * Tiler<T>(masking).pieces().spans.value : 0;
     const int64_t spare_words = stepwise ? planes * words_in(masking.size) : 0;
     if (!workspace) return scales * sizeof(Count) + parts * sizeof(W) + spare_words * sizeof(uint32_t);
 
@@ -59,12 +65,12 @@ template <class T, class Gpu> class Launches {
   void apply_mask(const Job& whole) const {
     const Job job = merge_samples(whole);
     const Tiling tiling = Tiler<T>(job).pieces();
-    launch(SD_VARIANT(apply_kernel), job, tiling, job, tiling);
+    launch(SD_VARIANT(apply_kernel), tiling, job, tiling);
   }
 
  private:
   bool fits(const Job& job, const std::vector<Pass>& passes) const {
-    return passes.size() <= Passes::kMost &&
+    return passes.size() <= Dilations::kMost &&
            Tiler<T>(job).whole_planes(gpu_.shared_bytes).bytes <= gpu_.shared_bytes;
   }
 
@@ -72,9 +78,9 @@ template <class T, class Gpu> class Launches {
                           Count* total) const {
     if (!fits(job, passes)) return false;
     const Tiling tiling = Tiler<T>(job).whole_planes(gpu_.shared_bytes);
-    Passes all{static_cast<int>(passes.size()), {}};
-    std::copy(passes.begin(), passes.end(), all.each);
-    launch(SD_VARIANT(whole_layer_kernel), job, tiling, job, method, all, tiling, total);
+    Dilations all{};
+    for (const Pass& pass : passes) all.each[all.count++] = Dilation<int>(pass);
+    launch(SD_VARIANT(whole_layer_kernel), tiling, job, method, all, tiling, total);
     return true;
   }
 
@@ -82,10 +88,10 @@ template <class T, class Gpu> class Launches {
     const Tiling tiling = Tiler<T>(job).pieces();
     if (method.salient) {
       const int64_t planes = job.samples * job.channels;
-      launch(SD_VARIANT(partial_mean_kernel), job, tiling, job, tiling, means);
-      launch_flat(inverse_mean_kernel<W>, planes * kWarp, means, planes, tiling.spans);
+      launch(SD_VARIANT(partial_mean_kernel), tiling, job, tiling, means);
+      launch_flat(inverse_mean_kernel<W>, planes * kWarp, means, planes, tiling.spans.value);
     }
-    launch(SD_VARIANT(seed_kernel), job, tiling, job, method, tiling, means);
+    launch(SD_VARIANT(seed_kernel), tiling, job, method, tiling, means);
   }
 
   void make_masks_stepwise(Job job, const Method& method, std::vector<Pass> passes, W* means, uint32_t* spare,
@@ -96,18 +102,20 @@ template <class T, class Gpu> class Launches {
     draw_seeds(job, method, means);
     job.x = View{};
     job.row = 0;
-    Tiling tiling = Tiler<float>(job).pieces(kWord);
-    tiling.whole_groups = !job.interleaved;
-    const bool by_plane = method.rescale == Rescale::kPlane;
-    // A shift can reach a few times past a plane's end.
-    const bool small = std::max(job.size, words_in(job.size) * job.mask.step) < 1 << 29;
+    const bool small = std::max(job.size, words_in(job.size) * job.mask.step) < SD_FAR;
     for (const Pass& pass : passes) {
       exchange_mask(job, spare);
-      const auto along_planes = small ? dilate_kernel<int, true> : dilate_kernel<int64_t, true>;
-      const auto across_planes = small ? dilate_kernel<int, false> : dilate_kernel<int64_t, false>;
-      launch(tiling.whole_groups ? along_planes : across_planes, job, tiling, job, tiling, pass, spare,
-             &pass == &passes.back() ? counts : nullptr, by_plane);
+      Count* const last_counts = &pass == &passes.back() ? counts : nullptr;
+      small ? dilate<int>(job, method, pass, spare, last_counts)
+            : dilate<int64_t>(job, method, pass, spare, last_counts);
     }
+  }
+
+  template <class Index>
+  void dilate(const Job& job, const Method& method, const Pass& pass, uint32_t* source, Count* counts) const {
+    const Tiling tiling = Tiler<float>(job).pieces(kWord);
+    launch(job.interleaved ? dilate_kernel<Index, false> : dilate_kernel<Index, true>, tiling, job, tiling,
+           Dilation<Index>(pass), source, counts, method.rescale == Rescale::kPlane);
   }
 
   static void exchange_mask(Job& job, uint32_t*& spare) {
@@ -115,8 +123,8 @@ template <class T, class Gpu> class Launches {
   }
 
   template <class Kernel, class... Arguments>
-  void launch(Kernel kernel, const Job& job, const Tiling& tiling, Arguments... arguments) const {
-    gpu_.launch(kernel, tiling.blocks(job), tiling.threads(), tiling.bytes, arguments...);
+  void launch(Kernel kernel, const Tiling& tiling, Arguments... arguments) const {
+    gpu_.launch(kernel, tiling.blocks, tiling.threads(), tiling.bytes, arguments...);
   }
 
   template <class Kernel, class... Arguments>

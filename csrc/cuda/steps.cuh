@@ -1,115 +1,123 @@
-// The steps of the definition, as one thread takes them.
+// The steps of the definition, on a tile and a mask that are in shared memory.
 #pragma once
 
-#include <type_traits>
-
 #include "../rates.h"
-#include "tile.cuh"
+#include "copies.cuh"
 
 namespace structdrop {
 
 SD_DEVICE float magnitude(float x) { return fabsf(x); }
 SD_DEVICE double magnitude(double x) { return fabs(x); }
 
+// A word whose highest bit says whether x is zero: only then is its magnitude under the least subnormal.
+SD_DEVICE uint32_t sign_if_zero(float x) { return __float_as_uint(fabsf(x) - FLT_TRUE_MIN); }
+SD_DEVICE uint32_t sign_if_zero(double x) { return x == 0 ? ~0u : 0; }
+
+// A bit for each element of a tile's planes, set for padding.
+struct Padding : Bits {
+  static constexpr bool kAny = true;
+};
+
+struct NoPadding {
+  static constexpr bool kAny = false;
+  SD_DEVICE uint32_t operator[](int) const { return 0; }
+  SD_DEVICE uint32_t byte(int) const { return 0; }
+};
+
+// Calls `body` with the tile's bits of padding. Most jobs have none, and get code that never asks.
+template <class Team, class Body> SD_DEVICE void with_padding(const Team& team, Body body) {
+  const Job& job = team.job;
+  if (!Team::kMayBePadded || !job.padding) return body(NoPadding{});
+  body(Padding{{const_cast<uint32_t*>(job.padding) + team.sample * words_in(job.size) + (team.first >> 5)}});
+}
+
+template <class W, int kCount> SD_DEVICE constexpr int count_of(const W (&)[kCount]) { return kCount; }
+
 // What the tile adds to its plane's mean of |x|. Dividing first keeps the sum from overflowing.
-template <class Tile> SD_DEVICE typename Tile::W part_of_mean(const Tile& tile, int64_t count) {
+template <class Tile> SD_DEVICE typename Tile::W part_of_mean(const Tile& tile) {
   using W = typename Tile::W;
-  const W weight = 1 / static_cast<W>(count);
   W part = 0;
-  tile.for_own(tile.groups(), [&](int group) {
-    W x[kGroup];
-    tile.read(group, x);
-    if (const uint32_t padding = tile.padding_of_group(group))
-      for (int k = 0; k < kGroup; ++k) x[k] = padding >> k & 1 ? 0 : x[k];
-    for (int k = 0; k < kGroup; ++k) part += magnitude(x[k]) * weight;
+  with_padding(tile, [&](auto padding) {
+    const W weight = padding.kAny ? 1 / static_cast<W>(tile.job.count(tile.sample))
+                                  : static_cast<W>(tile.tiling.inverse_size);
+    tile.for_own_elements([&](int group, int first, auto& x) {
+      const uint32_t skipped = padding.byte(group) >> first;
+      for (int k = 0; k < count_of(x); ++k) part += magnitude(skipped >> k & 1 ? 0 : x[k]) * weight;
+    });
   });
   return tile.sum(part);
 }
 
-// A group's byte of seeds, with none in padding or past the plane's end.
-template <class Tile> SD_DEVICE uint32_t seeds(const Tile& tile, int group, const Method& method,
-                                               uint64_t key, const Odds& odds, typename Tile::W inverse) {
-  uint32_t words[4];
-  philox_at(key, (tile.first >> 3) + group, method.draws_for(tile.plane()), words);
-  uint32_t byte = 0;
-  // Shifting in a sign takes one instruction, where compare, select and OR take three.
-  const auto add = [&](int k, float weight) {
-    byte = byte << 1 | __float_as_uint(static_cast<float>(draw_of(words, k)) - weight * odds.threshold) >> 31;
-  };
-  if (!method.salient) {
-    for (int k = kGroup - 1; k >= 0; --k) add(k, 1);
-  } else {
-    typename Tile::W x[kGroup];
-    tile.read(group, x);
-    for (int k = kGroup - 1; k >= 0; --k) add(k, static_cast<float>(magnitude(x[k]) * inverse));
-    byte = inverse > 0 ? byte : 0;  // x may then hold a NaN, whose sign says nothing
-  }
-  return (byte | odds.everything) & tile.within(group) & ~tile.padding_of_group(group);
-}
-
-// One plane's mask, in shared or global memory.
-template <class Index> struct Bits {
-  uint32_t* first;
-  Index step, size;
-
-  SD_DEVICE uint32_t& operator[](Index word) const { return first[word * step]; }
-  SD_DEVICE uint8_t& byte(Index group) const {
-    return reinterpret_cast<uint8_t*>(&(*this)[group >> 2])[group & 3];
-  }
-  SD_DEVICE uint32_t or_zero(Index word) const {
-    using Unsigned = std::make_unsigned_t<Index>;
-    return static_cast<Unsigned>(word) < static_cast<Unsigned>(words_in(size)) ? (*this)[word] : 0;
-  }
-
-  // One word after one pass.
-  SD_DEVICE uint32_t dilated(Index word, const Pass& pass) const {
-    const Index period = static_cast<Index>(pass.period), margin = static_cast<Index>(pass.margin);
-    // On the outermost axis a plane is one line, and zeros stand beyond its ends already.
-    if (period == size && !margin) return grow((*this)[word], word, pass, [](Index) { return ~0u; });
-    const Lines<Index> lines(word, period);
-    return grow((*this)[word] & (margin ? lines.reached(0, margin) : ~0u), word, pass,
-                [&](Index shift) { return lines.reached(shift, margin); });
-  }
-
-  template <class Reached>
-  SD_DEVICE uint32_t grow(uint32_t grown, Index word, const Pass& pass, Reached reached) const {
-    // Unrolled, since an index unknown to the compiler would move the shifts to local memory.
-#pragma unroll
-    for (int i = 0; i < kMostShifts; ++i) {
-      if (i == pass.count) break;
-      const Index shift = static_cast<Index>(pass.shifts[i]);
-      const Move<Index> move(shift);
-      grown |= move.join(or_zero(word + move.offset), or_zero(word + move.offset + 1)) & reached(shift);
+// Sets the bits of seeds. Those past the plane's end may hold anything.
+template <class Tile> SD_DEVICE void draw_seeds(const Tile& tile, const Method& method, uint64_t key,
+                                                const Odds& odds, typename Tile::W inverse, Bits bits) {
+  const int64_t plane = method.draws_for(tile.plane());
+  const int groups = (tile.size + kGroup - 1) >> 3;
+  const auto seeds = [&](int group, const auto& weights) {
+    uint32_t words[4], byte = 0;
+    // A plane's later tiles begin at multiples of a power of two, so nothing would carry.
+    philox_at(key, tile.first >> 3 | static_cast<uint32_t>(group), plane, words);
+    // Shifting in a sign takes one instruction, where compare, select and OR take three.
+    for (int k = count_of(weights) - 1; k >= 0; --k) {
+      const float excess =
+          static_cast<float>(draw_of(words, k)) - static_cast<float>(weights[k]) * odds.threshold;
+      byte = shift_in(__float_as_uint(excess), byte, 1);
     }
-    return grown & within_plane(word, size);
-  }
-};
-
-// Fills every byte of the tile's words, so that none is left unset past the plane's end.
-template <class Tile, class Index, class Draw>
-SD_DEVICE void store_bytes(const Tile& tile, const Bits<Index>& bits, Draw draw) {
-  tile.for_own(4 * words_in(tile.size),
-               [&](int group) { bits.byte(group) = group < tile.groups() ? draw(group) : 0; });
-}
-
-// A group's byte of the gate: what is dropped, and what the ReLU made zero.
-template <class Tile> SD_DEVICE uint32_t gate_of_group(const Tile& tile, int group, uint32_t dropped) {
-  typename Tile::W x[kGroup];
-  tile.read(group, x);
-  for (int k = 0; k < kGroup; ++k) dropped |= x[k] == 0 ? 1u << k : 0;
-  return dropped & tile.within(group);
-}
-
-template <class Tile>
-SD_DEVICE void mask_group(const Tile& tile, int group, uint32_t dropped, typename Tile::W scale) {
-  typename Tile::W x[kGroup];
-  tile.read(group, x);
-  if (const uint32_t padding = tile.padding_of_group(group)) {
-    for (int k = 0; k < kGroup; ++k) x[k] = padding >> k & 1 ? x[k] : (dropped >> k & 1 ? 0 : x[k]) * scale;
+    return byte;
+  };
+  if (method.salient) {
+    // With no inverse there are no seeds. x may then hold a NaN, whose sign says nothing.
+    const uint32_t possible = held(inverse > 0 ? 0xFF : 0);
+    const auto draw = [&](int group, auto& x) {
+      tile.read(group, 0, x);
+      for (auto& each : x) each = magnitude(each) * inverse;
+      bits.byte(group) = (seeds(group, x) & possible) | odds.everything;
+    };
+    // A square map with an odd side ends in a group of one element, which needs far less work.
+    const bool ends_in_one = Tile::kWidth == 1 && (tile.size & 7) == 1;
+    const int next = tile.for_own(groups - ends_in_one, [&](int group) {
+      typename Tile::W x[kGroup];
+      draw(group, x);
+    });
+    typename Tile::W last[Tile::kWidth];
+    if (ends_in_one && next == groups - 1) draw(next, last);
   } else {
-    for (int k = 0; k < kGroup; ++k) x[k] = (dropped >> k & 1 ? 0 : x[k]) * scale;
+    const float ones[kGroup] = {1, 1, 1, 1, 1, 1, 1, 1};
+    tile.for_own(groups, [&](int group) { bits.byte(group) = seeds(group, ones) | odds.everything; });
   }
-  tile.write(group, x);
+  with_padding(tile, [&](auto padding) {
+    if (padding.kAny) tile.for_own(groups, [&](int group) { bits.byte(group) &= ~padding.byte(group); });
+  });
+}
+
+// Writes out the tile's words of a mask or a gate.
+template <class Tile> SD_DEVICE void store_bits(const Tile& tile, Bits bits, const View& mask) {
+  const MaskWords to = tile.words_of(mask);
+  tile.for_own(words_in(tile.size), [&](int word) { to[word] = bits[word] & tile.within(word); });
+}
+
+// Masks and scales the tile, and stores it. With a ReLU it stores the gate too, which it gathers in `spare`.
+template <class Tile> SD_DEVICE void apply(const Tile& tile, Bits bits, typename Tile::W scale, Bits spare) {
+  const auto mask = [&](auto padding, auto gated) {
+    tile.for_own_elements([&](int group, int first, auto& x) {
+      const uint32_t passed = padding.byte(group) >> first, dropped = bits.byte(group) >> first & ~passed;
+      uint32_t zeros = 0;
+      for (int k = count_of(x) - 1; k >= 0; --k) {
+        x[k] = dropped >> k & 1 ? 0 : x[k];
+        zeros = shift_in(sign_if_zero(x[k]), zeros, 1);
+        x[k] = passed >> k & 1 ? x[k] : x[k] * scale;
+      }
+      if (decltype(gated)::value) spare.byte(group) = (first ? spare.byte(group) : 0) | zeros << first;
+      tile.write(group, first, x);
+    });
+  };
+  if (tile.job.relu) {
+    mask(NoPadding{}, std::true_type{});
+  } else {
+    with_padding(tile, [&](auto padding) { mask(padding, std::false_type{}); });
+  }
+  store(tile);
+  if (tile.job.relu) store_bits(tile, spare, tile.job.gate);
 }
 
 }  // namespace structdrop

@@ -1,6 +1,7 @@
 // The CUDA backend with fibers for a GPU. The kernels, and the choice of launches, are the real ones.
 //
 // SHIM_REVERSED=1 runs blocks and threads last to first. SHIM_SHARED_BYTES sets a block's limit.
+// SHIM_FAR sets the offset from which dilation counts in 64 bits.
 #include <cstdlib>
 
 #include "fibers.h"
@@ -45,4 +46,5 @@ struct Gpu {
 }  // namespace
 }  // namespace structdrop
 
+#define SD_FAR setting("SHIM_FAR", 1 << 29)
 #include "cuda/entries.h"

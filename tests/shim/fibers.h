@@ -11,11 +11,13 @@
 #include <functional>
 #include <memory>
 #include <stdexcept>
+#include <tuple>
 
 #include "cpu/simd.h"
 
 #define SD_DEVICE inline
 #define SD_KERNEL void
+#define SD_INDEXED const
 
 namespace shim {
 
@@ -28,7 +30,7 @@ struct Fiber {
   State state;
   char offered[2][8];  // shuffles alternate, so that a fiber can go on while others still read its last offer
   int shuffles;
-  std::vector<std::pair<void*, const void*>> copies;
+  std::vector<std::tuple<void*, const void*, size_t>> copies;
 };
 
 struct Index {
@@ -67,7 +69,8 @@ inline void run_block(bool reversed) {
     getcontext(&fiber.context);
     fiber.context.uc_stack = {fiber.stack.get(), 0, Fiber::kStack};
     fiber.shuffles = 0;
-    makecontext(&fiber.context, [] { kernel(), stop_at(State::kDone); }, 0);
+    makecontext(
+        &fiber.context, [] { kernel(), stop_at(State::kDone); }, 0);
   }
   do {
     for (unsigned i = 0; i < blockDim.x; i += 32) run_warp(reversed ? blockDim.x - 32 - i : i, reversed);
@@ -99,17 +102,45 @@ namespace structdrop {
 inline char* shared_memory() { return shim::shared; }
 
 // A copy lands as late as it may. A misaligned one would fault on a GPU.
-inline void start_copy(void* shared, const void* global) {
-  if ((reinterpret_cast<uintptr_t>(shared) | reinterpret_cast<uintptr_t>(global)) % 16) std::abort();
-  shim::fibers[threadIdx.x].copies.emplace_back(shared, global);
+template <class V> void start_copy(V* shared, const V* global) {
+  if ((reinterpret_cast<uintptr_t>(shared) | reinterpret_cast<uintptr_t>(global)) % sizeof(V)) std::abort();
+  shim::fibers[threadIdx.x].copies.emplace_back(shared, global, sizeof(V));
 }
 
 inline void finish_copies() {
-  for (auto [to, from] : shim::fibers[threadIdx.x].copies) std::memcpy(to, from, 16);
+  for (auto [to, from, bytes] : shim::fibers[threadIdx.x].copies) std::memcpy(to, from, bytes);
   shim::fibers[threadIdx.x].copies.clear();
 }
 
+inline uint32_t shift_in(uint32_t low, uint32_t high, int count) {
+  return (uint64_t{high} << 32 | low) << std::min<uint32_t>(count, 32) >> 32;
+}
+
+inline int64_t held(int64_t value) { return value; }
+inline int shared_address(int offset) { return offset; }
+template <class V> V* shared_at(int address) { return reinterpret_cast<V*>(shim::shared + address); }
+
 template <class Half> float widen(const Half x) { return load(&x, 1)[0]; }
 template <class Half> void narrow(float x, Half& to) { store(&to, Floats{x}, 1); }
+
+template <class Half> void widen_pair(uint32_t pair, float* to, Half) {
+  for (int k = 0; k < 2; ++k) to[k] = widen(Half{static_cast<uint16_t>(pair >> 16 * k)});
+}
+
+template <class Half> uint32_t narrow_pair(const float* x, Half) {
+  Half low, high;
+  narrow(x[0], low), narrow(x[1], high);
+  return low.bits | uint32_t{high.bits} << 16;
+}
+
+// So that float16 takes the way of GPUs before sm_80.
+template <class Half> constexpr bool kAddsPairs = std::is_same_v<Half, BFloat16>;
+
+template <class Half> uint32_t add_relu_pair(uint32_t a, uint32_t b, Half type) {
+  float sums[2], others[2];
+  widen_pair(a, sums, type), widen_pair(b, others, type);
+  for (int k = 0; k < 2; ++k) sums[k] = std::max(sums[k] + others[k], 0.0f);  // which keeps a NaN
+  return narrow_pair(sums, type);
+}
 
 }  // namespace structdrop

@@ -1,0 +1,53 @@
+"""The CUDA backend's own branches against the reference, on GPUs with each amount of shared memory."""
+
+from itertools import product
+
+import pytest
+import torch
+
+import structdrop as sd
+from structdrop._commands.cases import unaligned
+from structdrop._commands.comparison import compare
+
+from .cuda_cases import cases
+from .targets import ALL, channels_last, parameter
+from .test_add_relu import assert_as_plain
+
+on_cuda = pytest.mark.parametrize("on", [parameter("cuda-on-fibers"), parameter("cuda-gpu")], indirect=True)
+CPU = torch.device("cpu")
+
+
+@on_cuda
+@pytest.mark.parametrize("name", dict.fromkeys(case.name for case in cases()))
+def test_each_case(on, name):
+    for case in cases():
+        if case.name == name:
+            compare(case, "cuda", torch.device(on.device))
+
+
+@on_cuda
+def test_a_residual_that_is_aligned_otherwise_than_x(on):
+    for order, shape in product((torch.clone, channels_last), [(1, 8, 4, 6), (1, 8, 7, 7)]):
+        x, residual = (order(on.randn(*shape, dtype=torch.bfloat16)) for _ in range(2))
+        assert_as_plain(sd.ProbDropBlock(0.3), x, unaligned(residual))
+        assert_as_plain(sd.ProbDropBlock(0.3), unaligned(x), residual)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"SHIM_SHARED_BYTES": 64 * 1024, "SHIM_REVERSED": 1},
+        {"SHIM_SHARED_BYTES": 99 * 1024},
+        {"SHIM_SHARED_BYTES": 16, "SHIM_REVERSED": 1},
+        {"SHIM_SHARED_BYTES": 16, "SHIM_FAR": 0},
+    ],
+    ids=["sm_75", "sm_86 and sm_120", "a launch for each step", "64-bit dilation"],
+)
+def test_every_case_with_less_shared_memory(monkeypatch, settings):
+    """The shim refuses a launch that asks for more than it has."""
+    for name, value in settings.items():
+        monkeypatch.setenv(name, str(value))
+    with ALL["cuda-on-fibers"].active():
+        for case in cases():
+            compare(case, "cuda", CPU)

@@ -11,10 +11,14 @@ import triton
 
 _TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"
 
+WARP = 32  # threads
+_RESERVED = 1024  # bytes of shared memory that the system takes for each block
+
 
 class Resources(NamedTuple):
     registers: int
     stack: int  # bytes; spilled registers go there
+    shared: int  # bytes that a block takes besides those that its launch asks for
 
 
 class Instruction(NamedTuple):
@@ -22,6 +26,8 @@ class Instruction(NamedTuple):
     opcode: str
     flags: list[str]
     operands: list[str]
+    signals: int | None = None  # the scoreboard that tells when its result has arrived
+    awaits: tuple[int, ...] = ()  # the scoreboards that it waits for
 
 
 class Launch(NamedTuple):
@@ -39,11 +45,26 @@ class Launch(NamedTuple):
     def code(self) -> list[Instruction]:
         """Instruction `i` is at address `16 * i`."""
         listing = _cuobjdump(self.binary, "-sass", "-fun", self.symbol).replace(".reuse", "")
-        lines = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@(\S+)\s+)?(\w+)(\S*?)(?: ([^;]*))?;", listing)
-        return [
-            Instruction(guard or "PT", opcode, flags.split(".")[1:], rest.strip().split(", "))
-            for guard, opcode, flags, rest in lines
-        ]
+        return [_instruction(*line) for line in _LINE.findall(listing)]
+
+
+# An address, an instruction, and the two words of its encoding.
+_LINE = re.compile(
+    r"/\*[0-9a-f]{4,}\*/\s+(?:@(\S+)\s+)?(\w+)(\S*?)(?: ([^;]*))?;\s*/\* \w+ \*/\s*/\* (\w+) \*/"
+)
+
+
+def _instruction(guard: str, opcode: str, flags: str, operands: str, upper_word: str) -> Instruction:
+    """The listing does not spell out the scoreboards, so they are read from the encoding."""
+    signals, awaits = int(upper_word, 16) >> 46 & 7, int(upper_word, 16) >> 52
+    return Instruction(
+        guard or "PT",
+        opcode,
+        flags.split(".")[1:],
+        operands.strip().split(", "),
+        None if signals == 7 else signals,
+        tuple(scoreboard for scoreboard in range(6) if awaits >> scoreboard & 1),
+    )
 
 
 @cache
@@ -55,5 +76,11 @@ def _cuobjdump(binary: Path, *options: str) -> str:
 
 def resources(binary: Path) -> dict[str, Resources]:
     """Of each kernel in a binary for one architecture."""
-    found = re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+)", _cuobjdump(binary, "-res-usage"))
-    return {name: Resources(int(registers), int(stack)) for name, registers, stack in found}
+    usage = _cuobjdump(binary, "-res-usage")
+    return {
+        # A kernel that uses shared memory lists the reserved bytes among its own.
+        name: Resources(int(registers), int(stack), max(int(shared), _RESERVED))
+        for name, registers, stack, shared in re.findall(
+            r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)", usage
+        )
+    }

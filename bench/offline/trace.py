@@ -6,16 +6,16 @@ Subroutines, which are such slow paths, are not entered.
 """
 
 import re
-from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 
 from .integers import OPERATIONS, WORD, Values
-from .sass import Instruction, Launch
+from .sass import WARP, Instruction, Launch
+from .traffic import InFlight, Traffic
 
 _UNKNOWN, _DONE = -1, 2**30
-_WARP, _SECTOR, _SAMPLE, _LONGEST_GUESS = 32, 32, 8192, 24
+_SAMPLE, _LONGEST_GUESS = 8192, 24
 _PARAMETERS = 0x210  # their place in constant memory
 _GLOBAL = ("LDG", "LDGSTS", "STG")
 
@@ -24,34 +24,54 @@ class Counts(NamedTuple):
     """Of a whole launch. Accesses are those to global memory."""
 
     instructions: float  # 32 for each that a warp issues, however many of its threads take part
-    loaded: float  # bytes that warps ask for
-    stored: float
-    fetched: float  # the same bytes, rounded up to the 32-byte sectors that each request touches
-    width: int  # bytes a thread, of the kind of access that moves the most
+    barriers: int  # that a block passes
+    moved: float  # bytes that warps load or store
+    in_sectors: float  # the same bytes, rounded up to the 32-byte sectors that each request touches
+    distinct: float  # bytes that blocks load or store, each counted once for a block
+    in_pieces: float  # the same bytes, rounded up to the 64-byte pieces that each block touches
+    width: int  # bytes a thread, of the width of access that moves the most
+    in_flight: float  # the most bytes that a warp is loading at once, averaged over the warps
 
 
 def trace(launch: Launch) -> Counts:
     code, threads = launch.code(), _Threads(launch)
-    place, issued, moved, fetched = np.zeros(threads.count, np.int64), 0, Counter[tuple[bool, int]](), 0
+    place, issued, barriers = np.zeros(threads.count, np.int64), 0, np.zeros(threads.count // WARP, np.int64)
+    traffic, in_flight = Traffic(launch.threads), InFlight(len(barriers))
     # Those that are furthest behind go first, so a warp that has diverged joins again as soon as it can.
     while (at := place.min()) != _DONE:
         instruction, here = code[at], place == at
-        issued += here.reshape(-1, _WARP).any(1).sum()
+        warps, loaded = _any_lane(here), 0
+        issued += warps.sum()
         guard = threads.read(instruction.guard)
         place[here] = at + 1
         if instruction.opcode in ("BRA", "EXIT"):
             _branch(code, at, threads, here, place)
         elif (active := here & (guard != 0)).any():
-            if instruction.opcode in _GLOBAL:
-                width, asked, sectors = _access(instruction, threads, active)
-                moved[instruction.opcode == "STG", width] += asked
-                fetched += _SECTOR * sectors
+            if instruction.opcode == "BAR":
+                if (warps & _any_lane(~here & (place != _DONE))).any():
+                    raise ValueError(f"cannot tell where a warp joins again before {16 * at:#x}")
+                barriers += _any_lane(active)
+            elif instruction.opcode in _GLOBAL:
+                loaded = _access(instruction, threads, active, traffic)
             with np.errstate(all="ignore"):
                 threads.execute(instruction, active, guard < 0)
+        in_flight.issue(instruction, warps, loaded)
     scale = launch.blocks * launch.threads / threads.count
-    loaded, stored = (sum(size for (kind, _), size in moved.items() if kind == way) for way in (False, True))
-    width = moved.most_common(1)[0][0][1]
-    return Counts(_WARP * issued * scale, loaded * scale, stored * scale, fetched * scale, width)
+    distinct, in_pieces = traffic.pieces()
+    return Counts(
+        instructions=WARP * issued * scale,
+        barriers=barriers.max(),
+        moved=traffic.asked.total() * scale,
+        in_sectors=traffic.in_sectors * scale,
+        distinct=distinct * scale,
+        in_pieces=in_pieces * scale,
+        width=traffic.asked.most_common(1)[0][0],
+        in_flight=in_flight.most.mean(),
+    )
+
+
+def _any_lane(flags: Values) -> Values:
+    return flags.reshape(-1, WARP).any(1)
 
 
 def _branch(code: list[Instruction], at: int, threads: "_Threads", here: Values, place: Values) -> None:
@@ -70,16 +90,18 @@ def _branch(code: list[Instruction], at: int, threads: "_Threads", here: Values,
     place[possible & ~unknown] = target
 
 
-def _access(instruction: Instruction, threads: "_Threads", active: Values) -> tuple[int, int, int]:
-    """Its width, the distinct bytes that each warp asks for, and the sectors that hold those."""
+def _access(instruction: Instruction, threads: "_Threads", active: Values, traffic: Traffic) -> Values | int:
+    """Notes it in `traffic`, and returns the bytes that each warp asks for."""
+    if instruction.opcode == "LDGSTS" and re.fullmatch(r"!?P\w", instruction.operands[-1]):
+        active = active & (threads.read(instruction.operands[-1]) != 0)  # the others only write zeros
+        if not active.any():
+            return 0
     found = re.search(r"\[(R\d+)\.64(?:\+(-?\w+))?\]", ",".join(instruction.operands))
     low, high = (threads.read(name)[active] for name in _run_of(found[1], 2))
     if min(low.min(), high.min()) < 0:
         raise ValueError(f"cannot tell the address of {instruction}")
-    address = (high << 32 | low) + int(found[2] or "0", 16)
-    apart = address + (np.flatnonzero(active) // _WARP << 48)  # no two warps share a request
-    width = _bytes(instruction.flags)
-    return width, width * len(np.unique(apart)), len(np.unique(apart // _SECTOR))
+    addresses = (high << 32 | low) + int(found[2] or "0", 16)
+    return traffic.note(active, addresses, _bytes(instruction.flags), stores=instruction.opcode == "STG")
 
 
 def _bytes(flags: list[str]) -> int:
@@ -100,7 +122,7 @@ class _Threads:
         sample = min(launch.blocks, max(_SAMPLE // launch.threads, 1))
         self.count = sample * launch.threads
         block, thread = np.divmod(np.arange(self.count), launch.threads)
-        self.values = {"SR_TID.X": thread, "SR_LANEID": thread % _WARP, "SR_CTAID.X": block}
+        self.values = {"SR_TID.X": thread, "SR_LANEID": thread % WARP, "SR_CTAID.X": block}
         self.values |= {name: self._all(0) for name in ("RZ", "URZ", "SRZ", "SR_CgaCtaId", "SR_SWINHI")}
         self.values |= {name: self._all(1) for name in ("PT", "UPT")}
         shape = np.array([launch.threads, 1, 1, launch.blocks, 1, 1], np.uint32).tobytes()
@@ -120,7 +142,7 @@ class _Threads:
                 self.values[name] = np.where(active, np.where(doubtful, _UNKNOWN, value), self.read(name))
 
     def _results(self, instruction: Instruction) -> dict[str, Values]:
-        _, opcode, flags, operands = instruction
+        _, opcode, flags, operands, *_ = instruction
         opcode, first = opcode.removeprefix("U"), operands[0]
         if opcode in ("S2R", "S2UR", "CS2R"):
             return dict.fromkeys(_run_of(first, 2 if opcode == "CS2R" else 1), self.read(operands[1]))

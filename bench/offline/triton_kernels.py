@@ -3,6 +3,7 @@
 The call takes the backend's real way to Triton's launcher, so each kernel is specialised as on that GPU.
 """
 
+import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +21,9 @@ from .sass import Launch
 
 # Triton keeps its kernels by device, and none is ever compiled for this one.
 _UNUSED_CAPABILITY = 87
+
+# How `struct` packs each kind of number that a kernel takes.
+_FORMS = {"i32": "<i", "i64": "<q", "fp32": "<f"}
 
 
 @contextmanager
@@ -92,9 +96,8 @@ def _without_a_kernel(warmup: Callable[..., Any]) -> Callable[..., Any]:
 def _describe(kernel: Kernel, grid: tuple[int, int, int], arguments: tuple[Any, ...]) -> Launch:
     parameters = b""
     for kind, value in kernel.parameters(arguments):
-        size = 4 if kind == "i32" else 8
-        parameters += bytes(-len(parameters) % size)
-        parameters += (value.data_ptr() if kind[0] == "*" else value).to_bytes(size, "little", signed=True)
+        form, number = ("<Q", value.data_ptr()) if kind[0] == "*" else (_FORMS[kind], value)
+        parameters += bytes(-len(parameters) % struct.calcsize(form)) + struct.pack(form, number)
     about, programs = kernel.metadata, grid[0] * grid[1] * grid[2]
     threads = 32 * about.num_warps
     return Launch(kernel.name, kernel.file("cubin"), kernel.name, programs, threads, about.shared, parameters)

@@ -12,12 +12,15 @@ from .thread import VECTOR
 
 
 @triton.jit
-def locate(program, channels, STRIP: tl.constexpr):
+def locate(program, STRIP: tl.constexpr):
     """A strip's sample, its first channel, and how many of its planes exist."""
-    strips = (channels + STRIP.planes - 1).to(tl.uint32) // STRIP.planes
-    sample = (program.to(tl.uint32) // strips).to(tl.int32)
-    channel = (program - sample * strips.to(tl.int32)) * STRIP.planes
-    return sample, channel, tl.minimum(channels - channel, STRIP.planes)
+    STRIPS: tl.constexpr = (STRIP.channels + STRIP.planes - 1) // STRIP.planes
+    sample = (program.to(tl.uint32) // STRIPS).to(tl.int32)
+    channel = (program - sample * STRIPS) * STRIP.planes
+    if STRIP.channels % STRIP.planes == 0:
+        return sample, channel, tl.cast(STRIP.planes, tl.int32)
+    else:
+        return sample, channel, tl.minimum(STRIP.channels - channel, STRIP.planes)
 
 
 @triton.jit
@@ -34,35 +37,26 @@ def is_live(me, live, STRIP: tl.constexpr):
 
 
 @triton.jit
-def load_affine(affine_ptr, channel, channels, me, live, STRIP: tl.constexpr):
-    """The gains and the shifts of the thread's column."""
-    first = affine_ptr + channel + me % STRIP.columns * STRIP.vector
-    gains = thread.load_floats(first.to(tl.int64), STRIP.vector, is_live(me, live, STRIP))
-    return gains, thread.load_floats((first + channels).to(tl.int64), STRIP.vector, is_live(me, live, STRIP))
+def load_affine(affine_ptr, channel, me, live, STRIP: tl.constexpr):
+    """The gains and the shifts of the thread's column. None, of no pointer."""
+    if affine_ptr is not None:
+        first = (affine_ptr + channel + me % STRIP.columns * STRIP.vector).to(tl.int64)
+        gains = thread.load_floats(first, STRIP.vector, is_live(me, live, STRIP))
+        return gains, thread.load_floats(first + 4 * STRIP.channels, STRIP.vector, is_live(me, live, STRIP))
 
 
 @triton.jit
 def load_strip(
-    memory,
-    me,
-    x,
-    residual,
-    affine,
-    stride,
-    live,
-    RELU: tl.constexpr,
-    SALIENT: tl.constexpr,
-    STRIP: tl.constexpr,
+    memory, me, x, residual, affine, live, RELU: tl.constexpr, SALIENT: tl.constexpr, STRIP: tl.constexpr
 ):
-    """Also leaves the inverse of each plane's mean in the factors. `stride` is in bytes, between pixels."""
+    """Also leaves the inverse of each plane's mean in the factors."""
     ROWS: tl.constexpr = STRIP.threads // STRIP.columns
     row = me // STRIP.columns
     count = tl.where(is_live(me, live, STRIP), (STRIP.size + ROWS - 1 - row) // ROWS, 0)
+    x += row * STRIP.x_step
     if residual is not None:
-        residual += row * stride
-    parts = shared.load_strip(
-        memory, me, x + row * stride, residual, affine, ROWS * stride, count, RELU, STRIP
-    )
+        residual += row * STRIP.x_step
+    parts = shared.load_strip(memory, me, x, residual, affine, count, RELU, ROWS * STRIP.x_step, STRIP)
     if SALIENT:
         shared.post_parts(memory, me, parts, STRIP)
         tl.debug_barrier()
@@ -77,27 +71,43 @@ def draw_seeds(
 ):
     """A thread takes a group of each plane of a quad at a time. If `GATED`, it notes their zeros too."""
     QUADS: tl.constexpr = STRIP.planes // 4
+    ROWS: tl.constexpr = STRIP.threads // QUADS
+    WHOLE: tl.constexpr = STRIP.size // 8  # groups
+    quad, row = me % QUADS, me // QUADS
+    inverses = thread.load_floats(memory + STRIP.factors + 16 * quad, 4) if SALIENT else None
+    for group in range(row, WHOLE, ROWS):
+        _draw_group(memory, quad, group, inverses, draws, 8, GATED, FRACTION, STRIP)
+    if STRIP.size % 8 != 0 and row == WHOLE % ROWS:
+        last = tl.cast(WHOLE, tl.int32)
+        _draw_group(memory, quad, last, inverses, draws, STRIP.size % 8, GATED, FRACTION, STRIP)
+
+
+@triton.jit
+def _draw_group(
+    memory, quad, group, inverses, draws,
+    COUNT: tl.constexpr, GATED: tl.constexpr, FRACTION: tl.constexpr, STRIP: tl.constexpr,
+):  # fmt: skip
+    """Of `COUNT` pixels. With no `inverses` of the means, all elements are alike."""
     WORDS: tl.constexpr = 16 // STRIP.vector  # that hold a quad's elements at one pixel
-    PIXEL: tl.constexpr = STRIP.columns * VECTOR
-    quad = me % QUADS
-    inverses = thread.load_floats(memory + STRIP.factors + 16 * quad, 4) if SALIENT else ()
-    for group in range(me // QUADS, STRIP.groups, STRIP.threads // QUADS):
-        pixels, values = (), ()
-        if SALIENT or GATED:
-            for k in tl.static_range(8):
-                pixels += (thread.load(memory + (8 * group + k) * PIXEL + 4 * WORDS * quad, WORDS),)
-                values += (packed.unpack(pixels[k], STRIP.dtype),)
-        byte = memory + shared.byte_of(4 * quad, group, STRIP)
-        for i in tl.static_range(4):
-            plane = 4 * quad + i
-            if SALIENT:
-                seeds = shared.seed_byte(_each(values, i), inverses[i], draws, plane, group, FRACTION)
-            else:
-                seeds = shared.seed_byte(None, None, draws, plane, group, FRACTION)
-            thread.store_byte(byte + STRIP.mask + 4 * i, seeds)
-            if GATED:
-                zeros = _zeros(_each(pixels, i * WORDS // 4), STRIP.dtype)
-                thread.store_byte(byte + STRIP.zeros + 4 * i, zeros >> 16 * (i % (4 // WORDS)))
+    pixels, values = (), ()
+    if inverses is not None or GATED:
+        for k in tl.static_range(COUNT):
+            pixels += (
+                thread.load(memory + (8 * group + k) * STRIP.columns * VECTOR + 4 * WORDS * quad, WORDS),
+            )
+            values += (packed.unpack(pixels[k], STRIP.dtype),)
+    byte = memory + shared.byte_of(4 * quad, group, STRIP)
+    for i in tl.static_range(4):
+        if inverses is None:
+            seeds = shared.seed_byte(None, None, draws, 4 * quad + i, group, COUNT, FRACTION)
+        else:
+            seeds = shared.seed_byte(
+                _each(values, i), inverses[i], draws, 4 * quad + i, group, COUNT, FRACTION
+            )
+        thread.store_byte(byte + STRIP.mask + 4 * i, seeds)
+        if GATED:
+            zeros = _zeros(_each(pixels, i * WORDS // 4), STRIP.dtype)
+            thread.store_byte(byte + STRIP.zeros + 4 * i, zeros >> 16 * (i % (4 // WORDS)))
 
 
 @triton.jit
@@ -112,39 +122,40 @@ def _each(tuples, AT: tl.constexpr):
 def _zeros(words, DTYPE: tl.constexpr):
     """Of one word at each of a group's pixels. Each half of the result begins with that half's byte."""
     zeros = tl.cast(0, tl.uint32)
-    for k in tl.static_range(8):
+    for k in tl.static_range(len(words)):
         zeros |= packed.where_zero(words[k], DTYPE) & 0x10001 << k
     return zeros
 
 
 @triton.jit
-def store_words(masks, channels, live, quad, word, words, STRIP: tl.constexpr):
+def store_words(masks, live, quad, word, words, STRIP: tl.constexpr):
     """`masks` is the address of the first word of the strip's first plane."""
-    thread.store(masks + 4 * (word * channels + 4 * quad), words, (word < STRIP.words) & (4 * quad < live))
+    address = masks + 4 * (word * STRIP.channels + 4 * quad)
+    thread.store(address, words, (word < STRIP.words) & (4 * quad < live))
 
 
 @triton.jit
-def store_strip(memory, me, y, stride, live, STRIP: tl.constexpr):
+def store_strip(memory, me, y, live, STRIP: tl.constexpr):
     """Write the output, from the mask and the scales, which are in the factors."""
-    PIXEL: tl.constexpr = STRIP.columns * VECTOR
-    column = me % STRIP.columns
+    ROWS: tl.constexpr = STRIP.threads // STRIP.columns
+    WHOLE: tl.constexpr = STRIP.size // 8  # groups
+    column, row = me % STRIP.columns, me // STRIP.columns
     scales = thread.load_floats(memory + STRIP.factors + 4 * STRIP.vector * column, STRIP.vector)
     if is_live(me, live, STRIP):
-        for group in range(me // STRIP.columns, STRIP.groups, STRIP.threads // STRIP.columns):
-            words = shared.quad_at(memory + STRIP.mask, column * STRIP.vector // 4, group >> 2, STRIP)
-            vectors = ()
-            for k in tl.static_range(8):
-                vectors += (thread.load(memory + (8 * group + k) * PIXEL + column * VECTOR, 4),)
-            store_group(
-                y,
-                stride,
-                vectors,
-                mask_bytes(words, group, STRIP.vector),
-                scales,
-                group,
-                STRIP.size,
-                STRIP.dtype,
-            )
+        for group in range(row, WHOLE, ROWS):
+            _store_from_strip(memory, y, column, group, scales, 8, STRIP)
+        if STRIP.size % 8 != 0 and row == WHOLE % ROWS:
+            _store_from_strip(memory, y, column, tl.cast(WHOLE, tl.int32), scales, STRIP.size % 8, STRIP)
+
+
+@triton.jit
+def _store_from_strip(memory, y, column, group, scales, COUNT: tl.constexpr, STRIP: tl.constexpr):
+    vectors = ()
+    for k in tl.static_range(COUNT):
+        vectors += (thread.load(memory + ((8 * group + k) * STRIP.columns + column) * VECTOR, 4),)
+    words = shared.quad_at(memory + STRIP.mask, column * STRIP.vector // 4, group >> 2, STRIP)
+    dropped = mask_bytes(words, group, STRIP.vector)
+    store_group(y + 8 * group * STRIP.y_step, STRIP.y_step, vectors, dropped, scales, COUNT, STRIP.dtype)
 
 
 @triton.jit
@@ -159,11 +170,10 @@ def mask_bytes(words, group, PLANES: tl.constexpr):
 
 
 @triton.jit
-def store_group(y, stride, vectors, dropped, scales, group, size, DTYPE: tl.constexpr):
-    """Write a column's output at a group's 8 pixels."""
-    for k in tl.static_range(8):
+def store_group(y, step, vectors, dropped, scales, count, DTYPE: tl.constexpr):
+    """Write a column's output at the first `count` pixels of a group. They lie `step` bytes apart."""
+    for k in tl.static_range(len(vectors)):
         signs = ()
         for quad in tl.static_range(len(dropped)):
             signs += (dropped[quad] << 7 - k,)
-        output = packed.scale_or_drop(vectors[k], scales, signs, DTYPE)
-        thread.store(y + 8 * group * stride + k * stride, output, 8 * group + k < size)
+        thread.store(y + k * step, packed.scale_or_drop(vectors[k], scales, signs, DTYPE), k < count)

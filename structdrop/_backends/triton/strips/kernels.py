@@ -8,32 +8,29 @@ from .. import bits, steps
 from . import interleaved, packed, planar, shared, thread
 from .thread import VECTOR
 
-_LENGTHS = ("x_sample_stride", "x_stride", "y_sample_stride", "y_stride", "channels")
 
-
-@gluon.jit(do_not_specialize=[*_LENGTHS, *steps.SCALARS])
+@gluon.jit(do_not_specialize=["x_sample_stride", "y_sample_stride", "planes", *steps.SCALARS])
 def strip_kernel(
-    x_ptr, residual_ptr, affine_ptr, x_sample_stride, x_stride, y_ptr, y_sample_stride, y_stride,
+    x_ptr, residual_ptr, affine_ptr, x_sample_stride, y_ptr, y_sample_stride,
     mask_ptr, scale_ptr, dropped_ptr,
-    key_ptr, first_plane: tl.int32, chance_bits: tl.int64, chance_ptr, channels,
+    key_ptr, first_plane: tl.int32, chance_bits: tl.int64, chance_ptr, planes,
     RELU: tl.constexpr, SALIENT: tl.constexpr, FRACTION: tl.constexpr, RESCALE: tl.constexpr,
     PASSES: tl.constexpr, STRIP: tl.constexpr,
 ):  # fmt: skip
     """With no y, it stops at the mask, and `rescale="batch"` adds its count to `dropped_ptr`.
 
-    With y and a ReLU, the mask that it stores is the gate. Planar planes count as channels of one sample.
+    With y and a ReLU, the mask that it stores is the gate. `planes` counts those of all samples.
     """
     GATED: tl.constexpr = RELU and y_ptr is not None
-    ITEM: tl.constexpr = VECTOR // STRIP.vector
     me = thread.number(STRIP.threads)
-    memory = thread.shared_memory(STRIP.bytes, channels < 0)
-    program = tl.program_id(0)
+    memory = thread.shared_memory(STRIP.bytes, planes < 0)
+    # The strip begins at `plane`, and `live` of its planes exist.
     if STRIP.interleaved:
-        sample, channel, live = interleaved.locate(program, channels, STRIP)
+        sample, channel, live = interleaved.locate(tl.program_id(0), STRIP)
+        plane = sample * STRIP.channels + channel
     else:
-        sample, channel = 0, program * STRIP.planes
-        live = tl.minimum(channels - channel, STRIP.planes)
-    plane = sample * channels + channel
+        plane = tl.program_id(0) * STRIP.planes
+        live = tl.minimum(planes - plane, STRIP.planes)
     seed_rate = steps.read_chance(chance_bits, chance_ptr)
     draws = (seed_rate, tl.load(key_ptr), plane + first_plane)
 
@@ -41,12 +38,8 @@ def strip_kernel(
         if STRIP.interleaved:
             x = interleaved.column_at(x_ptr, x_sample_stride, sample, channel, me, STRIP)
             residual = interleaved.column_at(residual_ptr, x_sample_stride, sample, channel, me, STRIP)
-            affine = None
-            if affine_ptr is not None:
-                affine = interleaved.load_affine(affine_ptr, channel, channels, me, live, STRIP)
-            interleaved.load_strip(
-                memory, me, x, residual, affine, x_stride * ITEM, live, RELU, SALIENT, STRIP
-            )
+            affine = interleaved.load_affine(affine_ptr, channel, me, live, STRIP)
+            interleaved.load_strip(memory, me, x, residual, affine, live, RELU, SALIENT, STRIP)
         else:
             x = planar.vector_at(x_ptr, plane, me, STRIP)
             residual = planar.vector_at(residual_ptr, plane, me, STRIP)
@@ -72,8 +65,8 @@ def strip_kernel(
         quad, word = shared.my_word(me, turn, STRIP)
         words = shared.with_zeros(memory, quad, word, grown[turn], STRIP) if GATED else grown[turn]
         if STRIP.interleaved:
-            masks = (mask_ptr + sample * channels * STRIP.words + channel).to(tl.int64)
-            interleaved.store_words(masks, channels, live, quad, word, words, STRIP)
+            masks = (mask_ptr + sample * STRIP.channels * STRIP.words + channel).to(tl.int64)
+            interleaved.store_words(masks, live, quad, word, words, STRIP)
         else:
             planar.store_words((mask_ptr + plane * STRIP.words).to(tl.int64), live, quad, word, words, STRIP)
 
@@ -81,7 +74,7 @@ def strip_kernel(
         tl.debug_barrier()
         if STRIP.interleaved:
             y = interleaved.column_at(y_ptr, y_sample_stride, sample, channel, me, STRIP)
-            interleaved.store_strip(memory, me, y, y_stride * ITEM, live, STRIP)
+            interleaved.store_strip(memory, me, y, live, STRIP)
         else:
             planar.store_strip(memory, me, planar.vector_at(y_ptr, plane, me, STRIP), live, STRIP)
 
@@ -144,18 +137,16 @@ def apply_interleaved_kernel(
         channel = ((item - row * columns) * ELEMENTS).to(tl.int32)
         sample = (row // groups).to(tl.int32)
         group = (row - sample * groups).to(tl.int32)
-        stride = columns.to(tl.int32) * VECTOR
-        start = sample.to(tl.int64) * (size * channels) + channel
-        x = (x_ptr + start).to(tl.int64)
+        step, count = columns.to(tl.int32) * VECTOR, size - 8 * group
+        start = (sample * size + 8 * group) * channels + channel
+        x, y = (x_ptr + start).to(tl.int64), (y_ptr + start).to(tl.int64)
         vectors = ()
         for k in tl.static_range(8):
-            vectors += (thread.load(x + 8 * group * stride + k * stride, 4, 8 * group + k < size),)
+            vectors += (thread.load(x + k * step, 4, k < count),)
         if OWN_SCALES:
             scales = thread.load_floats((scale_ptr + sample * channels + channel).to(tl.int64), ELEMENTS)
         else:
             scales = thread.load_floats(scale_ptr.to(tl.int64), 1) * ELEMENTS
         words = (mask_ptr + (sample * ((size + 31) >> 5) + (group >> 2)) * channels + channel).to(tl.int64)
         dropped = interleaved.mask_bytes(words, group, ELEMENTS)
-        interleaved.store_group(
-            (y_ptr + start).to(tl.int64), stride, vectors, dropped, scales, group, size, DTYPE
-        )
+        interleaved.store_group(y, step, vectors, dropped, scales, count, DTYPE)

@@ -24,9 +24,13 @@ def whole_layer(job: Job, gpu: Gpu, applies: bool) -> Launcher | None:
         return None
     reads = applies or spec.salient
     relu = reads and job.source != "x"
-    # Planar planes run on from one sample into the next.
-    samples, channels = (frame.samples, frame.channels) if frame.interleaved else (1, math.prod(job.masks))
-    work = plan.Work(frame.interleaved, job.dtype, geometry.map, channels, reads, gated=relu and applies)
+    planes = frame.samples * frame.channels
+    if frame.interleaved:
+        samples, channels = frame.samples, frame.channels
+        pixel = (channels, frame.x.step * job.dtype.itemsize, frame.y.step * job.dtype.itemsize)
+    else:  # strips run on from one sample into the next
+        samples, channels, pixel = 1, planes, (0, 0, 0)
+    work = plan.Work(frame.interleaved, job.dtype, geometry.map, *pixel, reads, relu and applies)
     strip = plan.strip_for(work, gpu.shared_bytes)
     if strip is None:
         return None
@@ -40,10 +44,8 @@ def whole_layer(job: Job, gpu: Gpu, applies: bool) -> Launcher | None:
         1,
         plan.TUNING.registers,
         x_sample_stride=frame.x.sample,
-        x_stride=frame.x.step,
         y_sample_stride=frame.y.sample,
-        y_stride=frame.y.step,
-        channels=channels,
+        planes=planes,
         RELU=relu,
         SALIENT=spec.salient,
         FRACTION=spec.fraction,

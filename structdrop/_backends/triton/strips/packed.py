@@ -15,7 +15,8 @@ def unpack(words, DTYPE: tl.constexpr):
         if DTYPE == tl.float32:
             values += (word.to(tl.float32, bitcast=True),)
         elif DTYPE == tl.bfloat16:
-            values += ((word << 16).to(tl.float32, bitcast=True),)
+            # As assembly, or LLVM would make each `abs` of it an instruction. Elsewhere that is free.
+            values += (thread.compute("shl.b32 $0, $1, 16;", (word,)).to(tl.float32, bitcast=True),)
             values += ((word & 0xFFFF0000).to(tl.float32, bitcast=True),)
         else:
             values += (word.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32),)

@@ -47,7 +47,10 @@ class Work(NamedTuple):
     interleaved: bool
     dtype: torch.dtype
     map: tuple[int, ...]
+    # If it is interleaved: the channels, and the bytes from one pixel to the next in x and in y. Otherwise 0.
     channels: int
+    x_step: int
+    y_step: int
     reads: bool  # whether it reads x
     gated: bool  # whether it saves a ReLU's zeros with the mask
 
@@ -57,6 +60,9 @@ class Strip(NamedTuple):
 
     interleaved: Any
     dtype: Any
+    channels: Any
+    x_step: Any
+    y_step: Any
     planes: Any
     threads: Any
     # A plane:
@@ -111,8 +117,8 @@ def _lay_out(work: Work, planes: int) -> Strip:
     threads = max(next_power_of_2(cdiv(planes * size, TUNING.thread_elements)), planes, WARP)
     threads = min(threads, _MOST_THREADS, _MOST_THREADS if work.interleaved else WARP * planes)
 
-    # A plane's last group is read whole, even where that is past the strip's end.
-    elements = planes * groups * _GROUP if work.interleaved else planes * size + 2 * _GROUP
+    # A planar plane's last group is read whole, even where that is past the strip's end.
+    elements = planes * size + (0 if work.interleaved else 2 * _GROUP)
     mask = elements * itemsize * work.reads
     zeros = mask + 4 * words * planes
     parts = zeros + 4 * words * planes * work.gated
@@ -120,6 +126,9 @@ def _lay_out(work: Work, planes: int) -> Strip:
     return Strip(
         interleaved=work.interleaved,
         dtype=DTYPES[work.dtype],
+        channels=work.channels,
+        x_step=work.x_step,
+        y_step=work.y_step,
         planes=planes,
         threads=threads,
         map=work.map,

@@ -26,9 +26,8 @@ def count_of(me, live, STRIP: tl.constexpr):
 
 @triton.jit
 def load_strip(memory, me, x, residual, live, RELU: tl.constexpr, STRIP: tl.constexpr):
-    shared.load_strip(
-        memory, me, x, residual, None, STRIP.threads * VECTOR, count_of(me, live, STRIP), RELU, STRIP
-    )
+    count = count_of(me, live, STRIP)
+    shared.load_strip(memory, me, x, residual, None, count, RELU, STRIP.threads * VECTOR, STRIP)
 
 
 @triton.jit
@@ -39,13 +38,27 @@ def draw_seeds(
     TEAM: tl.constexpr = STRIP.threads // STRIP.planes
     plane, lane = me // TEAM, me % TEAM
     inverse = steps.inverse_mean(_mean(memory, plane, lane, TEAM, STRIP)) if SALIENT else None
-    for group in range(lane, STRIP.groups, TEAM):
-        words = _load_group(memory, plane, group, STRIP) if SALIENT or GATED else None
-        values = packed.unpack(words, STRIP.dtype) if SALIENT else None
-        byte = memory + shared.byte_of(plane, group, STRIP)
-        thread.store_byte(byte + STRIP.mask, shared.seed_byte(values, inverse, draws, plane, group, FRACTION))
-        if GATED:
-            thread.store_byte(byte + STRIP.zeros, _zeros(words, STRIP.dtype))
+    WHOLE: tl.constexpr = STRIP.size // 8  # groups
+    for group in range(lane, WHOLE, TEAM):
+        _draw_group(memory, plane, group, inverse, draws, 8, GATED, FRACTION, STRIP)
+    if STRIP.size % 8 != 0 and lane == WHOLE % TEAM:
+        last = tl.cast(WHOLE, tl.int32)
+        _draw_group(memory, plane, last, inverse, draws, STRIP.size % 8, GATED, FRACTION, STRIP)
+
+
+@triton.jit
+def _draw_group(
+    memory, plane, group, inverse, draws,
+    COUNT: tl.constexpr, GATED: tl.constexpr, FRACTION: tl.constexpr, STRIP: tl.constexpr,
+):  # fmt: skip
+    """Of `COUNT` elements. With no `inverse` of the mean, all are alike."""
+    words = _load_group(memory, plane, group, STRIP) if inverse is not None or GATED else None
+    values = packed.unpack(words, STRIP.dtype) if inverse is not None else None
+    byte = memory + shared.byte_of(plane, group, STRIP)
+    seeds = shared.seed_byte(values, inverse, draws, plane, group, COUNT, FRACTION)
+    thread.store_byte(byte + STRIP.mask, seeds)
+    if GATED:
+        thread.store_byte(byte + STRIP.zeros, _zeros(words, STRIP.dtype))
 
 
 @triton.jit
@@ -114,13 +127,14 @@ def store_words(masks, live, quad, word, words, STRIP: tl.constexpr):
 def store_strip(memory, me, y, live, STRIP: tl.constexpr):
     """Write the output, from the mask and the scales, which are in the factors."""
     masks, scales = (memory + STRIP.mask, 4, 4 * STRIP.planes), (memory + STRIP.factors, 4)
-    for turn in range(count_of(me, live, STRIP)):
-        number = me + turn * STRIP.threads
-        vector = thread.load(memory + number * VECTOR, 4)
-        dropped, factors = mask_and_scales(masks, scales, number, True, STRIP.size, STRIP.vector)
-        thread.store(
-            y + turn * (STRIP.threads * VECTOR), packed.scale_or_drop(vector, factors, dropped, STRIP.dtype)
-        )
+    count = count_of(me, live, STRIP)
+    for turn in tl.static_range(STRIP.turns):
+        if turn < count:
+            number = me + turn * STRIP.threads
+            vector = thread.load(memory + number * VECTOR, 4)
+            dropped, factors = mask_and_scales(masks, scales, number, True, STRIP.size, STRIP.vector)
+            output = packed.scale_or_drop(vector, factors, dropped, STRIP.dtype)
+            thread.store(y + turn * (STRIP.threads * VECTOR), output)
 
 
 @triton.jit

@@ -13,20 +13,22 @@ from .thread import VECTOR, WARP
 
 
 @triton.jit
-def load_strip(memory, me, x, residual, affine, step, count, RELU: tl.constexpr, STRIP: tl.constexpr):
-    """Bring in the job's source. The thread's `count` vectors lie `step` bytes apart, from `x` on.
+def load_strip(
+    memory, me, x, residual, affine, count, RELU: tl.constexpr, STEP: tl.constexpr, STRIP: tl.constexpr
+):
+    """Bring in the job's source. The thread's `count` vectors lie `STEP` bytes apart, from `x` on.
 
     Returns the thread's part of the mean of |x|, for each place in a vector.
     """
     mine = memory + me * VECTOR
     for turn in tl.static_range(STRIP.turns):
-        thread.start_copy(mine + turn * STRIP.threads * VECTOR, x + turn * step, turn < count)
+        thread.start_copy(mine + turn * STRIP.threads * VECTOR, x + turn * STEP, turn < count)
     parts = (tl.cast(0, tl.float32),) * STRIP.vector
     for first in tl.static_range(0, STRIP.turns, STRIP.batch):
         others = ()
         if residual is not None:
             for turn in tl.static_range(first, min(first + STRIP.batch, STRIP.turns)):
-                others += (thread.load(residual + turn * step, 4, turn < count),)
+                others += (thread.load(residual + turn * STEP, 4, turn < count),)
         if first == 0:
             thread.await_copies()
         if RELU or STRIP.interleaved:
@@ -200,9 +202,11 @@ def with_zeros(memory, quad, word, dropped, STRIP: tl.constexpr):
 
 
 @triton.jit
-def seed_byte(values, inverse, draws, plane, group, FRACTION: tl.constexpr):
-    """`draws` is the seed rate, the key, and the number of the strip's first plane among the draws."""
+def seed_byte(values, inverse, draws, plane, group, COUNT: tl.constexpr, FRACTION: tl.constexpr):
+    """Of a group's first `COUNT` elements. `draws` is the seed rate, the key, and the strip's first draw."""
     seed_rate, key, first = draws
-    return steps.seed_byte(
-        values, inverse, seed_rate, key, (first + plane).to(tl.uint32), group.to(tl.uint32), FRACTION, 0
-    )
+    if values is not None:  # the compiler drops all work on the others
+        values = values[:COUNT] + (values[0],) * (8 - COUNT)
+    plane, group = (first + plane).to(tl.uint32), thread.opaque(group)
+    seeds = steps.seed_byte(values, inverse, seed_rate, key, plane, group, FRACTION, 0)
+    return seeds if COUNT == 8 else seeds & (1 << COUNT) - 1

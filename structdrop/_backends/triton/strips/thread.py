@@ -24,6 +24,12 @@ def compute(TEXT: tl.constexpr, operands):
 
 
 @triton.jit
+def opaque(word):
+    """The word, with its origin hidden. LLVM would widen a loop's counter, and all that follows, to 64 bits."""
+    return compute("mov.b32 $0, $1;", (word,))
+
+
+@triton.jit
 def _effect(TEXT: tl.constexpr, CONSTRAINTS: tl.constexpr, operands):
     """An instruction with no result. Triton wants one, so its operands count from $1."""
     tl.inline_asm_elementwise(TEXT, "=r" + CONSTRAINTS, operands, tl.uint32, False, 1)

@@ -60,27 +60,32 @@ def inverse_mean(mean):
 
 
 @triton.jit
-def philox(key, group, plane):
+def _halves(value):
+    value = value.to(tl.uint64)
+    return value.to(tl.uint32), (value >> 32).to(tl.uint32)
+
+
+@triton.jit
+def _multiply(word, FACTOR: tl.constexpr):
+    return _halves(word.to(tl.uint64) * FACTOR)
+
+
+@triton.jit
+def philox(key, group, plane, MULTIPLY: tl.constexpr = _multiply):
     """Philox4x32-7 of the counter (group, plane), each of 64 bits.
 
-    `tl.philox` multiplies twice, for the high and the low half, where one wide multiply gives both.
+    `tl.philox` multiplies twice, for the low and the high half, where one wide multiply gives both.
     """
     k0, k1 = _halves(key)
     c0, c1 = _halves(group)
     c2, c3 = _halves(plane)
     for _ in tl.static_range(7):
-        a_low, a_high = _halves(c0.to(tl.uint64) * 0xD2511F53)
-        b_low, b_high = _halves(c2.to(tl.uint64) * 0xCD9E8D57)
+        a_low, a_high = MULTIPLY(c0, 0xD2511F53)
+        b_low, b_high = MULTIPLY(c2, 0xCD9E8D57)
         c0, c1, c2, c3 = b_high ^ c1 ^ k0, b_low, a_high ^ c3 ^ k1, a_low
         k0 += 0x9E3779B9
         k1 += 0xBB67AE85
     return c0, c1, c2, c3
-
-
-@triton.jit
-def _halves(value):
-    value = value.to(tl.uint64)
-    return value.to(tl.uint32), (value >> 32).to(tl.uint32)
 
 
 @triton.jit
@@ -95,10 +100,18 @@ def _zeros_laid_out_as(x):
 @triton.jit
 def seed_byte(tile, inverse, seed_rate, key, plane, group, FRACTION: tl.constexpr, CHUNK: tl.constexpr):
     """The seeds of each `group` of one chunk. With no `inverse` of the mean, all elements are alike."""
-    threshold = seed_rate.to(tl.float32) * 4294967296.0
+    magnitudes = ()
     if tile is not None:
         group += _zeros_laid_out_as(tile[8 * CHUNK])
-    words = philox(key, group, plane)
+        for k in tl.static_range(8):
+            magnitudes += (tl.abs(widen(tile[8 * CHUNK + k])),)
+    return seeds_drawn(philox(key, group, plane), magnitudes, inverse, seed_rate, FRACTION)
+
+
+@triton.jit
+def seeds_drawn(words, magnitudes, inverse, seed_rate, FRACTION: tl.constexpr):
+    """A group's byte of seeds, from its four random `words` and its 8 values of |x|."""
+    threshold = seed_rate.to(tl.float32) * 4294967296.0
     byte = tl.cast(0, tl.uint32)
     for k in tl.static_range(7, -1, -1):
         word = words[k // 2]
@@ -106,7 +119,7 @@ def seed_byte(tile, inverse, seed_rate, key, plane, group, FRACTION: tl.constexp
         if inverse is None:
             margin = draw - threshold
         else:
-            margin = draw - (tl.abs(widen(tile[8 * CHUNK + k])) * inverse).to(tl.float32) * threshold
+            margin = draw - (magnitudes[k] * inverse).to(tl.float32) * threshold
         # Shifting in the sign takes one instruction, where compare, select and OR take three.
         byte = byte << 1 | margin.to(tl.uint32, bitcast=True) >> 31
     if inverse is not None:

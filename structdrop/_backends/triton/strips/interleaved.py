@@ -95,7 +95,7 @@ def _draw_group(
             pixels += (
                 thread.load(memory + (8 * group + k) * STRIP.columns * VECTOR + 4 * WORDS * quad, WORDS),
             )
-            values += (packed.unpack(pixels[k], STRIP.dtype),)
+            values += (packed.magnitudes(pixels[k], STRIP.dtype),)
     byte = memory + shared.byte_of(4 * quad, group, STRIP)
     for i in tl.static_range(4):
         if inverses is None:

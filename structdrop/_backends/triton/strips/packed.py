@@ -15,13 +15,22 @@ def unpack(words, DTYPE: tl.constexpr):
         if DTYPE == tl.float32:
             values += (word.to(tl.float32, bitcast=True),)
         elif DTYPE == tl.bfloat16:
-            # As assembly, or LLVM would make each `abs` of it an instruction. Elsewhere that is free.
-            values += (thread.compute("shl.b32 $0, $1, 16;", (word,)).to(tl.float32, bitcast=True),)
+            values += ((word << 16).to(tl.float32, bitcast=True),)
             values += ((word & 0xFFFF0000).to(tl.float32, bitcast=True),)
         else:
             values += (word.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32),)
             values += ((word >> 16).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32),)
     return values
+
+
+@triton.jit
+def magnitudes(words, DTYPE: tl.constexpr):
+    """|x| of the elements. `tl.abs` takes an instruction, but this one merges with the next."""
+    values = unpack(words, DTYPE)
+    results = ()
+    for i in tl.static_range(len(values)):
+        results += (tl.inline_asm_elementwise("abs.f32 $0, $1;", "=f,f", (values[i],), tl.float32, True, 1),)
+    return results
 
 
 @triton.jit

@@ -53,7 +53,7 @@ def _draw_group(
 ):  # fmt: skip
     """Of `COUNT` elements. With no `inverse` of the mean, all are alike."""
     words = _load_group(memory, plane, group, STRIP) if inverse is not None or GATED else None
-    values = packed.unpack(words, STRIP.dtype) if inverse is not None else None
+    values = packed.magnitudes(words, STRIP.dtype) if inverse is not None else None
     byte = memory + shared.byte_of(plane, group, STRIP)
     seeds = shared.seed_byte(values, inverse, draws, plane, group, COUNT, FRACTION)
     thread.store_byte(byte + STRIP.mask, seeds)
@@ -76,10 +76,10 @@ def _mean(memory, plane, lane, TEAM: tl.constexpr, STRIP: tl.constexpr):
 @triton.jit
 def _part_of_mean(memory, plane, group, COUNT: tl.constexpr, STRIP: tl.constexpr):
     """Of a group's first `COUNT` elements. Dividing first keeps the sum from overflowing."""
-    values = packed.unpack(_load_group(memory, plane, group, STRIP), STRIP.dtype)
-    part = tl.abs(values[0]) * (1.0 / STRIP.size)
+    values = packed.magnitudes(_load_group(memory, plane, group, STRIP), STRIP.dtype)
+    part = values[0] * (1.0 / STRIP.size)
     for k in tl.static_range(1, COUNT):
-        part += tl.abs(values[k]) * (1.0 / STRIP.size)
+        part += values[k] * (1.0 / STRIP.size)
     return part
 
 

@@ -43,7 +43,7 @@ def load_strip(
                         vector, None if residual is None else others[turn - first], STRIP.dtype
                     )
                     thread.store(address, vector, inside)
-                parts = _add_magnitudes(parts, packed.unpack(vector, STRIP.dtype), STRIP)
+                parts = _add_magnitudes(parts, packed.magnitudes(vector, STRIP.dtype), STRIP)
     return parts
 
 
@@ -52,7 +52,7 @@ def _add_magnitudes(parts, values, STRIP: tl.constexpr):
     """Dividing first keeps the sum from overflowing."""
     sums = ()
     for i in tl.static_range(len(parts)):
-        sums += (parts[i] + tl.abs(values[i]) * (1.0 / STRIP.size),)
+        sums += (parts[i] + values[i] * (1.0 / STRIP.size),)
     return sums
 
 
@@ -202,11 +202,11 @@ def with_zeros(memory, quad, word, dropped, STRIP: tl.constexpr):
 
 
 @triton.jit
-def seed_byte(values, inverse, draws, plane, group, COUNT: tl.constexpr, FRACTION: tl.constexpr):
+def seed_byte(magnitudes, inverse, draws, plane, group, COUNT: tl.constexpr, FRACTION: tl.constexpr):
     """Of a group's first `COUNT` elements. `draws` is the seed rate, the key, and the strip's first draw."""
     seed_rate, key, first = draws
-    if values is not None:  # the compiler drops all work on the others
-        values = values[:COUNT] + (values[0],) * (8 - COUNT)
-    plane, group = (first + plane).to(tl.uint32), thread.opaque(group)
-    seeds = steps.seed_byte(values, inverse, seed_rate, key, plane, group, FRACTION, 0)
+    if magnitudes is not None:  # the compiler drops all work on the others
+        magnitudes = magnitudes[:COUNT] + (magnitudes[0],) * (8 - COUNT)
+    words = steps.philox(key, group.to(tl.uint32), (first + plane).to(tl.uint32), thread.multiply)
+    seeds = steps.seeds_drawn(words, magnitudes, inverse, seed_rate, FRACTION)
     return seeds if COUNT == 8 else seeds & (1 << COUNT) - 1

@@ -24,9 +24,11 @@ def compute(TEXT: tl.constexpr, operands):
 
 
 @triton.jit
-def opaque(word):
-    """The word, with its origin hidden. LLVM would widen a loop's counter, and all that follows, to 64 bits."""
-    return compute("mov.b32 $0, $1;", (word,))
+def multiply(word, FACTOR: tl.constexpr):
+    """The product's low and high word. LLVM would keep them in 64 bits, at an addition for each."""
+    TEXT: tl.constexpr = "{ .reg .b64 wide; mul.wide.u32 wide, $2, $3; mov.b64 {$0, $1}, wide; }"
+    operands = (word, tl.cast(FACTOR, tl.uint32))
+    return tl.inline_asm_elementwise(TEXT, "=r,=r,r,r", operands, (tl.uint32, tl.uint32), True, 1)
 
 
 @triton.jit

@@ -4,11 +4,11 @@
 
 The count is for each element of the block's output, in bfloat16 and channels_last. Inductor is stopped once
 it has decided which steps share a kernel, so nothing is built or run, and no GPU is needed. The tensors are
-on the CPU, but both passes are traced in the form that a GPU gets.
+on the CPU, and both passes are traced in the form that a GPU gets, and again in a CPU's.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -54,16 +54,23 @@ class _Counted(BaseException):
 
 @contextmanager
 def fusing_backward_on(*devices: str) -> Iterator[None]:
-    """What is compiled within it has the fusible backward on these types of device, and on no others."""
+    """What is compiled within it has a GPU's fusible backward on these types of device, and on no others."""
     with (
         patch.object(fusible_mask, "DEVICES", devices),
+        patch.object(fusible_mask, "_is_for_cpu", lambda _: False),
         # This cache is keyed by forward's graph alone, so it could return the other backward.
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         yield
 
 
-def count(layer: nn.Module | None) -> Bytes:
+@contextmanager
+def _as_on_a_gpu() -> Iterator[None]:
+    with fusing_backward_on("cpu"), patch.object(norms, "DEVICES", ("cpu",)):
+        yield
+
+
+def count(layer: nn.Module | None, as_on_a_gpu: bool = True) -> Bytes:
     """For blocks with `layer` attached, or plain ones."""
     model = _Stage().to(memory_format=torch.channels_last)
     for module in model.modules():
@@ -85,11 +92,10 @@ def count(layer: nn.Module | None) -> Bytes:
 
     torch.compiler.reset()
     with (
-        fusing_backward_on("cpu"),
-        patch.object(norms, "DEVICES", ("cpu",)),
+        _as_on_a_gpu() if as_on_a_gpu else nullcontext(),
         patch.object(GraphLowering, "compile_to_module", count_instead_of_compiling),
         torch._inductor.config.patch(fx_graph_cache=False),
-        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+        torch._functorch.config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True),
         suppress(_Counted),
     ):
         torch.compile(model, fullgraph=True, dynamic=False)(x)
@@ -114,6 +120,7 @@ def main() -> None:
     counts = {"No layer": plain} | {
         layer.__name__: count(layer(0.1)) for layer in (sd.ProbDropBlock, sd.DropBlock)
     }
+    counts["Either, on a CPU"] = count(sd.ProbDropBlock(0.1), as_on_a_gpu=False)
     print(f"{'Bytes an element':16}  Forward  Backward  In all  Times no layer's")
     for name, each in counts.items():
         total = sum(each)

@@ -20,15 +20,25 @@ devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[
 compilers = pytest.mark.parametrize(
     "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )
+as_on_a_gpu = pytest.mark.usefixtures("_as_on_a_gpu")
 assert_identical = partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.fixture(autouse=True)
-def _fusing_everywhere():
+def _nothing_compiled():
     torch.compiler.reset()
     counters.clear()
     # With torch's own generator in place of Inductor's, the keys are eager mode's.
-    with fusing_backward_on("cpu", "cuda"), torch._inductor.config.patch(fallback_random=True):
+    with (
+        torch._inductor.config.patch(fallback_random=True),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
+
+
+@pytest.fixture
+def _as_on_a_gpu():
+    with fusing_backward_on("cpu", "cuda"):
         yield
 
 
@@ -64,9 +74,12 @@ def gradients(run, inputs):
     return dict(zip(inputs, found, strict=True))
 
 
+@as_on_a_gpu
 @devices
 @compilers
-@pytest.mark.parametrize(("dtype", "dynamic"), [(torch.bfloat16, False), (torch.float32, True)])
+@pytest.mark.parametrize(
+    ("dtype", "dynamic"), [(torch.bfloat16, False), pytest.param(torch.float32, True, marks=pytest.mark.slow)]
+)
 def test_the_gradients_are_eager_modes(device, compiler, dtype, dynamic):
     functions = {name: function for name, (function, _) in cases(9).items()}
 
@@ -84,6 +97,7 @@ def test_the_gradients_are_eager_modes(device, compiler, dtype, dynamic):
     assert counters["stats"]["unique_graphs"] == 1
 
 
+@as_on_a_gpu
 @devices
 @pytest.mark.slow
 def test_between_convolutions_whose_memory_format_inductor_may_change(device):
@@ -103,21 +117,55 @@ def test_between_convolutions_whose_memory_format_inductor_may_change(device):
         torch.testing.assert_close(gradient(compiled), gradient(run), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(("fusing", "calls"), [(("cpu",), 0), ((), 1)])
-def test_backward_calls_our_operator_only_where_fusing_is_off(fusing, calls):
+def calls_of_the_operator(function, dynamic=False):
+    """How often a compiled backward calls `apply_mask`."""
     steps = []
 
     def note(graph, _):
         steps.extend(node.target for node in graph.graph.nodes)
         return make_boxed_func(graph)
 
-    compiled = torch.compile(sd.ProbDropBlock(0.3), backend=aot_autograd(fw_compiler=note, bw_compiler=note))
+    compiled = torch.compile(function, dynamic=dynamic, backend=aot_autograd(fw_compiler=note))
+    compiled(torch.randn(2, 8, 9, 9, requires_grad=True)).sum().backward()
+    assert any("structdrop" in str(step) for step in steps)
+    return steps.count(torch.ops.structdrop.apply_mask.default)
+
+
+@pytest.mark.parametrize(("fusing", "calls"), [(("cpu",), 0), ((), 1)])
+def test_backward_calls_our_operator_only_where_fusing_is_off(fusing, calls):
     with fusing_backward_on(*fusing):
-        compiled(torch.randn(2, 8, 9, 9, requires_grad=True)).sum().backward()
-    assert steps.count(torch.ops.structdrop.drop_blocks.default) == 1
-    assert steps.count(torch.ops.structdrop.apply_mask.default) == calls
+        assert calls_of_the_operator(sd.ProbDropBlock(0.3)) == calls
 
 
+def test_a_cpu_fuses_only_the_end_of_a_residual_block_of_one_size():
+    layer = sd.ProbDropBlock(0.3)
+    assert calls_of_the_operator(lambda x: sd.fused.add_relu(layer, x, -x)) == 0
+    assert calls_of_the_operator(lambda x: sd.fused.add_relu(layer, x, -x), dynamic=True) == 1
+    assert calls_of_the_operator(lambda x: sd.fused.add_relu(layer, x)) == 1
+    assert calls_of_the_operator(layer) == 1
+
+
+@compilers
+def test_a_cpus_own_form_is_exact_and_saves_one_bit_an_element(compiler):
+    layer = sd.ProbDropBlock(0.3, 3, rescale="plane")
+    maps = torch.randn(3, 19, 9, 10)  # a plane ends within its third word
+    inputs = {
+        "NCHW": maps,
+        "channels_last": channels_last(maps),
+        "bfloat16": channels_last(maps.bfloat16()),
+        "one word": channels_last(maps[..., :4, :8].double()),
+    }
+
+    def run(inputs):
+        return [sd.fused.add_relu(layer, x, x) for x in inputs.values()]
+
+    inputs = {name: x.clone().requires_grad_() for name, x in inputs.items()}
+    compiled = torch.compile(run, fullgraph=True, backend=compiler)
+    assert_identical(gradients(compiled, inputs), gradients(run, inputs))
+    assert saved_bytes(lambda: compiled(inputs)) == saved_bytes(lambda: run(inputs))
+
+
+@as_on_a_gpu
 @devices
 @compilers
 def test_one_bit_an_element_is_saved(device, compiler):
@@ -127,6 +175,7 @@ def test_one_bit_an_element_is_saved(device, compiler):
     assert saved_bytes(lambda: compiled(x)) == x.numel() // 8 + scales
 
 
+@as_on_a_gpu
 def test_a_graph_that_is_run_as_it_is_has_a_second_derivative():
     x = torch.ones(2, 8, 9, 9, requires_grad=True)
     y = torch.compile(sd.ProbDropBlock(0.3), fullgraph=True, backend="eager")(x)
@@ -134,6 +183,7 @@ def test_a_graph_that_is_run_as_it_is_has_a_second_derivative():
     torch.testing.assert_close(torch.autograd.grad(dx.sum(), x)[0], 2 * y.square())
 
 
+@as_on_a_gpu
 def test_an_empty_batch():
     x = torch.ones(0, 8, 9, 9, requires_grad=True)
     y = torch.compile(sd.ProbDropBlock(0.3), fullgraph=True, backend="aot_eager")(x)
@@ -146,3 +196,4 @@ def test_a_compiled_bottleneck_moves_fewer_bytes_than_a_plain_one_or_hardly_more
     assert max(salient.backward, uniform.backward) < plain.backward
     assert sum(salient) <= 0.92 * sum(plain)
     assert sum(uniform) <= 1.02 * sum(plain)
+    assert sum(compiled_bytes.count(sd.ProbDropBlock(0.1), as_on_a_gpu=False)) <= 1.02 * sum(plain)

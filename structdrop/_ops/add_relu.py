@@ -116,7 +116,8 @@ def fake(x: Tensor, *_: Any, **keywords: Any) -> tuple[Tensor, ...]:
 
 
 def _differentiate_operator(ctx: Any, dy: Tensor, *_: Tensor) -> Any:
-    return *_to_both_inputs(ctx, operator_gradient(ctx, dy)), None, None, None
+    residual_needs_it = ctx.needs_input_grad[1]
+    return *_to_both_inputs(ctx, operator_gradient(ctx, dy, ends_a_block=residual_needs_it)), None, None, None
 
 
 operator = define(

@@ -10,18 +10,29 @@ import math
 import torch
 from torch import Tensor
 
+from .._core.frames import is_interleaved
 from .._core.masks import WORD, Saved
 from .._layouts import Layout
 from .._torch import is_fake, is_transforming
 
-# The types of device on which this is used. On a CPU, Inductor's code for it is slower than our kernel.
-DEVICES = ("cuda",)
+# The types of device on which this may be used.
+DEVICES = ("cpu", "cuda")
+
+_HALF_WORD = WORD // 2
 
 
-def is_worthwhile(dy: Tensor) -> bool:
-    """Whether a compiler is tracing this gradient, for a device on which fusing pays."""
+def is_worthwhile(dy: Tensor, ends_a_block: bool) -> bool:
+    """Whether a compiler is tracing this gradient, and fusing it pays."""
     # On torch 2.11, `is_compiling` is false while backward is traced.
-    return dy.device.type in DEVICES and is_fake(dy) and not is_transforming()
+    if dy.device.type not in DEVICES or not is_fake(dy) or is_transforming():
+        return False
+    # On a CPU, Inductor's loop is slower than our kernel, and much slower if a map's size is dynamic. It wins
+    # at the end of a residual block, where there are two gradients to sum.
+    return not _is_for_cpu(dy) or (ends_a_block and all(isinstance(side, int) for side in dy.shape[1:]))
+
+
+def _is_for_cpu(x: Tensor) -> bool:
+    return x.is_cpu
 
 
 def apply_mask(x: Tensor, saved: Saved, layout: Layout) -> Tensor:
@@ -31,15 +42,21 @@ def apply_mask(x: Tensor, saved: Saved, layout: Layout) -> Tensor:
     map = planes.shape[2:]
 
     scaled = planes * scale.view(*scale.shape, *[1] * len(map))
-    masked = torch.where(_flags(mask, map), 0, scaled).to(x.dtype)
+    flags = _flags_from_floats if _is_for_cpu(x) and is_interleaved(planes, layout) else _flags
+    masked = torch.where(flags(mask, map), 0, scaled).to(x.dtype)
     if padding is not None:
         masked = torch.where(_flags(padding, map), planes, masked)
 
     y = x.clone()  # so that a prefix of tokens passes through
     layout._planes(y).copy_(masked)
-    # This view changes nothing, but makes Inductor store the result. Otherwise each kernel that reads it
-    # applies the mask again, and may grow so long that Inductor splits it and stores float32 in between.
-    return y.as_strided(y.shape, y.stride())
+    # Otherwise each kernel that reads the result applies the mask again, and may grow so long that Inductor
+    # splits it and stores float32 in between.
+    return _stored(y)
+
+
+def _stored(x: Tensor) -> Tensor:
+    """A view that changes nothing, but makes Inductor write `x` to memory."""
+    return x.as_strided(x.shape, x.stride())
 
 
 def _flags(words: Tensor, map: torch.Size) -> Tensor:
@@ -51,3 +68,17 @@ def _flags(words: Tensor, map: torch.Size) -> Tensor:
     place = torch.arange(math.prod(map), device=words.device).view(map)
     bit = 1 << (place % WORD).to(words.dtype)
     return words[:, :, place // WORD] & bit != 0
+
+
+def _flags_from_floats(words: Tensor, map: torch.Size) -> Tensor:
+    """`_flags`, for a CPU's vectors of adjacent channels, which Inductor loads slowly if they are integers.
+
+    A float32 holds half a word exactly, and every step here is exact too.
+    """
+    shifts = torch.arange(0, WORD, _HALF_WORD, dtype=words.dtype, device=words.device)
+    halves = words.mT[:, :, None] >> shifts[:, None] & 2**_HALF_WORD - 1
+    halves = _stored(halves.float().flatten(1, 2)).mT
+    place = torch.arange(math.prod(map), device=words.device).view(map)
+    # This brings the element's bit to the first place after the point.
+    shifted = halves[:, :, place // _HALF_WORD] * (2 << (place % _HALF_WORD).int()).float().reciprocal()
+    return shifted - shifted.floor() >= 0.5

@@ -47,9 +47,9 @@ def setup_operator(
     ctx.keywords = {name: keyword_only_inputs[name] for name in ("backend", "layout", "numbers")}
 
 
-def operator_gradient(ctx: Any, dy: Tensor) -> Tensor:
+def operator_gradient(ctx: Any, dy: Tensor, ends_a_block: bool = False) -> Tensor:
     """The derivative of such an operator, in a form that Inductor can fuse wherever that pays."""
-    if not fusible_mask.is_worthwhile(dy):
+    if not fusible_mask.is_worthwhile(dy, ends_a_block):
         return mask.operator(dy, *ctx.saved_tensors, **ctx.keywords)
     layout = layout_from(ctx.keywords["layout"], ctx.keywords["numbers"])
     return fusible_mask.apply_mask(dy, mask.from_outputs(*ctx.saved_tensors), layout)

@@ -7,6 +7,7 @@ import timm
 import torch
 import torchvision
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import structdrop as sd
 from structdrop._attach import norms
@@ -28,10 +29,35 @@ class Block(nn.Module):
         super().__init__()
         self.conv = nn.Conv2d(16, 16, 1)
         self.norm = norm or nn.BatchNorm2d(16, eps=0.1)
-        self.then = then or nn.Identity()
+        self.then = then
 
     def forward(self, x):
-        y = self.then(self.norm(self.conv(x)))
+        y = self.norm(self.conv(x))
+        if self.then is not None:
+            y = self.then(y)
+        return (y + x).relu()
+
+
+class InAStatement(Block):
+    def forward(self, x):
+        y = self.norm(self.conv(x))
+        y[:, :8] *= 2
+        return (y + x).relu()
+
+
+class InTheResidual(Block):
+    def forward(self, x):
+        y = self.norm(self.conv(x))
+        return (y + y.mul_(2).add(x)).relu()
+
+
+class InAClosure(Block):
+    def forward(self, x):
+        def double():
+            y.mul_(2)
+
+        y = self.norm(self.conv(x))
+        double()
         return (y + x).relu()
 
 
@@ -68,11 +94,13 @@ def step(model, call, x):
 
 
 def operators_in(graph):
-    names = (str(node.target).split(".") for node in graph.nodes)
+    """Those in its subgraphs too."""
+    graphs = (each.graph for each in graph.owning_module.modules() if isinstance(each, torch.fx.GraphModule))
+    names = (str(node.target).split(".") for each in graphs for node in each.nodes)
     return [name[1] for name in names if name[0] == "structdrop"]
 
 
-def compiled_operators(model, x):
+def compiled_operators(model, x, **options):
     """Ours, in the graph of a step that is first checked against an eager one."""
     seen = []
 
@@ -81,7 +109,7 @@ def compiled_operators(model, x):
         return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
 
     twin = copy.deepcopy(model)
-    actual = step(model, torch.compile(model, backend=backend, fullgraph=True), x)
+    actual = step(model, torch.compile(model, backend=backend, **{"fullgraph": True} | options), x)
     torch.testing.assert_close(actual, step(twin, twin, x))
     return seen
 
@@ -103,6 +131,10 @@ def test_a_step_has_the_eager_values_gradients_and_running_statistics(block):
     [
         pytest.param(lambda: Block(then=nn.LeakyReLU(inplace=True)), id="changed in place"),
         pytest.param(lambda: Block(then=DoublesAView()), id="changed through a view"),
+        InAStatement,
+        InTheResidual,
+        InAClosure,
+        pytest.param(lambda: Block(timm.layers.BatchNormAct2d(16)), id="a forward of its own"),
         pytest.param(lambda: Block(Frozen(16)), id="running statistics"),
     ],
 )
@@ -114,6 +146,42 @@ def test_a_hook_on_the_batch_norm_still_changes_its_output():
     model = regularised(Block())
     model[0].norm.register_forward_hook(lambda module, inputs, output: output.add_(1))
     assert compiled_operators(model, images()) == [APART]
+
+
+def test_with_dynamic_shapes():
+    assert set(compiled_operators(regularised(Block()), images(), dynamic=True)) == {FOLDED}
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        return checkpoint(self.model, x, use_reentrant=False)
+
+
+def test_inside_a_checkpoint():
+    model = Checkpointed(regularised(Block(nn.BatchNorm2d(16, track_running_stats=False))))
+    assert compiled_operators(model, images()) == [FOLDED]
+
+
+class BreaksTheGraph(Block):
+    def forward(self, x):
+        y = self.norm(self.conv(x))
+        torch._dynamo.graph_break()
+        return (y + x).relu()
+
+
+def test_across_a_graph_break():
+    assert FOLDED in compiled_operators(regularised(BreaksTheGraph()), images(), fullgraph=False)
+
+
+def test_under_autocast_the_output_is_the_eager_one_to_rounding():
+    model, x = regularised(Block(), sd.ProbDropBlock(1e-9, 3)), images().bfloat16()
+    with torch.autocast("cpu", torch.bfloat16):
+        actual, expected = torch.compile(model, backend="aot_eager", fullgraph=True)(x), model(x)
+    torch.testing.assert_close(actual, expected)
 
 
 def test_a_layer_of_several_launches_is_not_folded():

@@ -5,7 +5,6 @@ A site's hook runs after the ReLU, which is too late. So in training the stand-i
 """
 
 import weakref
-from contextlib import nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -18,7 +17,7 @@ from .._layouts import Layout
 from .._ops.norm_add_relu import Norm
 from .._torch import REPLICATE, hooks_of
 from .arguments import Args, Kwargs
-from .norms import Norms, is_worth_watching
+from .norms import norm_of
 from .tails import ADD, ADD_IN_PLACE, RELU, Tail, tail_of
 
 _RELUS = (F.relu, F.relu_, torch.relu, torch.relu_)
@@ -61,15 +60,12 @@ class FusedForward:
             return type(block).forward(block, *args, **kwargs)
         if self._tail is None or not _ends_in_a_relu(block, self._tail):
             return self._site.finish(block, args, kwargs, type(block).forward(block, *args, **kwargs))
-        norms = Norms() if is_worth_watching(args) else None
-        with nullcontext() if norms is None else norms:
-            output = self._tail.twin(block, *args, **kwargs)
+        output = self._tail.twin(block, *args, **kwargs)
         if not _is_marked(output, RELU):
             return self._site.finish(block, args, kwargs, output)
-        _, operand = output
+        _, operand, maker = output
         x, residual = _terms(operand, (*args, *kwargs.values()))
-        norm = None if norms is None else norms.that_made(x)
-        return self._site.finish_sum(block, args, kwargs, x, residual, norm)
+        return self._site.finish_sum(block, args, kwargs, x, residual, norm_of(block, maker))
 
     def drops_for(self, block: nn.Module) -> bool:
         """Whether this runs the layer, not the hook. Once something wraps `forward`, the hook does."""

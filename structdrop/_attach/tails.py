@@ -3,8 +3,9 @@
 The twin is the block's own source, compiled again with only those steps changed. So unlike a traced graph it
 keeps the block's branches and side effects, and reads the block's attributes afresh on each call.
 
-Where the original returns `relu(a + b)`, the twin returns `(RELU, (ADD, a, b))`. On a path that adds nothing
-it returns `(RELU, a)`, and any other `return` is left alone.
+Where the original returns `relu(a + b)`, the twin returns `(RELU, (ADD, a, b), maker)`. On a path that adds
+nothing it returns `(RELU, a, maker)`, and any other `return` is left alone. If `a` was last named in
+`a = self.child(x)`, then `maker` is `("child", x)`. Otherwise it is None.
 """
 
 import ast
@@ -17,6 +18,8 @@ from typing import Any, NamedTuple
 RELU = "structdrop: relu"
 ADD = "structdrop: add"
 ADD_IN_PLACE = "structdrop: add in place"
+
+_MAKER = "_structdrop_maker"  # a variable of the twin
 
 
 class Tail(NamedTuple):
@@ -46,6 +49,7 @@ def tail_of(forward: Callable[..., Any]) -> Tail | None:
     name = _stop_short(definition.body)
     if name is None:
         return None
+    _note_the_maker(definition.body, code)
     of_block = name[:1] == code.co_varnames[:1]
     twin_code = _compiled(ast.fix_missing_locations(tree), code)
     is_local = not of_block and bool(name) and name[0] in code.co_varnames + code.co_freevars
@@ -103,7 +107,10 @@ def _stop_short(body: list[ast.stmt]) -> tuple[str, ...] | None:
         operand = deferred
     elif not (isinstance(operand, ast.Name) and _defer_last_sum(before, operand.id)):
         return None
-    body[:] = [*before, ast.copy_location(ast.Return(_marked(RELU, operand)), body[-1])]
+    body[:] = [
+        *before,
+        ast.copy_location(ast.Return(_marked(RELU, operand, ast.Name(_MAKER, ast.Load()))), body[-1]),
+    ]
     return activation
 
 
@@ -132,6 +139,57 @@ def _deferred(expression: ast.expr) -> ast.expr | None:
             return _marked(ADD, a, b)
         case ast.Call(ast.Attribute(ast.Name() as a, "add" | "add_" as method), [b], []):
             return _marked(ADD if method == "add" else ADD_IN_PLACE, a, b)
+    return None
+
+
+def _note_the_maker(body: list[ast.stmt], code: CodeType) -> None:
+    """Keep `_MAKER` up to date, in a body that stops short. A closure could change the term unseen."""
+    sums = (node for each in body for node in ast.walk(each) if _mark_of(node) in (ADD, ADD_IN_PLACE))
+    terms = {ast.unparse(node.elts[1]) for node in sums if isinstance(node, ast.Tuple)}
+    if len(terms) == 1 and (term := terms.pop()) in code.co_varnames and term not in code.co_cellvars:
+        body[:] = _with_notes(body, term, block=code.co_varnames[0])
+    body.insert(0, _set_maker(ast.Constant(None), body[0]))
+
+
+def _with_notes(body: list[ast.stmt], term: str, block: str) -> list[ast.stmt]:
+    noted: list[ast.stmt] = []
+    for statement in body:
+        match statement:
+            case ast.Assign(
+                [ast.Name(name)], ast.Call(ast.Attribute(ast.Name(owner), child), [x], []) as call
+            ) if (name, owner) == (term, block) and not isinstance(x, ast.Starred):
+                noted.append(_set_maker(ast.Tuple([ast.Constant(child), x], ast.Load()), statement))
+                call.args = [ast.Subscript(ast.Name(_MAKER, ast.Load()), ast.Constant(1), ast.Load())]
+            case ast.If(test, first, second) if not _touches(test, term):
+                statement.body, statement.orelse = (
+                    _with_notes(each, term, block) for each in (first, second)
+                )
+            case _ if _touches(statement, term):
+                noted.append(_set_maker(ast.Constant(None), statement))
+        noted.append(statement)
+    return noted
+
+
+def _touches(node: ast.AST, variable: str) -> bool:
+    """Whether it names the variable, other than to hand it on among the terms."""
+    match node:
+        case ast.Name(name):
+            return name == variable
+        case ast.Assign(_, value) if _mark_of(value):
+            return _touches(value, variable)
+        case ast.Tuple(items) if _mark_of(node):
+            return any(_touches(item, variable) for item in items if not isinstance(item, ast.Name))
+    return any(_touches(child, variable) for child in ast.iter_child_nodes(node))
+
+
+def _set_maker(value: ast.expr, place: ast.stmt) -> ast.stmt:
+    return ast.copy_location(ast.Assign([ast.Name(_MAKER, ast.Store())], value), place)
+
+
+def _mark_of(node: ast.AST) -> object:
+    match node:
+        case ast.Tuple([ast.Constant(mark), *_]) if mark in (RELU, ADD, ADD_IN_PLACE):
+            return mark
     return None
 
 

@@ -52,8 +52,7 @@ def _label(backend: str, setting: dict[str, int]) -> str:
 @contextmanager
 def _triton(setting: dict[str, int], device: str) -> Iterator[None]:
     """A new backend, since each keeps its launches."""
-    backend = Triton(0 if device == "cuda" else None)
-    with mock.patch.object(plan, "TUNING", plan.Tuning(**setting)), standing_in("triton", backend):
+    with mock.patch.object(plan, "TUNING", plan.Tuning(**setting)), standing_in("triton", Triton(0)):
         yield
 
 

@@ -1,7 +1,7 @@
 """Which kernels a job takes, and in what order."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from ..attention import AttentionKernels, HasAttention, Inputs
@@ -9,7 +9,7 @@ from ..interface import Backend, Job, Launch, Lottery, Operands, PaddingJob, Tok
 from . import token_launch, tuning
 from .attention import launch as attention
 from .job_steps import JobSteps, Step
-from .launcher import chance_arguments, describe
+from .launcher import Gpu, chance_arguments, describe
 from .sizes import Sizes
 
 
@@ -17,9 +17,13 @@ class Triton(Backend, HasAttention):
     def __init__(self, device: int | None) -> None:
         """`device` is the GPU's index, or None for Triton's interpreter."""
         self.device = device
-        self._gpu = describe(device)
         self._sizes = Sizes()
         self._mask_of_seeds = lru_cache(maxsize=4096)(lambda job: _in_turn(self._steps(job).mask_of_seeds()))
+
+    @cached_property
+    def _gpu(self) -> Gpu:
+        """Asked at the first job, since the driver can fail to start, as a launch can."""
+        return describe(self.device)
 
     def draw_mask(self, job: Job) -> Launch:
         return self._drop(job, applies=False)

@@ -22,6 +22,18 @@ def _table(rows: list[Row]) -> str:
     return pivot((*place, " / ".join(texts)) for place, texts in merged.items())
 
 
+def _tails(rows: list[Row]) -> str:
+    columns = {
+        "bytes_an_element": "Bytes an element",
+        "use_of_64_bytes": "Use of 64 bytes",
+        "barriers": "Barriers",
+        "warps_an_sm": "Warps an SM",
+        "waves": "Waves",
+    }
+    tails = [row for row in rows if (row["backend"], row["direction"]) == ("triton", "add_relu")]
+    return pivot((row["workload"], title, row[name]) for row in tails for name, title in columns.items())
+
+
 def tables() -> dict[str, str]:
     rows = read("instructions.csv")
     shown = [row for row in rows if "bfloat16" in row["workload"] and row["group"] == "ResNet-50"]
@@ -29,4 +41,5 @@ def tables() -> dict[str, str]:
         "compilers": "; ".join(dict.fromkeys(row["compiler"] for row in rows))
         + f". The most that any kernel spills is {max(int(row['spilled_bytes']) for row in rows)} bytes.",
         "instructions": _table(shown),
+        "counted tails": _tails(shown),
     }

@@ -21,14 +21,14 @@ _MOST_PLANES = WARP * _QUAD  # a warp sums over all of a strip's quads
 
 
 class Tuning(NamedTuple):
-    """The table. `bench/test_settings.py` times other values on a GPU."""
+    """The table. It rests on counts. `bench/test_settings.py` times other values on a GPU."""
 
     # A strip takes at most this much if it can, so that an SM has several: one loads while another draws.
     strip_bytes: int = 32 * 1024
     # An interleaved strip takes this much of each pixel at least, if the GPU has the room.
     least_width: int = 64
-    # The most elements for each thread. Fewer would spread its fixed costs less.
-    thread_elements: int = 128
+    # The most of a strip for each thread. More would leave an SM few warps, and less would add instructions.
+    thread_bytes: int = 256
     # With this many for each thread, an SM holds 32 warps.
     registers: int = 64
     # The vectors of the residual that a thread has in flight. They wait in registers.
@@ -114,7 +114,7 @@ def _lay_out(work: Work, planes: int) -> Strip:
     groups, words, vector = cdiv(size, _GROUP), cdiv(size, WORD), VECTOR // itemsize
     vectors = planes * size // vector
     # Each plane needs a thread, and one warp at most shares a planar plane.
-    threads = max(next_power_of_2(cdiv(planes * size, TUNING.thread_elements)), planes, WARP)
+    threads = max(next_power_of_2(cdiv(vectors * VECTOR, TUNING.thread_bytes)), planes, WARP)
     threads = min(threads, _MOST_THREADS, _MOST_THREADS if work.interleaved else WARP * planes)
 
     # A planar plane's last group is read whole, even where that is past the strip's end.

@@ -135,12 +135,12 @@ from unittest import mock
 from structdrop._commands import cases, check
 from tests import ptx
 chosen = [case for case in cases.cases() if str(case).startswith(sys.argv[1])][:1]
-with ptx.running(), mock.patch.object(check, "cases", lambda: chosen):
+with ptx.running(), mock.patch.multiple(check, cases=lambda: chosen, ATTENTION_CASES=[]):
     print(check._first_fault("triton", torch.device("cpu")))
 """
 
-CURE = "first_byte + (group >> 2) * (4 * step) + (group & 3)"
-FAULT = "_word_at(masks, group >> 2).to(tl.pointer_type(tl.uint8)) + (group & 3)"
+BYTE = "4 * ((group >> 2) * STRIP.planes + plane)"
+ANOTHER_PLANES_BYTE = "4 * ((group >> 2) * STRIP.planes + (plane ^ 4))"
 BARRIER = "tl.debug_barrier()"
 
 
@@ -153,9 +153,11 @@ def check_after(tmp_path, file, change, case):
 
 
 @pytest.mark.slow
-def test_check_fails_if_a_tensor_of_pointers_is_cast(tmp_path):
-    said = check_after(tmp_path, "bits.py", lambda text: text.replace(CURE, FAULT), "a last, short strip")
-    assert "Mismatched elements" in said or "race" in said
+def test_check_fails_if_seeds_land_in_another_planes_mask(tmp_path):
+    said = check_after(
+        tmp_path, "shared.py", lambda text: text.replace(BYTE, ANOTHER_PLANES_BYTE), "a small map"
+    )
+    assert "Mismatched elements" in said
 
 
 # Each barrier, by its file and its place there, and a case that has a race without it.

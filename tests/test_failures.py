@@ -108,7 +108,7 @@ def test_a_block_of_512_threads_has_the_registers_that_it_is_allowed(monkeypatch
 def test_no_block_is_allowed_more_registers_than_a_gpu_has(monkeypatch):
     monkeypatch.setattr(tuning, "TUNING", tuning.Tuning(sweep_threads=512))
     with compiling_nothing() as kernels:
-        sd.ProbDropBlock()(channels_last(torch.empty(2, 64, 56, 56, dtype=torch.bfloat16)))
+        sd.ProbDropBlock()(channels_last(torch.empty(2, 60, 56, 56, dtype=torch.bfloat16)))
     ((_, options),) = kernels
     assert "'num_warps': 16" in options
     assert "'maxnreg': 128" in options

@@ -178,6 +178,10 @@ def test_export_in_training_mode_warns(name, strict, recwarn):
         torch.export.export(model.train(), (x,), strict=strict)
 
 
+has_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+
+
+@has_torchscript
 @each_layer
 def test_jit_trace_works_in_eval_mode_and_names_that_cure(name):
     model, x = Site(name), sample(name)
@@ -186,6 +190,7 @@ def test_jit_trace_works_in_eval_mode_and_names_that_cure(name):
     assert torch.equal(torch.jit.trace(model.eval(), x)(x), x)
 
 
+@has_torchscript
 def test_jit_script_names_the_cure():
     accelerated, attached = m.timm_model("resnet10t", drop_block_rate=0.1), m.timm_resnet()
     sd.accelerate(accelerated)

@@ -94,7 +94,7 @@ class JobSteps:
 
     def apply_mask(self) -> Step:
         job = self.job
-        if tuned := strips.apply_mask(job, self.gpu, self.varying):
+        if tuned := strips.apply_mask(job, self.gpu):
             return tuned
         mask_for, scale_for = _one_for(job.masks, job.frame), _one_for(job.scales, job.frame)
         work = self._work(reads=True, writes=True, may_merge="sample" not in (mask_for, scale_for))

@@ -56,7 +56,9 @@ def load_strip(
     x += row * STRIP.x_step
     if residual is not None:
         residual += row * STRIP.x_step
-    parts = shared.load_strip(memory, me, x, residual, affine, count, RELU, ROWS * STRIP.x_step, STRIP)
+    parts = shared.load_strip(
+        memory, me, x, residual, affine, count, RELU, SALIENT, ROWS * STRIP.x_step, STRIP
+    )
     if SALIENT:
         shared.post_parts(memory, me, parts, STRIP)
         tl.debug_barrier()

@@ -99,15 +99,18 @@ def _scale(
         )
 
 
-@gluon.jit(do_not_specialize=["vectors"])
+@gluon.jit(do_not_specialize=["vectors", "size", "reciprocal", "shift"])
 def apply_planar_kernel(
-    x_ptr, y_ptr, mask_ptr, scale_ptr, vectors,
-    SIZE: tl.constexpr, OWN_SCALES: tl.constexpr, THREADS: tl.constexpr, TURNS: tl.constexpr,
+    x_ptr, y_ptr, mask_ptr, scale_ptr, vectors, size, reciprocal, shift,
+    ALIGNMENT: tl.constexpr, OWN_SCALES: tl.constexpr, THREADS: tl.constexpr, TURNS: tl.constexpr,
 ):  # fmt: skip
-    """A thread takes `TURNS` vectors. Each plane has a scale of its own, or all share one."""
+    """A thread takes `TURNS` vectors. Each plane has a scale of its own, or all share one.
+
+    `n * reciprocal >> 32 + shift` is `n // size`, for any element's number n.
+    """
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
     ELEMENTS: tl.constexpr = 8 * VECTOR // DTYPE.primitive_bitwidth
-    masks = (mask_ptr.to(tl.int64), 4 * ((SIZE + 31) // 32), 4)
+    masks = (mask_ptr.to(tl.int64), 4 * ((size + 31) >> 5), 4)
     scales = (scale_ptr.to(tl.int64), 4 if OWN_SCALES else 0)
     first = tl.program_id(0) * (TURNS * THREADS) + thread.number(THREADS)
     x, y = (x_ptr + first * ELEMENTS).to(tl.int64), (y_ptr + first * ELEMENTS).to(tl.int64)
@@ -117,7 +120,12 @@ def apply_planar_kernel(
     how = ()
     for turn in tl.static_range(TURNS):
         number = first + turn * THREADS
-        how += (planar.mask_and_scales(masks, scales, number, number < vectors, SIZE, ELEMENTS),)
+        _, high = thread.multiply(number * ELEMENTS, reciprocal)
+        plane = (high >> shift.to(tl.uint32)).to(tl.int32)
+        start = number * ELEMENTS - plane * size
+        how += (
+            planar.mask_and_scales(masks, scales, plane, start, size, number < vectors, ALIGNMENT, ELEMENTS),
+        )
     for turn in tl.static_range(TURNS):
         output = packed.scale_or_drop(loaded[turn], how[turn][1], how[turn][0], DTYPE)
         thread.store(y + turn * THREADS * VECTOR, output, first + turn * THREADS < vectors)

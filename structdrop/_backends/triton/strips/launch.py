@@ -56,8 +56,7 @@ def whole_layer(job: Job, gpu: Gpu, applies: bool) -> Launcher | None:
     )
 
 
-def apply_mask(job: Job, gpu: Gpu, varying: bool) -> Launcher | None:
-    """The planar kernel is compiled for one size, so it does not take maps whose size is `varying`."""
+def apply_mask(job: Job, gpu: Gpu) -> Launcher | None:
     frame, planes = job.frame, (job.frame.samples, job.frame.channels)
     elements = math.prod(planes) * frame.size
     if (
@@ -74,16 +73,22 @@ def apply_mask(job: Job, gpu: Gpu, varying: bool) -> Launcher | None:
         items = vectors // frame.size * cdiv(frame.size, 8)
         kernel, programs = kernels.apply_interleaved_kernel, cdiv(items, threads)
         fixed = {"channels": frame.channels, "size": frame.size, "items": items}
-    elif varying or not tuning.fits_one_program(frame):
-        return None
     else:
         turns = plan.TUNING.apply_turns
         kernel, programs = kernels.apply_planar_kernel, cdiv(vectors, threads * turns)
-        fixed = {"vectors": vectors, "SIZE": frame.size, "TURNS": turns}
+        vector = VECTOR // job.dtype.itemsize
+        alignment = 1 if frame.size % vector else vector  # two compilations then serve every size
+        fixed = {"vectors": vectors, "ALIGNMENT": alignment, "TURNS": turns, **_division_by(frame.size)}
     own_scales = job.scales == planes
     return Launcher(
         kernel, gpu.device, programs, threads // WARP, OWN_SCALES=own_scales, THREADS=threads, **fixed
     )
+
+
+def _division_by(size: int) -> dict[str, int]:
+    """For a size over 2. It is exact for numbers below 2**30, and the reciprocal is below 2**31."""
+    places = 30 + (size - 1).bit_length()
+    return {"size": size, "reciprocal": cdiv(2**places, size), "shift": places - 32}
 
 
 def _is_in_vectors(job: Job, gpu: Gpu) -> bool:

@@ -29,10 +29,10 @@ class Tuning(NamedTuple):
     least_width: int = 64
     # The most of a strip for each thread. More would leave an SM few warps, and less would add instructions.
     thread_bytes: int = 256
-    # With this many for each thread, an SM holds 32 warps.
-    registers: int = 64
+    # With this many for each thread, an SM holds 28 warps. With 64, some kernels would spill.
+    registers: int = 72
     # The vectors of the residual that a thread has in flight. They wait in registers.
-    batch: int = 7
+    batch: int = 4
     # A program that applies a saved mask: its threads, and the vectors that each takes of planar maps.
     apply_threads: int = 128
     apply_turns: int = 4

@@ -27,7 +27,7 @@ def count_of(me, live, STRIP: tl.constexpr):
 @triton.jit
 def load_strip(memory, me, x, residual, live, RELU: tl.constexpr, STRIP: tl.constexpr):
     count = count_of(me, live, STRIP)
-    shared.load_strip(memory, me, x, residual, None, count, RELU, STRIP.threads * VECTOR, STRIP)
+    shared.load_strip(memory, me, x, residual, None, count, RELU, False, STRIP.threads * VECTOR, STRIP)
 
 
 @triton.jit
@@ -127,45 +127,50 @@ def store_words(masks, live, quad, word, words, STRIP: tl.constexpr):
 def store_strip(memory, me, y, live, STRIP: tl.constexpr):
     """Write the output, from the mask and the scales, which are in the factors."""
     masks, scales = (memory + STRIP.mask, 4, 4 * STRIP.planes), (memory + STRIP.factors, 4)
+    ALIGNMENT: tl.constexpr = min(STRIP.size & -STRIP.size, STRIP.vector)
     count = count_of(me, live, STRIP)
     for turn in tl.static_range(STRIP.turns):
         if turn < count:
             number = me + turn * STRIP.threads
             vector = thread.load(memory + number * VECTOR, 4)
-            dropped, factors = mask_and_scales(masks, scales, number, True, STRIP.size, STRIP.vector)
+            plane = (number.to(tl.uint32) * STRIP.vector // STRIP.size).to(tl.int32)
+            start = number * STRIP.vector - plane * STRIP.size
+            dropped, factors = mask_and_scales(
+                masks, scales, plane, start, STRIP.size, True, ALIGNMENT, STRIP.vector
+            )
             output = packed.scale_or_drop(vector, factors, dropped, STRIP.dtype)
             thread.store(y + turn * (STRIP.threads * VECTOR), output)
 
 
 @triton.jit
-def mask_and_scales(masks, scales, number, exists, SIZE: tl.constexpr, ELEMENTS: tl.constexpr):
-    """What `packed.scale_or_drop` needs for the vector with this `number`, which has `ELEMENTS` elements.
+def mask_and_scales(
+    masks, scales, plane, start, size, exists, ALIGNMENT: tl.constexpr, ELEMENTS: tl.constexpr
+):
+    """What `packed.scale_or_drop` needs for a vector of `ELEMENTS`, which begins at `start` within `plane`.
 
     `masks` is an address, and the steps to the next plane and word. `scales` is an address and a step.
+    `ALIGNMENT` divides both the planes' `size` and `ELEMENTS`.
     """
     first_word, to_next_plane, to_next_word = masks
     first_scale, to_next_scale = scales
-    plane = (number.to(tl.uint32) * ELEMENTS // SIZE).to(tl.int32)
-    start = number * ELEMENTS - plane * SIZE
     words = first_word + plane.to(first_word.dtype) * to_next_plane
     word = words + (start >> 5) * to_next_word
     own_scale = first_scale + plane.to(first_scale.dtype) * to_next_scale
     low = thread.load(word, 1, exists)[0]
     scale = thread.load_floats(own_scale, 1, exists)[0]
-    if SIZE % ELEMENTS == 0:
+    if ALIGNMENT == ELEMENTS:
         dropped = thread.bits_from(low, low, start)
         factors = (scale,) * ELEMENTS
     else:
-        left = SIZE - start  # elements of this plane
+        left = size - start  # elements of this plane
         spans = exists & (left < ELEMENTS)
-        high = thread.load(word + to_next_word, 1, exists & ((start | 31) + 1 < SIZE))[0]
+        high = thread.load(word + to_next_word, 1, exists & ((start | 31) + 1 < size))[0]
         following = thread.load(words + to_next_plane, 1, spans)[0]
         next_scale = thread.load_floats(own_scale + to_next_scale, 1, spans)[0]
         dropped = thread.bits_from(low, high, start) & bits.lowest(left) | following << (left & 31)
         factors = ()
         for k in tl.static_range(ELEMENTS):
-            # A plane ends only at a multiple of the size's lowest bit.
-            factors += (tl.where(k // (SIZE & -SIZE) * (SIZE & -SIZE) < left, scale, next_scale),)
+            factors += (tl.where(k // ALIGNMENT * ALIGNMENT < left, scale, next_scale),)
     signs = ()
     for k in tl.static_range(0, ELEMENTS, 4):
         signs += ((dropped >> k & 15) * 0x10204080,)  # this moves each of four bits to the top of a byte

@@ -14,25 +14,28 @@ from .thread import VECTOR, WARP
 
 @triton.jit
 def load_strip(
-    memory, me, x, residual, affine, count, RELU: tl.constexpr, STEP: tl.constexpr, STRIP: tl.constexpr
-):
+    memory, me, x, residual, affine, count,
+    RELU: tl.constexpr, SUMS: tl.constexpr, STEP: tl.constexpr, STRIP: tl.constexpr,
+):  # fmt: skip
     """Bring in the job's source. The thread's `count` vectors lie `STEP` bytes apart, from `x` on.
 
-    Returns the thread's part of the mean of |x|, for each place in a vector.
+    With `SUMS`, it returns the thread's part of the mean of |x|, for each place in a vector.
     """
+    BATCH: tl.constexpr = STRIP.batch if affine is None else STRIP.batch // 2  # it takes registers too
     mine = memory + me * VECTOR
     for turn in tl.static_range(STRIP.turns):
         thread.start_copy(mine + turn * STRIP.threads * VECTOR, x + turn * STEP, turn < count)
     parts = (tl.cast(0, tl.float32),) * STRIP.vector
-    for first in tl.static_range(0, STRIP.turns, STRIP.batch):
+    for first in tl.static_range(0, STRIP.turns, BATCH):
         others = ()
         if residual is not None:
-            for turn in tl.static_range(first, min(first + STRIP.batch, STRIP.turns)):
+            thread.hold_later_loads()
+            for turn in tl.static_range(first, min(first + BATCH, STRIP.turns)):
                 others += (thread.load(residual + turn * STEP, 4, turn < count),)
         if first == 0:
             thread.await_copies()
-        if RELU or STRIP.interleaved:
-            for turn in tl.static_range(first, min(first + STRIP.batch, STRIP.turns)):
+        if RELU or SUMS:
+            for turn in tl.static_range(first, min(first + BATCH, STRIP.turns)):
                 address = mine + turn * STRIP.threads * VECTOR
                 inside = me + turn * STRIP.threads < STRIP.vectors
                 vector = thread.load(address, 4, inside)
@@ -43,7 +46,8 @@ def load_strip(
                         vector, None if residual is None else others[turn - first], STRIP.dtype
                     )
                     thread.store(address, vector, inside)
-                parts = _add_magnitudes(parts, packed.magnitudes(vector, STRIP.dtype), STRIP)
+                if SUMS:
+                    parts = _add_magnitudes(parts, packed.magnitudes(vector, STRIP.dtype), STRIP)
     return parts
 
 
@@ -52,7 +56,7 @@ def _add_magnitudes(parts, values, STRIP: tl.constexpr):
     """Dividing first keeps the sum from overflowing."""
     sums = ()
     for i in tl.static_range(len(parts)):
-        sums += (parts[i] + values[i] * (1.0 / STRIP.size),)
+        sums += (thread.add_product(parts[i], values[i], 1.0 / STRIP.size),)
     return sums
 
 

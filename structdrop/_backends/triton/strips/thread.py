@@ -24,10 +24,10 @@ def compute(TEXT: tl.constexpr, operands):
 
 
 @triton.jit
-def multiply(word, FACTOR: tl.constexpr):
+def multiply(word, factor):
     """The product's low and high word. LLVM would keep them in 64 bits, at an addition for each."""
     TEXT: tl.constexpr = "{ .reg .b64 wide; mul.wide.u32 wide, $2, $3; mov.b64 {$0, $1}, wide; }"
-    operands = (word, tl.cast(FACTOR, tl.uint32))
+    operands = (word, tl.cast(factor, tl.uint32))
     return tl.inline_asm_elementwise(TEXT, "=r,=r,r,r", operands, (tl.uint32, tl.uint32), True, 1)
 
 
@@ -136,6 +136,19 @@ def start_copy(shared_address, global_address, exists):
 @triton.jit
 def await_copies():
     _effect("cp.async.commit_group; cp.async.wait_group 0;", "", ())
+
+
+@triton.jit
+def hold_later_loads():
+    """The assembler would start them early, and spill to hold their results. The whole warp must call it."""
+    _effect("bar.warp.sync -1;", "", ())
+
+
+@triton.jit
+def add_product(total, a, b):
+    """Here and now. LLVM would put off a whole sum until its use, and hold all its terms in registers."""
+    operands = (a, tl.cast(b, tl.float32), total)
+    return tl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands, tl.float32, False, 1)
 
 
 @triton.jit

@@ -101,8 +101,8 @@ def test_a_block_of_512_threads_has_the_registers_that_it_is_allowed(monkeypatch
     monkeypatch.setattr(tuning, "TUNING", tuning.Tuning(sweep_threads=512))
     (case,) = (each for each in cases() if str(each).endswith("2x64x56x56, bfloat16, channels_last"))
     with ptx.running() as launches:
-        compare(case, "triton", CPU)
-    assert launches[0].warps == 16
+        compare(case._replace(shape=(2, 60, 56, 56)), "triton", CPU)
+    assert (launches[0].name, launches[0].warps) == ("whole_layer_kernel", 16)
 
 
 def test_no_block_is_allowed_more_registers_than_a_gpu_has(monkeypatch):

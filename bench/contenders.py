@@ -9,7 +9,7 @@ import torchvision.ops
 from torch import Tensor
 
 import structdrop as sd
-from structdrop._naive import naive_prob_drop_block
+from structdrop._commands.naive import naive_prob_drop_block
 
 from .workloads import HEADS, Workload
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import RobertaConfig, RobertaForSequenceClassification
 
 import structdrop as sd
-from structdrop._naive import naive_prob_drop_block
+from structdrop._commands.naive import naive_prob_drop_block
 
 from .contenders import Layer, by_heads, naive_attention_dropout
 from .memory import is_not_among, saved_bytes

@@ -1,15 +1,15 @@
 """Structured dropout for PyTorch at the cost of a copy."""
 
-from . import compat, functional, fused
-from ._accelerate import accelerate
+from . import _stored, compat, functional, fused  # noqa: F401  (the first registers what it holds)
 from ._attach import attach, detach
 from ._backends import backend_for, use_backend
-from ._layouts import AttentionMap, TokenGrid, Tokens
-from ._modules import AttentionDropout, BatchDropBlock, DropBlock, Dropout, Layer, ProbDropBlock
-from ._monitor import monitor
-from ._monte_carlo import monte_carlo
-from ._recalibrate import recalibrate
-from ._schedule import LinearSchedule
+from ._core.layouts import AttentionMap, TokenGrid, Tokens
+from ._layers.modules import AttentionDropout, BatchDropBlock, DropBlock, Dropout, Layer, ProbDropBlock
+from ._training.accelerate import accelerate
+from ._training.monitor import monitor
+from ._training.monte_carlo import monte_carlo
+from ._training.recalibrate import recalibrate
+from ._training.schedule import LinearSchedule
 
 __version__ = "0.2.0"
 

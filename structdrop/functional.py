@@ -6,7 +6,8 @@ default torch's own for `x`'s device.
 
 from torch import Generator, Tensor
 
-from . import _checks, _layouts
+from ._core import checks as _checks
+from ._core import layouts as _layouts
 from ._core import spec as _spec
 from ._ops import blocks as _blocks
 from ._ops import token_drop as _token_drop

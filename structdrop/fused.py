@@ -7,7 +7,10 @@ ever. For one seed, each gives the mask, the values and the gradients of the pla
 import torch
 from torch import Tensor
 
-from . import _attention, _checks, _fusion, _modules
+from ._core import checks as _checks
+from ._layers import attention as _attention
+from ._layers import fusion as _fusion
+from ._layers import modules as _modules
 
 __all__ = ["add_relu", "attention"]
 

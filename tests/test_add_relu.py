@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import structdrop as sd
 from bench.memory import saved_bytes
-from structdrop._layouts import layout_from
+from structdrop._core.layouts import layout_from
 from structdrop._ops import add_relu as operation
 from structdrop._ops.method import Method
 from structdrop.fused import add_relu

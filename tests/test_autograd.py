@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
+from structdrop._core.layouts import layout_from
 from structdrop._core.spec import DROPOUT, block_spec, shared_spec
-from structdrop._layouts import layout_from
 from structdrop._ops import blocks, mask
 from structdrop._ops.method import Method
 from structdrop.functional import batch_drop_block, drop_block, dropout, prob_drop_block

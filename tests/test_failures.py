@@ -154,7 +154,7 @@ def test_the_flags_for_macos(monkeypatch):
 
 def test_a_compiled_graph_that_is_replayed_without_python_follows_the_schedule(monkeypatch):
     """As a CUDA graph does, the replay has the first call's tensors, and any number in it stays as it was."""
-    monkeypatch.setattr("structdrop._modules._WITH_GRAPHS", ("cpu",))
+    monkeypatch.setattr("structdrop._layers.modules._WITH_GRAPHS", ("cpu",))
     captured = []
 
     def capture(graph, inputs):
@@ -203,7 +203,7 @@ from unittest import mock
 real = importlib.import_module
 with mock.patch("importlib.import_module", lambda name: object() if "torch" in name else real(name)):
     import structdrop as sd
-assert not sd._torch.is_ordinary(torch.ones(1))
+assert not sd._core.torch_internals.is_ordinary(torch.ones(1))
 x = torch.ones(2, 8, 8, 8, requires_grad=True)
 for y in sd.ProbDropBlock(0.3)(x), sd.fused.add_relu(sd.DropBlock(0.3), x), sd.AttentionDropout(8, 0.3)(x[0]):
     assert 0 < y.count_nonzero() < y.numel()

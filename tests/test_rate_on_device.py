@@ -20,7 +20,7 @@ from .targets import needs_gpu
 
 @pytest.fixture(params=["meta", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])])
 def device(request, monkeypatch):
-    monkeypatch.setattr("structdrop._modules._WITH_GRAPHS", (request.param,))
+    monkeypatch.setattr("structdrop._layers.modules._WITH_GRAPHS", (request.param,))
     torch.compiler.reset()
     return request.param
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from .._modules import Layer
+from .._layers.modules import Layer
 
 CONVOLUTIONS = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d),

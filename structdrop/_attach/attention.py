@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from .. import _attention
 from .._backends.attention import Inputs
-from .._modules import BlockLayer
-from .._torch import call_with_passing_effects
+from .._core.torch_internals import call_with_passing_effects
+from .._layers import attention as _attention
+from .._layers.modules import BlockLayer
 from .arguments import Args, Argument, Kwargs, may_attend
 from .hooks import Source
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .._torch import backward_pass
+from .._core.torch_internals import backward_pass
 from .arguments import Args, Argument, Kwargs
 
 # This thread's open calls, each an attribute, which compiled code can both read and write. It is a global,

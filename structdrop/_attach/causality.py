@@ -4,7 +4,7 @@ import re
 
 from torch import nn
 
-from .._modules import AttentionDropout, Layer, ProbDropBlock
+from .._layers.modules import AttentionDropout, Layer, ProbDropBlock
 from . import anatomy
 from .arguments import Argument, position
 from .guards import LEAK, CausalGuard

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from .._modules import Layer
+from .._layers.modules import Layer
 from .anatomy import runs_its_children
 from .calls import stop_carrying
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from .._checks import check_flag, check_model, full_name
-from .._modules import Layer
-from .._torch import is_compiled
+from .._core.checks import check_flag, check_model, full_name
+from .._core.torch_internals import is_compiled
+from .._layers.modules import Layer
 from . import changes
 from .causality import check_causality
 from .discovery import find_blocks, gives_predictions

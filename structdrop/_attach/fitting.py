@@ -4,8 +4,8 @@ import copy
 
 from torch import nn
 
-from .._layouts import AttentionMap, LayoutOption, TokenGrid, Tokens, check_layout
-from .._modules import AttentionDropout, BlockLayer, Layer
+from .._core.layouts import AttentionMap, LayoutOption, TokenGrid, Tokens, check_layout
+from .._layers.modules import AttentionDropout, BlockLayer, Layer
 from .families import PATCHES, SEQUENCE
 from .libraries import libraries
 from .outputs import Output, is_unclear

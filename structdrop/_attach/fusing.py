@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from .._fusion import observers_if_fusable
-from .._layouts import Layout
+from .._core.layouts import Layout
+from .._core.torch_internals import REPLICATE, hooks_of
+from .._layers.fusion import observers_if_fusable
 from .._ops.norm_add_relu import Norm
-from .._torch import REPLICATE, hooks_of
 from .arguments import Args, Kwargs
 from .norms import norm_of
 from .tails import ADD, ADD_IN_PLACE, RELU, Tail, tail_of

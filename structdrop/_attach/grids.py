@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._torch import compilation, running_node_notes
+from .._core.torch_internals import compilation, running_node_notes
 from .arguments import Args, Kwargs
 from .calls import close_call, current_call, open_call
 

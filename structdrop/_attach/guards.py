@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch import is_compiled
+from .._core.torch_internals import is_compiled
 from .arguments import Args, Argument, Kwargs, may_attend
 
 LEAK = (

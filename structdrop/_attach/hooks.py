@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from .._fusion import layer_after_add_relu
+from .._layers.fusion import layer_after_add_relu
 from .._ops.add_relu import plain_add_relu
 from .._ops.norm_add_relu import Norm
 from .arguments import Args, Argument, Kwargs

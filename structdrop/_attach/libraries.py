@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from .._checks import full_name
+from .._core.checks import full_name
 
 LEAST_TRANSFORMERS = (5, 13)
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from .._core.torch_internals import hooks_of
+from .._core.tracers import is_exporting
 from .._ops.norm_add_relu import Norm
-from .._torch import hooks_of
-from .._tracers import is_exporting
 
 # The types of device on which a kernel can apply a BatchNorm's scale and shift.
 DEVICES = ("cuda",)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from .._modules import Layer
+from .._layers.modules import Layer
 from .anatomy import Weights, weights_of
 from .families import family_of
 from .libraries import is_whole_model, libraries

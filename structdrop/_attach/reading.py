@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._layouts import AttentionMap, LayoutOption, TokenGrid, Tokens
+from .._core.layouts import AttentionMap, LayoutOption, TokenGrid, Tokens
 from .arguments import InputMask
 from .guards import can_look
 

@@ -6,8 +6,8 @@ from functools import partial
 
 from torch import nn
 
-from .._layouts import AttentionMap, TokenGrid, Tokens
-from .._modules import AttentionDropout, BlockLayer, Layer
+from .._core.layouts import AttentionMap, TokenGrid, Tokens
+from .._layers.modules import AttentionDropout, BlockLayer, Layer
 from . import anatomy, changes
 from .arguments import Argument, position
 from .attention import (

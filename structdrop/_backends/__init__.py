@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .._checks import check_choice
+from .._core.checks import check_choice
 from .interface import Backend, Unavailable
 from .reference import Reference
 

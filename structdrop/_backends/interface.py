@@ -15,7 +15,7 @@ from .._core.frames import Frame, Strides
 from .._core.geometry import Geometry, geometry_for
 from .._core.masks import Planes, pack
 from .._core.spec import DROPOUT, Chance
-from .._torch import real_tensors
+from .._core.torch_internals import real_tensors
 
 # What the layer is applied to.
 Source = Literal["x", "relu(x)", "relu(x + residual)"]

@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from .._layouts import AttentionMap
-from .._modules import BatchDropBlock, DropBlock, Dropout, Layer, ProbDropBlock
+from .._core.layouts import AttentionMap
+from .._layers.modules import BatchDropBlock, DropBlock, Dropout, Layer, ProbDropBlock
 
 _PROB = partial(ProbDropBlock, 0.3, layout=AttentionMap())
 _UNIFORM = partial(DropBlock, 0.3, layout=AttentionMap())

@@ -12,8 +12,8 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from .._layouts import AttentionMap, TokenGrid, Tokens
-from .._modules import AttentionDropout, BatchDropBlock, DropBlock, Dropout, ProbDropBlock
+from .._core.layouts import AttentionMap, TokenGrid, Tokens
+from .._layers.modules import AttentionDropout, BatchDropBlock, DropBlock, Dropout, ProbDropBlock
 from ..compat.torchvision import DropBlock2d
 from .comparison import Arrange, Case, channels_last, contiguous
 

@@ -16,11 +16,11 @@ from .. import __version__, functional
 from .._backends import PREFERENCE, try_load, use_backend
 from .._backends.interface import Unavailable, is_out_of_memory
 from .._backends.native import build, toolchain
-from .._naive import naive_prob_drop_block
 from .attention_cases import ATTENTION_CASES
 from .attention_comparison import compare_attention
 from .cases import cases
 from .comparison import compare
+from .naive import naive_prob_drop_block
 
 _WIDTH = 79  # of the line that shows progress
 

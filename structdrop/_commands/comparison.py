@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import functional, fused
 from .._backends import use_backend
-from .._modules import AttentionDropout, Layer
+from .._layers.modules import AttentionDropout, Layer
 from .._ops.norm_add_relu import affine_add_relu
 
 Arrange = Callable[[Tensor], Tensor]

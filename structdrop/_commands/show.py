@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from .._modules import BatchDropBlock, DropBlock, Dropout, ProbDropBlock
+from .._layers.modules import BatchDropBlock, DropBlock, Dropout, ProbDropBlock
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .._layouts import Layout
+from .layouts import Layout
 
 
 class Strides(NamedTuple):

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._layouts import Layout
 from .frames import is_interleaved
+from .layouts import Layout
 from .spec import Spec, wide_dtype
 
 WORD = 32  # elements in one word of a mask

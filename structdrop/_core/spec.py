@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from .._checks import BlockSize, check_choice, check_sizes
+from .checks import BlockSize, check_choice, check_sizes
 
 # A probability as a float, or as a float64 tensor, which a compiled or captured graph reads on each run.
 Chance = float | torch.Tensor

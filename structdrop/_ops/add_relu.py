@@ -12,10 +12,10 @@ from torch.compiler import is_compiling
 
 from .._backends import backend_for, on_backend
 from .._backends.interface import Backend, Operands, Source
-from .._checks import check_flag, check_input
+from .._core.checks import check_flag, check_input
+from .._core.layouts import resolve_layout
 from .._core.masks import Saved, storage_for
-from .._layouts import resolve_layout
-from .._torch import below_autograd, is_ordinary
+from .._core.torch_internals import below_autograd, is_ordinary
 from .blocks import Call, drop_blocks
 from .draw import DRAW_SCHEMA, Draw, new_draw
 from .mask import SAVED_SCHEMA, as_outputs, mask_again, remember, remember_for_transforms

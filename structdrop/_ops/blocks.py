@@ -8,12 +8,19 @@ from torch.compiler import is_compiling
 
 from .._backends import backend_for, on_backend
 from .._backends.interface import Backend, Operands, PaddingJob
-from .._checks import check_flag, check_input, check_tensor
+from .._core.checks import check_flag, check_input, check_tensor
 from .._core.geometry import Geometry
+from .._core.layouts import (
+    Layout,
+    LayoutOption,
+    check_attention_mask,
+    check_layout,
+    real_tokens,
+    resolve_layout,
+)
 from .._core.masks import Saved, storage_for
 from .._core.spec import Chance, Spec, has_float64
-from .._layouts import Layout, LayoutOption, check_attention_mask, check_layout, real_tokens, resolve_layout
-from .._torch import base_of, below_autograd, is_ordinary
+from .._core.torch_internals import base_of, below_autograd, is_ordinary
 from .draw import DRAW_SCHEMA, Draw, Odds, new_draw
 from .mask import SAVED_SCHEMA, as_outputs, mask_again, remember, remember_for_transforms
 from .method import METHOD_SCHEMA, Method, method_from, operator_gradient, prepare, setup_operator

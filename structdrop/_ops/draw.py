@@ -8,8 +8,8 @@ from torch.compiler import is_compiling
 from torch.utils.checkpoint import checkpoint
 
 from .._core.spec import Chance
-from .._torch import compiler_may_recompute, is_jit_tracing
-from .._tracers import NO_JIT_TRACE, warn_if_exporting
+from .._core.torch_internals import compiler_may_recompute, is_jit_tracing
+from .._core.tracers import NO_JIT_TRACE, warn_if_exporting
 
 # How operators take a `Draw`.
 DRAW_SCHEMA = "Tensor key, float p, Tensor? live_p"

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from .._core.frames import is_interleaved
+from .._core.layouts import Layout
 from .._core.masks import WORD, Saved
-from .._layouts import Layout
-from .._torch import is_fake, is_transforming
+from .._core.torch_internals import is_fake, is_transforming
 
 # The types of device on which this may be used.
 DEVICES = ("cpu", "cuda")

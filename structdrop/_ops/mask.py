@@ -9,10 +9,10 @@ from torch.compiler import is_compiling
 
 from .._backends import on_backend
 from .._backends.interface import Backend, Job, Launch, Operands
+from .._core.layouts import Layout, layout_from
 from .._core.masks import Planes, Saved
 from .._core.spec import wide_dtype
-from .._layouts import Layout, layout_from
-from .._torch import below_autograd, is_ordinary
+from .._core.torch_internals import below_autograd, is_ordinary
 from .placement import Placement, Task, fit, new_dense, placement_of
 from .registry import Transformable, define
 

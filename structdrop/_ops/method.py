@@ -8,9 +8,9 @@ from torch import Tensor
 
 from .._backends.interface import Backend, Launch, Source
 from .._core.geometry import Geometry, geometry_for
+from .._core.layouts import Layout, layout_from
 from .._core.masks import Storage, storage_for
 from .._core.spec import Spec
-from .._layouts import Layout, layout_from
 from . import fusible_mask, mask
 from .placement import Placement, Task, fit, stand_ins
 

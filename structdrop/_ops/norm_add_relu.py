@@ -15,8 +15,8 @@ from .._backends import on_backend
 from .._backends.interface import Backend, Job, Operands
 from .._core.frames import frame_for
 from .._core.geometry import geometry_for
+from .._core.layouts import PLANES, resolve_layout
 from .._core.masks import Saved, storage_for
-from .._layouts import PLANES, resolve_layout
 from . import add_relu
 from .blocks import Call
 from .draw import DRAW_SCHEMA, Draw, new_draw

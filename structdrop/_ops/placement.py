@@ -14,8 +14,8 @@ from torch import Tensor
 from .._backends.interface import Job, Launch, Operands, Source
 from .._core.frames import frame_for, is_interleaved
 from .._core.geometry import Geometry
+from .._core.layouts import PLANES, Layout
 from .._core.masks import Planes
-from .._layouts import PLANES, Layout
 
 _ALIGNMENT = 16  # bytes: the widest access of a GPU's thread
 

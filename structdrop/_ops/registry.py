@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from .._backends import backend_for
-from .._torch import PLAIN, is_transforming
+from .._core.torch_internals import PLAIN, is_transforming
 
 _library = torch.library.Library("structdrop", "DEF")
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from .._backends import on_backend
 from .._backends.interface import Backend, Lottery, TokenCopy
-from .._checks import check_count, check_flag, check_input, check_tensor
+from .._core.checks import check_count, check_flag, check_input, check_tensor
+from .._core.layouts import Tokens, check_attention_mask, real_tokens
 from .._core.spec import wide_dtype
-from .._layouts import Tokens, check_attention_mask, real_tokens
-from .._torch import below_autograd, has_tangents, is_transforming
+from .._core.torch_internals import below_autograd, has_tangents, is_transforming
 from .draw import DRAW_SCHEMA, Draw, Odds, new_draw
 from .registry import Transformable, backend_of, define
 

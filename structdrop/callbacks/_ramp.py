@@ -7,9 +7,16 @@ from typing import Any
 
 from torch import nn
 
-from .._batch_norm import learning_norms
-from .._rates import restore_rates
-from .._schedule import Classes, LinearSchedule, check_classes, check_cooldown, check_ramp, check_steps
+from .._layers.rates import restore_rates
+from .._training.batch_norm import learning_norms
+from .._training.schedule import (
+    Classes,
+    LinearSchedule,
+    check_classes,
+    check_cooldown,
+    check_ramp,
+    check_steps,
+)
 
 
 class Ramp:

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from .._core.layouts import layout_from
 from .._core.spec import Rescale, Share, Spec
-from .._layouts import layout_from
 from .._ops import blocks
 from .._ops.draw import Draw, with_gain
 from .._ops.method import Method

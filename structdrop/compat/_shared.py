@@ -4,8 +4,8 @@ import math
 
 from torch import Tensor
 
-from .._checks import check_count, check_input, is_number
-from .._modules import Layer
+from .._core.checks import check_count, check_input, is_number
+from .._layers.modules import Layer
 from .._ops.blocks import Call, drop_blocks
 from .._ops.draw import Odds
 from ._rules import Rule

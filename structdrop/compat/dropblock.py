@@ -3,10 +3,10 @@
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from .._checks import check_p, check_tensor
-from .._rates import rate_name
-from .._schedule import check_steps
-from .._tracers import as_leaf
+from .._core.checks import check_p, check_tensor
+from .._core.tracers import as_leaf
+from .._layers.rates import rate_name
+from .._training.schedule import check_steps
 from ._rules import dropblock_rule
 from ._shared import DropProbLayer, check_side, drop_by, map_of
 

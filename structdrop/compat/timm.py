@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from .._checks import check_flag, check_p, check_tensor
+from .._core.checks import check_flag, check_p, check_tensor
 from .._core.spec import Rescale, Share
+from .._core.tracers import as_leaf, as_one_call
 from .._ops.draw import Odds
-from .._tracers import as_leaf, as_one_call
 from ._rules import timm_rule
 from ._shared import DropProbLayer, check_amount, check_side, drop_by, map_of
 

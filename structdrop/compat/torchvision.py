@@ -5,11 +5,11 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.fx import Proxy
 
-from .._checks import check_flag, check_p, check_tensor
+from .._core.checks import check_flag, check_p, check_tensor
 from .._core.spec import wide_dtype
-from .._modules import Layer
+from .._core.tracers import as_leaf, as_one_call
+from .._layers.modules import Layer
 from .._ops.draw import Odds
-from .._tracers import as_leaf, as_one_call
 from ._rules import torchvision_rule
 from ._shared import check_amount, check_side, drop_by, map_of
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..._backends.attention import Inputs
-from ..._checks import DTYPES, check_flag, check_tensor, is_number
-from ..._layouts import AttentionMap, check_attention_mask
-from ..._torch import constant_when_compiled
+from ..._core.checks import DTYPES, check_flag, check_tensor, is_number
+from ..._core.layouts import AttentionMap, check_attention_mask
+from ..._core.torch_internals import constant_when_compiled
 
 
 def is_autocasting(x: Tensor) -> bool:

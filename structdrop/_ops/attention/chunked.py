@@ -19,9 +19,9 @@ from ..._backends.attention import (
     rescale,
 )
 from ..._backends.interface import Backend
+from ..._core.layouts import AttentionMap
 from ..._core.masks import WORD, Saved
 from ..._core.spec import wide_dtype
-from ..._layouts import AttentionMap
 from ..mask import apply_mask
 from ..method import prepare
 from ..placement import placement_of

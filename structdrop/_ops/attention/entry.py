@@ -9,9 +9,9 @@ from torch.compiler import is_compiling
 
 from ..._backends import backend_for, on_backend
 from ..._backends.attention import Gradients, Inputs, Results
+from ..._core.layouts import AttentionMap, real_tokens
 from ..._core.spec import DROPOUT
-from ..._layouts import AttentionMap, real_tokens
-from ..._torch import has_tangents, is_ordinary, is_transforming
+from ..._core.torch_internals import has_tangents, is_ordinary, is_transforming
 from ..blocks import Call
 from ..draw import DRAW_SCHEMA, Draw, new_draw
 from ..method import METHOD_SCHEMA, Method, method_from

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from ..._backends.attention import Inputs
-from ..._torch import is_jit_tracing, is_ordinary
+from ..._core.torch_internals import is_jit_tracing, is_ordinary
 
 
 def attend(inputs: Inputs) -> Tensor:

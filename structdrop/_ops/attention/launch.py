@@ -12,9 +12,9 @@ from ..._backends.attention import Gradients, Inputs, Results, SalientDraw, kern
 from ..._backends.interface import Backend, Job, Launch, Operands
 from ..._core.frames import Frame, Strides
 from ..._core.geometry import Geometry, geometry_for
+from ..._core.layouts import ELEMENTS, AttentionMap
 from ..._core.masks import WORD, Storage, pack, storage_for, unpack
 from ..._core.spec import DROPOUT, Spec, wide_dtype
-from ..._layouts import ELEMENTS, AttentionMap
 from ..blocks import find_padding
 from ..draw import Draw
 from . import chunked

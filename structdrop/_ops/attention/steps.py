@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._backends.attention import Gradients, Inputs, Results
 from ..._core.masks import unpack
 from ..._core.spec import wide_dtype
-from ..._torch import is_transforming
+from ..._core.torch_internals import is_transforming
 
 
 def widened(inputs: Inputs) -> Inputs:

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ._checks import check_model
-from ._core.spec import wide_dtype
-from ._fusion import Observer
-from ._layouts import Tokens
-from ._modules import Layer
+from .._core.checks import check_model
+from .._core.layouts import Tokens
+from .._core.spec import wide_dtype
+from .._layers.fusion import Observer
+from .._layers.modules import Layer
 
 # The table marks a shift that is further than this from 1.
 _SHIFT_TOLERANCE = 0.03

@@ -7,8 +7,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
-from ._checks import check_model
-from ._modules import Layer
+from .._core.checks import check_model
+from .._layers.modules import Layer
 
 
 @contextmanager

@@ -4,10 +4,10 @@ import warnings
 
 from torch import nn
 
-from ._checks import check_model, full_name
-from ._modules import Layer
-from ._rates import rate_name
-from .compat import dropblock, timm, torchvision
+from .._core.checks import check_model, full_name
+from .._layers.modules import Layer
+from .._layers.rates import rate_name
+from ..compat import dropblock, timm, torchvision
 
 # By name, so that none of these libraries is imported.
 _TWINS: dict[str, type[Layer]] = {

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.fx import Proxy
 
-from ._torch import constant_when_compiled
+from .torch_internals import constant_when_compiled
 
 NO_TORCHSCRIPT = (
     "TorchScript cannot hold structdrop's layers. Call model.eval() and use torch.jit.trace or torch.export; "

@@ -4,7 +4,7 @@ import math
 
 from torch import nn
 
-from ._torch import BatchNorm
+from .._core.torch_internals import BatchNorm
 
 # Statistics count as settled once this share, or less, comes from before the layers were turned off.
 _STALE_SHARE = 0.05

@@ -4,7 +4,7 @@ from numbers import Real
 
 from torch import nn
 
-from ._checks import check_p
+from .._core.checks import check_p
 
 # While a schedule holds a layer away from the user's rate, this attribute is the pair (the user's rate, the
 # schedule's). It is on the layer, so that it goes into copies and pickles. A tuple unpickles anywhere.

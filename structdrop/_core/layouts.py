@@ -11,8 +11,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ._checks import as_int, check_choice, check_count, check_sizes
-from ._torch import PLAIN, is_transforming
+from .checks import as_int, check_choice, check_count, check_sizes
+from .torch_internals import PLAIN, is_transforming
 
 
 class Layout:

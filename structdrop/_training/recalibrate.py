@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._batch_norm import learning_norms
-from ._checks import check_model
-from ._core.spec import wide_dtype
-from ._torch import BatchNorm
+from .._core.checks import check_model
+from .._core.spec import wide_dtype
+from .._core.torch_internals import BatchNorm
+from .batch_norm import learning_norms
 
 
 def recalibrate(

@@ -5,14 +5,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ._backends.attention import Inputs
-from ._checks import check_flag, full_name
-from ._fusion import observers_if_fusable
-from ._layouts import AttentionMap, check_layout
-from ._modules import BlockLayer, Dropout
-from ._ops import attention
-from ._ops.attention import checked_inputs
-from ._torch import has_tangents, is_transforming
+from .._backends.attention import Inputs
+from .._core.checks import check_flag, full_name
+from .._core.layouts import AttentionMap, check_layout
+from .._core.torch_internals import has_tangents, is_transforming
+from .._ops import attention
+from .._ops.attention import checked_inputs
+from .fusion import observers_if_fusable
+from .modules import BlockLayer, Dropout
 
 __all__ = ["attend", "attend_in_steps", "checked_inputs"]
 

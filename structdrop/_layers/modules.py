@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from ._checks import BlockSize, check_count, check_flag, check_p
-from ._core.spec import DROPOUT, Spec, block_spec, shared_spec, wide_dtype
-from ._layouts import ELEMENTS, LayoutOption, check_layout, real_tokens
-from ._ops.blocks import Call, drop_blocks
-from ._ops.draw import Odds
-from ._ops.token_drop import check_tokens, drop_tokens
-from ._rates import MEMORY
-from ._torch import PLAIN
-from ._tracers import NO_TORCHSCRIPT, as_leaf
+from .._core.checks import BlockSize, check_count, check_flag, check_p
+from .._core.layouts import ELEMENTS, LayoutOption, check_layout, real_tokens
+from .._core.spec import DROPOUT, Spec, block_spec, shared_spec, wide_dtype
+from .._core.torch_internals import PLAIN
+from .._core.tracers import NO_TORCHSCRIPT, as_leaf
+from .._ops.blocks import Call, drop_blocks
+from .._ops.draw import Odds
+from .._ops.token_drop import check_tokens, drop_tokens
+from .rates import MEMORY
 
 # The devices whose work can be captured in a graph, and replayed without Python.
 _WITH_GRAPHS = ("cuda",)

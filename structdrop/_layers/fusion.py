@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._layouts import LayoutOption
-from ._modules import BlockLayer, Dropout, Layer
-from ._ops.add_relu import add_relu, plain_add_relu
-from ._ops.norm_add_relu import Norm, norm_add_relu, suits
-from ._torch import hooks_of
+from .._core.layouts import LayoutOption
+from .._core.torch_internals import hooks_of
+from .._ops.add_relu import add_relu, plain_add_relu
+from .._ops.norm_add_relu import Norm, norm_add_relu, suits
+from .modules import BlockLayer, Dropout, Layer
 
 
 class Observer:

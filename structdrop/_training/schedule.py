@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import nn
 
-from ._batch_norm import batches_to_settle, learning_norms
-from ._checks import check_model, check_p
-from ._modules import Layer
-from ._rates import move_rate, users_rate
+from .._core.checks import check_model, check_p
+from .._layers.modules import Layer
+from .._layers.rates import move_rate, users_rate
+from .batch_norm import batches_to_settle, learning_norms
 
 _FORMAT = 2  # format 1 had no cool-down
 

@@ -1,0 +1,1 @@
+"""The layers as modules, and how one runs inside a fused function."""

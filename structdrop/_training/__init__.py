@@ -1,0 +1,1 @@
+"""Tools for a whole model that has layers: schedules, reports and conversions."""

@@ -16,6 +16,14 @@
 namespace py = pybind11;
 using namespace structdrop;
 
+// TEMPORARY
+__attribute__((weak)) void structdrop::drop_rows(const CausalJob&, const Method&) {
+  throw std::logic_error("");
+}
+__attribute__((weak)) void structdrop::drop_signals(const CausalJob&, const Method&) {
+  throw std::logic_error("");
+}
+
 namespace {
 
 using Record = py::handle;
@@ -100,6 +108,7 @@ Method read_method(Record spec) {
   Method method{};
   method.salient = flag(spec, "salient");
   method.fraction = flag(spec, "fraction");
+  method.max_saliency = field(spec, "max_saliency").cast<double>();
   method.rescale = choice<Rescale>(spec, "rescale",
                                    {{"plane", Rescale::kPlane},
                                     {"batch", Rescale::kBatch},
@@ -120,6 +129,30 @@ Pass read_pass(Record record) {
   return pass;
 }
 
+Reach read_reach(Record geometry, int axis) {
+  const py::object reach = geometry.attr("reaches")[py::int_(axis)];
+  return {number(reach, "before"), number(reach, "after")};
+}
+
+// The method with one call's key and seed rate.
+Method with_draw(Method method, Record operands) {
+  method.key = address<uint64_t>(operands, "key");
+  method.seed_rate = read_chance(operands, "seed_rate");
+  method.first_plane = number(operands, "first_plane");
+  return method;
+}
+
+// A Job or a CausalJob, with one call's place and tensors.
+template <class AnyJob> AnyJob with_tensors(AnyJob job, const Place& place, Record operands) {
+  job.place = place;
+  job.x.data = address(operands, "x");
+  job.y.data = address(operands, "y");
+  job.mask.data = address(operands, "mask");
+  job.scale.data = address(operands, "scale");
+  job.padding = address<uint32_t>(operands, "padding");
+  return job;
+}
+
 // One of Python's jobs, read once. Each call adds its operands.
 class Prepared {
  public:
@@ -131,42 +164,74 @@ class Prepared {
   }
 
   int64_t drop(const Place& place, Record operands, uintptr_t workspace, bool applies) const {
-    Job job = with(place, operands);
+    Job job = with_tensors(job_, place, operands);
     job.counts = address<int64_t>(operands, "counts");
     if (job.relu) {
       job.residual = address(operands, "residual");
       job.gate.data = address(operands, "gate");
     }
     if (!applies) job.y = View{};
-    Method method = method_;
-    method.key = address<uint64_t>(operands, "key");
-    method.seed_rate = read_chance(operands, "seed_rate");
-    method.first_plane = number(operands, "first_plane");
+    const Method method = with_draw(method_, operands);
     const py::gil_scoped_release others_may_run;
     return structdrop::drop(job, method, passes_, reinterpret_cast<void*>(workspace));
   }
 
   void apply_mask(const Place& place, Record operands) const {
-    const Job job = with(place, operands);
+    const Job job = with_tensors(job_, place, operands);
     const py::gil_scoped_release others_may_run;
     structdrop::apply_mask(job);
   }
 
  private:
-  Job with(const Place& place, Record operands) const {
-    Job job = job_;
-    job.place = place;
-    job.x.data = address(operands, "x");
-    job.y.data = address(operands, "y");
-    job.mask.data = address(operands, "mask");
-    job.scale.data = address(operands, "scale");
-    job.padding = address<uint32_t>(operands, "padding");
-    return job;
-  }
-
   const Job job_;
   Method method_{};
   std::vector<Pass> passes_;
+};
+
+CausalJob read_causal_job(Record record) {
+  const py::object frame = record.attr("frame"), geometry = record.attr("geometry");
+  CausalJob job{};
+  job.dtype = read_dtype(record);
+  job.samples = number(frame, "samples");
+  job.channels = number(frame, "channels");
+  job.rows = item(geometry.attr("map"), 0);
+  job.row = item(geometry.attr("map"), 1);
+  job.attention = flag(geometry, "attention");
+  job.later_rows = read_reach(geometry, 0).after;
+  job.along_row = read_reach(geometry, 1);
+  job.x = read_strides(frame.attr("x"));
+  job.y = read_strides(frame.attr("y"));
+  const int64_t rows = job.channels * job.rows, words = words_in(job.row);
+  if (job.attention) {
+    job.x.step = job.y.step = job.row;
+    job.scale = {nullptr, rows, job.rows, 1};
+  } else if (number(frame, "row")) {
+    job.scale = {nullptr, rows, 1, job.channels};
+  } else {
+    job.mask = dense(job.samples, job.channels, words_in(job.rows), false);
+    return job;
+  }
+  job.mask = {nullptr, rows * words, job.scale.channel * words, job.scale.step * words};
+  return job;
+}
+
+class PreparedCausal {
+ public:
+  explicit PreparedCausal(Record job)
+      : job_(read_causal_job(job)), method_(read_method(py::object(job.attr("geometry").attr("spec")))) {}
+
+  template <void (*kDrop)(const CausalJob&, const Method&)>
+  void drop(const Place& place, Record operands) const {
+    CausalJob job = with_tensors(job_, place, operands);
+    job.real = address<bool>(operands, "real");
+    const Method method = with_draw(method_, operands);
+    const py::gil_scoped_release others_may_run;
+    kDrop(job, method);
+  }
+
+ private:
+  const CausalJob job_;
+  const Method method_;
 };
 
 void call_find_padding(const Place& place, Record record) {
@@ -177,10 +242,7 @@ void call_find_padding(const Place& place, Record record) {
   job.tokens = item(geometry.attr("map"), 0);
   job.row = item(geometry.attr("map"), 1);
   job.square = flag(record, "square");
-  for (int axis = 0; axis < 2; ++axis) {
-    const py::object reach = geometry.attr("reaches")[py::int_(axis)];
-    job.reaches[axis] = {number(reach, "before"), number(reach, "after")};
-  }
+  for (int axis = 0; axis < 2; ++axis) job.reaches[axis] = read_reach(geometry, axis);
   job.row_cover = geometry.attr("covers")[py::int_(1)].cast<double>();
   job.fraction = flag(geometry.attr("spec"), "fraction");
   job.p = read_chance(record, "p");
@@ -313,6 +375,10 @@ PYBIND11_MODULE(SD_MODULE, module) {
       .def(py::init<Record>())
       .def("drop", &Prepared::drop)
       .def("apply_mask", &Prepared::apply_mask);
+  py::class_<PreparedCausal>(module, "PreparedCausal", py::module_local())
+      .def(py::init<Record>())
+      .def("drop_rows", &PreparedCausal::drop<drop_rows>)
+      .def("drop_signals", &PreparedCausal::drop<drop_signals>);
   module.def("find_padding", call_find_padding);
   module.def("copy_tokens", call_copy_tokens);
   module.def("choose_tokens", call_choose_tokens);

@@ -28,8 +28,12 @@ struct Float16 {
 };
 
 // The type that arithmetic on T is done in, and that scales are stored in.
-template <class T> struct WideOf { using type = float; };
-template <> struct WideOf<double> { using type = double; };
+template <class T> struct WideOf {
+  using type = float;
+};
+template <> struct WideOf<double> {
+  using type = double;
+};
 template <class T> using Wide = typename WideOf<T>::type;
 
 // An (N, C, size) tensor, or an (N, T, C) one. Strides count elements, and are 0 where it is broadcast.
@@ -93,6 +97,7 @@ struct Method {
   Chance seed_rate;     // with padding, one for each sample
   int64_t first_plane;  // the number, among the draws, of the job's first plane
   bool salient, fraction;
+  double max_saliency;  // infinity for no bound
   Rescale rescale;
   Share share;
 
@@ -120,6 +125,22 @@ struct PaddingJob {
   uint32_t* padding;
   int64_t* counts;
   double* seed_rates;
+};
+
+// ProbDropBlock's causal form. A plane is `rows` rows of `row` adjacent elements, and x is never y.
+// For `drop_rows`, `at(n, c, t)` of all four views leads to row t, which has words and a scale of its own.
+// For `drop_signals` a row is one element: a plane's elements are adjacent, as are the bits of its mask, and
+// the one scale is given.
+struct CausalJob {
+  Place place;
+  Dtype dtype;
+  int64_t samples, channels, rows, row;
+  bool attention;  // whether a row's elements are keys, which may be hidden or padding
+  View x, y, mask, scale;
+  int64_t later_rows;  // how many rows a block reaches after its seed's
+  Reach along_row;
+  const bool* real;         // (N, rows), or null
+  const uint32_t* padding;  // with `real`, for attention and signals: each sample's tokens that are not
 };
 
 // Attention Dropout's input and output. Their channels are adjacent.
@@ -153,6 +174,8 @@ struct Lottery {
 // Otherwise it returns 0.
 int64_t drop(const Job& job, const Method& method, const std::vector<Pass>& passes, void* workspace);
 void apply_mask(const Job& job);
+void drop_rows(const CausalJob& job, const Method& method);
+void drop_signals(const CausalJob& job, const Method& method);
 void find_padding(const PaddingJob& job);
 void copy_tokens(const TokenJob& job, const Products& products, const bool* dropped);
 void choose_tokens(const TokenJob& job, const Lottery& lottery);

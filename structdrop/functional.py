@@ -26,6 +26,8 @@ def prob_drop_block(
     attention_mask: Tensor | None = None,
     rate: str = "fraction",
     rescale: str = "plane",
+    causal: bool | None = None,
+    max_saliency: float | None = None,
     inplace: bool = False,
     generator: Generator | None = None,
 ) -> Tensor:
@@ -40,10 +42,15 @@ def prob_drop_block(
         training: whether to drop at all.
         layout: `"NCL"`, `"NCHW"`, `"NCDHW"`, `"NHWC"`, or a `Tokens`, `TokenGrid` or `AttentionMap`.
             4-D and 5-D inputs need none.
-        attention_mask: `(N, T)`, and nonzero for a real token. It needs `Tokens` or `AttentionMap`.
+        attention_mask: `(N, T)`, and nonzero for a real token. It needs `Tokens`, `AttentionMap` or
+            `"NCL"`.
         rate: `"fraction"`, or `"seed"` to make `p` the chance of a seed itself, which drops far more.
         rescale: multiply what is kept by `count / kept`, counted over the `"plane"` or the `"batch"`;
-            or `"none"`.
+            or `"none"`. The causal form counts over each row instead.
+        causal: let no output depend on a later token. By default, true for `Tokens`, `AttentionMap` and
+            `"NCL"`. Other layouts are maps, which cannot be causal.
+        max_saliency: an element is at most this many times as likely to be a seed as an average one. By
+            default 4 for those three layouts, and `math.inf` for maps.
         inplace: overwrite `x`.
         generator: the source of randomness, on `x`'s device.
 
@@ -53,7 +60,7 @@ def prob_drop_block(
     Example:
         >>> y = sd.functional.prob_drop_block(torch.randn(8, 64, 14, 14), p=0.1, block_size=4)
     """
-    spec = _spec.block_spec(block_size, rate, rescale, salient=True)
+    spec = _spec.salient_spec(block_size, rate, rescale, layout, causal, max_saliency)
     odds = _Odds(_checks.check_p(p), generator=generator)
     return _blocks.drop_blocks(x, _blocks.Call(spec, layout, odds, training, inplace), attention_mask)
 

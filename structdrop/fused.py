@@ -74,7 +74,7 @@ def attention(
         attention_mask: `(N, T)`, nonzero for a real token, where `S == T`. Padded keys are hidden, and the
             layer's rate and scale count only real tokens. What a padded query returns is finite, and
             otherwise unspecified.
-        is_causal: query `i` sees keys up to `i` only. It is an error with `ProbDropBlock`.
+        is_causal: query `i` sees keys up to `i` only. It is an error with a layer of `causal=False`.
         scale: by default `1 / sqrt(D)`.
         enable_gqa: let `key` and `value` have fewer heads, each for several adjacent ones of `query`.
 

@@ -1,5 +1,6 @@
 """Cases of `fused.attention`, and the plain steps that they must agree with."""
 
+import math
 from dataclasses import dataclass, field
 
 import torch
@@ -9,10 +10,11 @@ import structdrop as sd
 
 MAP = sd.AttentionMap()
 
+PAPER = {"causal": False, "max_saliency": math.inf}
 LAYERS = {
-    "ProbDropBlock": lambda: sd.ProbDropBlock(0.3, layout=MAP),
-    "ProbDropBlock-batch": lambda: sd.ProbDropBlock(0.3, (7, 2), layout=MAP, rescale="batch"),
-    "ProbDropBlock-seeds": lambda: sd.ProbDropBlock(0.2, 1, layout=MAP, rate="seed", rescale="none"),
+    "ProbDropBlock": lambda: sd.ProbDropBlock(0.3, layout=MAP, **PAPER),
+    "ProbDropBlock-batch": lambda: sd.ProbDropBlock(0.3, (7, 2), layout=MAP, rescale="batch", **PAPER),
+    "ProbDropBlock-seeds": lambda: sd.ProbDropBlock(0.2, 1, layout=MAP, rate="seed", rescale="none", **PAPER),
     "DropBlock": lambda: sd.DropBlock(0.3, layout=MAP),
     "DropBlock-plane": lambda: sd.DropBlock(0.3, layout=MAP, rescale="plane"),
     "BatchDropBlock": lambda: sd.BatchDropBlock(0.3, layout=MAP, rescale="plane"),

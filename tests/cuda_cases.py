@@ -1,5 +1,6 @@
 """Inputs for the CUDA backend's own branches: each way to copy a tile, to read it, and to dilate its mask."""
 
+import math
 from functools import partial
 from itertools import product
 
@@ -13,6 +14,7 @@ from structdrop.compat.torchvision import DropBlock2d
 from .samples import DTYPES
 
 _PROB = partial(sd.ProbDropBlock, 0.3, 3)
+_PAPER = partial(_PROB, causal=False, max_saliency=math.inf)
 _DROPOUT = partial(sd.Dropout, 0.3)
 
 # These run in every dtype and order, aligned and not, with a ReLU and without.
@@ -40,12 +42,12 @@ _LAUNCHES = [
 ]
 
 _SEQUENCES = [
-    Case("rows of vectors", partial(_PROB, layout=sd.Tokens(2)), (5, 9, 32), padded=True),
-    Case("rows of elements", partial(_PROB, layout=sd.Tokens(2)), (5, 8, 10), padded=True),
-    Case("unaligned rows", partial(_PROB, layout=sd.Tokens(2)), (2, 9, 32), arrange=unaligned),
-    Case("rows in pieces", partial(_PROB, layout=sd.Tokens(2)), (2, 131, 70), torch.float64, padded=True),
-    Case("padded halves", partial(_PROB, layout=sd.AttentionMap()), (5, 2, 6, 6), padded=True),
-    Case("a padded last element", partial(_PROB, layout=sd.AttentionMap()), (5, 2, 7, 7), padded=True),
+    Case("rows of vectors", partial(_PAPER, layout=sd.Tokens(2)), (5, 9, 32), padded=True),
+    Case("rows of elements", partial(_PAPER, layout=sd.Tokens(2)), (5, 8, 10), padded=True),
+    Case("unaligned rows", partial(_PAPER, layout=sd.Tokens(2)), (2, 9, 32), arrange=unaligned),
+    Case("rows in pieces", partial(_PAPER, layout=sd.Tokens(2)), (2, 131, 70), torch.float64, padded=True),
+    Case("padded halves", partial(_PAPER, layout=sd.AttentionMap()), (5, 2, 6, 6), padded=True),
+    Case("a padded last element", partial(_PAPER, layout=sd.AttentionMap()), (5, 2, 7, 7), padded=True),
 ]
 
 

@@ -15,6 +15,8 @@ from .targets import channels_last
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 f32, bf16, f16, f64 = DTYPES
 
+_paper = partial(prob_drop_block, causal=False, max_saliency=math.inf)
+
 
 def _block(layer, block_size=4, **options):
     return partial(layer, p=0.3, block_size=block_size, **options)
@@ -82,17 +84,17 @@ PATHS = {
     "tiled, block 1, no rescale": (_block(prob_drop_block, 1, rescale="none"), (1, 2, 67, 65), f64),
     "tiled uniform": (_block(drop_block, 7, rescale="none"), (1, 3, 67, 65), f32),
     "tiled, shared": (_block(batch_drop_block), (2, 2, 70, 66), f32),
-    "long line": (_block(prob_drop_block, 200, layout="NCL"), (1, 2, 9001), f32),
+    "long line": (_block(_paper, 200, layout="NCL"), (1, 2, 9001), f32),
     "margins": (_interior(5), (2, 8, 9, 13), f32),
     "tiled margins": (_interior(13), (1, 2, 70, 66), bf16),
-    "heads": (_block(prob_drop_block, layout=Tokens(3)), (2, 21, 192), bf16),
-    "padded heads": (_heads(prob_drop_block, 2), (5, 40, 128), f16),
-    "padded heads, ragged": (_heads(prob_drop_block, 3, (3, 12), rescale="batch"), (4, 17, 39), f32),
+    "heads": (_block(_paper, layout=Tokens(3)), (2, 21, 192), bf16),
+    "padded heads": (_heads(_paper, 2), (5, 40, 128), f16),
+    "padded heads, ragged": (_heads(_paper, 3, (3, 12), rescale="batch"), (4, 17, 39), f32),
     "padded heads, uniform": (_heads(drop_block, 2, 1, rescale="none"), (2, 9, 48), f64),
     "padded heads, mask for the batch": (_heads(batch_drop_block, 2, share="batch"), (5, 12, 32), f32),
-    "padded heads, tiled": (_heads(prob_drop_block, 2), (2, 130, 528), bf16),
-    "attention": (_block(prob_drop_block, layout=AttentionMap()), (1, 4, 24, 24), bf16),
-    "padded attention": (_attention(prob_drop_block), (5, 2, 37, 37), f32),
+    "padded heads, tiled": (_heads(_paper, 2), (2, 130, 528), bf16),
+    "attention": (_block(_paper, layout=AttentionMap()), (1, 4, 24, 24), bf16),
+    "padded attention": (_attention(_paper), (5, 2, 37, 37), f32),
     "padded attention, shared": (_attention(batch_drop_block, rescale="plane"), (2, 3, 20, 20), f16),
     "grid": (_block(prob_drop_block, layout=TokenGrid((5, 7), 2)), (2, 37, 24), f32),
     "attention dropout": (padded(_whole_tokens(True, prefix=2)), (5, 45, 40), bf16),

@@ -1,6 +1,7 @@
 """What users saved with a release must open in every later one. Never remake these files; add new ones."""
 
 import json
+import math
 from pathlib import Path
 
 import torch
@@ -51,7 +52,7 @@ def test_version_2_of_a_schedule_and_of_layers_in_its_cooldown():
 def test_version_1_of_token_layers():
     layers = torch.load(STORED / "tokens-1.pt", weights_only=False)["layers"]
     built = [
-        sd.ProbDropBlock(0.3, layout=sd.Tokens(2)),
+        sd.ProbDropBlock(0.3, layout=sd.Tokens(2), causal=False, max_saliency=math.inf),
         sd.DropBlock(0.3, 2, layout=sd.TokenGrid((3, 3), 1)),
         sd.BatchDropBlock(0.3, layout=sd.AttentionMap()),
         sd.AttentionDropout(16, 0.3, prefix=1),

@@ -46,9 +46,10 @@ class Operands(NamedTuple):
     padding: Tensor | None = None
     # To draw a mask:
     key: Tensor | None = None
-    seed_rate: Chance = 0.0  # with padding, one for each sample
+    seed_rate: Chance = 0.0  # with `counts`, one for each sample
     counts: Tensor | None = None  # with padding, `(N,)`: the real elements in each plane of a sample
     first_plane: int = 0  # the first mask's number among the draws, where x is a part of a larger tensor
+    real: Tensor | None = None  # in the causal form with padding, `(N, T)` flags; they replace `counts`
     # With a ReLU:
     residual: Tensor | None = None  # it has the strides of x
     gate: Tensor | None = None  # a mask for each plane; it is `mask` itself unless that is shared
@@ -132,6 +133,30 @@ class Backend(ABC):
     def affine_add_relu(self, job: Job) -> Launch | None:
         """`add_relu` with `x * affine[0] + affine[1]` for x, by channel. None if no one kernel does that."""
         return None
+
+    def drop_rows(self, job: Job) -> Launch:
+        """The causal form of `Tokens` and `AttentionMap`: fill `y`, and each row's mask and scale.
+
+        `x` is never `y`. The geometry's map is `(rows, elements in each)`. Group `g` of row `t` draws
+        from the counter `(g, t, plane)`. A row that is padding gets no bits, and a scale of 1. For
+        attention, `padding` has a bit for each padded key.
+        """
+        from functools import partial  # TEMPORARY
+
+        from .reference import causal
+
+        return partial(causal.drop_rows, job)
+
+    def drop_signals(self, job: Job) -> Launch:
+        """The causal form of "NCL": fill `y` and `mask`. `scale` is given, and `x` is never `y`.
+
+        Planes, draws, masks and `padding` are as `drop` has them.
+        """
+        from functools import partial  # TEMPORARY
+
+        from .reference import causal
+
+        return partial(causal.drop_signals, job)
 
     @abstractmethod
     def find_padding(self, job: PaddingJob) -> None:

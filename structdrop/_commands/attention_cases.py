@@ -3,6 +3,7 @@
 The commonest come first. `tests/test_check_attention.py` fails if a kernel or a tile has no case.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Literal, NamedTuple
@@ -12,7 +13,7 @@ import torch
 from .._core.layouts import AttentionMap
 from .._layers.modules import BatchDropBlock, DropBlock, Dropout, Layer, ProbDropBlock
 
-_PROB = partial(ProbDropBlock, 0.3, layout=AttentionMap())
+_PROB = partial(ProbDropBlock, 0.3, layout=AttentionMap(), causal=False, max_saliency=math.inf)
 _UNIFORM = partial(DropBlock, 0.3, layout=AttentionMap())
 _SHARED = partial(BatchDropBlock, 0.3, layout=AttentionMap())
 _DROPOUT = partial(Dropout, 0.3)

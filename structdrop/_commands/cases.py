@@ -18,6 +18,7 @@ from ..compat.torchvision import DropBlock2d
 from .comparison import Arrange, Case, channels_last, contiguous
 
 _PROB = partial(ProbDropBlock, 0.3)
+_PAPER = partial(_PROB, causal=False, max_saliency=math.inf)
 _UNIFORM = partial(DropBlock, 0.3)
 _SHARED = partial(BatchDropBlock, 0.3)
 
@@ -47,7 +48,7 @@ _MAPS = [
     Case("changing sizes, even", _PROB, (1, 24, 32, 34), fused="add_relu", varying=True),
     Case("a large map", _PROB, (1, 4, 66, 70), fused="add_relu"),
     Case("a large map, in place", partial(_UNIFORM, rescale="none", inplace=True), (1, 4, 66, 70)),
-    Case("a long line", partial(_PROB, 1, layout="NCL", rescale="none"), (1, 4, 4620)),
+    Case("a long line", partial(_PAPER, 1, layout="NCL", rescale="none"), (1, 4, 4620)),
     Case("blocks of 1, in place", partial(_UNIFORM, 1, inplace=True), (2, 3, 4, 4)),
 ]
 
@@ -73,16 +74,16 @@ _AFTER_BATCH_NORM = [
 ]
 
 _SEQUENCES = [
-    Case("heads", partial(_PROB, layout=Tokens(2)), (5, 24, 128), padded=True),
-    Case("attention", partial(_PROB, layout=AttentionMap()), (5, 2, 24, 24), padded=True),
+    Case("heads", partial(_PAPER, layout=Tokens(2)), (5, 24, 128), padded=True),
+    Case("attention", partial(_PAPER, layout=AttentionMap()), (5, 2, 24, 24), padded=True),
     Case("Attention Dropout", partial(AttentionDropout, 64, 0.3, prefix=1), (5, 45, 64), padded=True),
     Case("unpadded tokens", partial(AttentionDropout, 7, 0.3, learn=False), (1, 300, 7)),
     Case("unpadded heads", partial(_UNIFORM, 1, layout=Tokens(3)), (2, 171, 39)),
-    Case("long heads", partial(_PROB, layout=Tokens(2), rescale="batch"), (2, 130, 512), padded=True),
+    Case("long heads", partial(_PAPER, layout=Tokens(2), rescale="batch"), (2, 130, 512), padded=True),
     Case("shared by heads", partial(_SHARED, layout=Tokens(2), share="batch"), (2, 24, 128), padded=True),
     Case("odd attention", partial(_SHARED, layout=AttentionMap()), (2, 2, 13, 13), padded=True),
     Case("blocks of 1", partial(_UNIFORM, 1, layout=Tokens(2), rescale="none"), (2, 24, 128), padded=True),
-    Case("salient elements", partial(_PROB, 1, layout=Tokens(2), rescale="none"), (2, 24, 128)),
+    Case("salient elements", partial(_PAPER, 1, layout=Tokens(2), rescale="none"), (2, 24, 128)),
     Case("scaled by sample", partial(_SHARED, layout=Tokens(2), rescale="plane"), (2, 24, 128)),
     Case("unscaled", partial(_UNIFORM, (1, 6), layout=AttentionMap(), rescale="none"), (2, 2, 24, 24)),
     Case("scaled by head", partial(_UNIFORM, layout=AttentionMap(), rescale="plane"), (2, 2, 24, 24)),
@@ -128,7 +129,7 @@ def _far_cases() -> Iterator[Case]:
     yield Case(_FAR_NAME, _PROB, (1, 2, 2, 8), arrange=far_channels_last)
     yield Case(_FAR_NAME, _PROB, (1, 2, 2, 8), arrange=far)
     yield Case(_FAR_NAME, _PROB, (1, 2, 64, 66), arrange=far)
-    yield Case(_FAR_NAME, partial(_PROB, layout=Tokens(2)), (1, 24, 128), arrange=far_tokens, padded=True)
+    yield Case(_FAR_NAME, partial(_PAPER, layout=Tokens(2)), (1, 24, 128), arrange=far_tokens, padded=True)
 
 
 def unaligned(x: Tensor) -> Tensor:

@@ -42,6 +42,14 @@ def check_p(p: float) -> float:
     return float(p)
 
 
+def check_max_saliency(bound: float) -> float:
+    if not is_number(bound):
+        raise TypeError(f"max_saliency={bound!r} is not a number; pass a float, or math.inf for no bound")
+    if not bound > 0:
+        raise ValueError(f"max_saliency={bound!r} is not positive; pass a float, or math.inf for no bound")
+    return float(bound)
+
+
 def check_tensor(x: torch.Tensor, name: str = "x") -> torch.Tensor:
     """All that a layer asks of its input in eval mode."""
     if not isinstance(x, torch.Tensor):

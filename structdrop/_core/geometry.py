@@ -37,15 +37,20 @@ class Geometry(NamedTuple):
     covers: tuple[float, ...]  # for each axis, the mean number of positions whose block reaches an element
     cover: float  # their product
     passes: tuple[Pass, ...]
+    attention: bool = False  # whether a causal map's rows are queries, and its columns keys
 
     def seed_rate(self, p: Chance) -> Chance:
         cover = self.cover
         return 1 - (1 - p) ** (1 / cover) if self.spec.fraction and cover != 1 else p
 
 
-def geometry_for(spec: Spec, map: tuple[int, ...], sequence: bool = False) -> Geometry:
+def geometry_for(
+    spec: Spec, map: tuple[int, ...], sequence: bool = False, attention: bool = False
+) -> Geometry:
     block = spec.block * len(map) if len(spec.block) == 1 else spec.block
     reaches = tuple(_reach(size, spec.leans_back) for size in block)
+    if spec.causal:  # no block reaches an earlier row
+        reaches = (Reach(0, block[0] - 1), *reaches[1:])
     margins = tuple(size // 2 if spec.stays_inside else 0 for size in block)
     passes = []
     for axis, (length, reach, margin) in enumerate(zip(map, reaches, margins, strict=True)):
@@ -54,7 +59,9 @@ def geometry_for(spec: Spec, map: tuple[int, ...], sequence: bool = False) -> Ge
             passes.append(Pass(len(map) - 1 - axis, stride, stride * length, margin, shifts))
             margin = 0  # only seeds must keep out of it, and only the first pass sees those
     covers = tuple(_axis_cover(length, reach) for length, reach in zip(map, reaches, strict=True))
-    return Geometry(spec, map, reaches, margins, covers, math.prod(covers), tuple(passes))
+    if spec.causal:  # an axis of tokens counts as endless, since its length tells of later tokens
+        covers = (block[0], block[1] if attention else covers[1])
+    return Geometry(spec, map, reaches, margins, covers, math.prod(covers), tuple(passes), attention)
 
 
 def _reach(size: int, leans_back: bool) -> Reach:

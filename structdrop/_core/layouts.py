@@ -29,12 +29,24 @@ class Layout:
         """`x` as `(N, C, *map)`. Always a view, never a copy."""
         return x
 
+    def _viewable(self, x: Tensor) -> Tensor:
+        """`x`, or a copy if `_planes` cannot be a view of it."""
+        return x
+
+    def _for_causal_masks(self) -> "Layout":
+        """The layout whose planes each have a mask of their own in the causal form."""
+        return self
+
     def _prefix(self) -> int:
         """How many of the first tokens lie outside the planes, and pass through."""
         return 0
 
     def _map_axes(self) -> int:
         return 2
+
+    def _tokens_in(self, x: Tensor) -> int:
+        """The length of a sequence."""
+        return x.shape[-2]
 
     def _check_input(self, x: Tensor) -> None:
         """Raise unless `x` can be seen in this layout."""
@@ -70,6 +82,9 @@ class Tokens(Layout):
 
     def _planes(self, x: Tensor) -> Tensor:
         return x.unflatten(2, (self.heads, x.shape[2] // self.heads)).transpose(1, 2)
+
+    def _for_causal_masks(self) -> Layout:
+        return _Rows(as_int(self.heads))
 
     def _check_input(self, x: Tensor) -> None:
         _check_axes(self, x, 3)
@@ -140,6 +155,9 @@ class AttentionMap(Layout):
     _is_sequence = True
     _pads_columns = True
 
+    def _for_causal_masks(self) -> Layout:
+        return _ATTENTION_ROWS
+
     def _check_input(self, x: Tensor) -> None:
         _check_axes(self, x, 4)
 
@@ -172,6 +190,50 @@ class _Spelled(Layout):
         return self.axes, ()
 
 
+class _Signals(Layout):
+    """What "NCL" becomes when it is padded or causal: planes of `L x 1`, in which a row is one element."""
+
+    _is_sequence = True
+
+    def _planes(self, x: Tensor) -> Tensor:
+        return x[..., None]
+
+    def _tokens_in(self, x: Tensor) -> int:
+        return x.shape[2]
+
+    def _real_elements(self, real: Tensor) -> Tensor:
+        return real[:, None, :]
+
+    def _for_operators(self) -> tuple[str, tuple[int, ...]]:
+        return "signals", ()
+
+
+@dataclass(frozen=True)
+class _Rows(Layout):
+    """Each row of a contiguous sequence as a plane. So backward applies a causal mask like any other."""
+
+    heads: int  # how many rows the last axis holds
+
+    def _planes(self, x: Tensor) -> Tensor:
+        samples, *between, last = x.shape
+        return x.reshape(samples, math.prod(between) * self.heads, last // self.heads)
+
+    def _viewable(self, x: Tensor) -> Tensor:
+        return x.contiguous()
+
+    def _for_operators(self) -> tuple[str, tuple[int, ...]]:
+        return "rows", (self.heads,)
+
+
+class _AttentionRows(_Rows):
+    """Their elements are keys, so they may be padded, and their length changes between calls."""
+
+    _is_sequence = True
+
+    def _for_operators(self) -> tuple[str, tuple[int, ...]]:
+        return "attention rows", ()
+
+
 class _Elements(Layout):
     """Dropout's layout, for any shape. It is not offered to the block layers."""
 
@@ -193,18 +255,30 @@ LayoutOption = str | Layout | None
 
 PLANES = Layout()
 ELEMENTS = _Elements()
+SIGNALS = _Signals()
 
 _SPELLED = {axes: _Spelled(axes) for axes in ("NCL", "NCHW", "NCDHW", "NHWC")}
-_WITHOUT_NUMBERS = {"planes": PLANES, "elements": ELEMENTS, "attention": AttentionMap(), **_SPELLED}
+_ATTENTION_ROWS = _AttentionRows(1)
+_WITHOUT_NUMBERS = {
+    layout._for_operators()[0]: layout
+    for layout in (PLANES, ELEMENTS, SIGNALS, AttentionMap(), _ATTENTION_ROWS, *_SPELLED.values())
+}
 
 
 def layout_from(name: str, numbers: Sequence[int]) -> Layout:
     if name == "tokens":
         return Tokens(*numbers)
+    if name == "rows":
+        return _Rows(*numbers)
     if name == "grid":
         prefix, *sides = numbers
         return TokenGrid(tuple(sides), prefix)
     return _WITHOUT_NUMBERS[name]
+
+
+def is_sequence(option: LayoutOption) -> bool:
+    """Whether a user's layout has tokens in an order, which may be padded."""
+    return option._is_sequence if isinstance(option, Layout) else option == "NCL"
 
 
 def check_layout(option: LayoutOption, block: tuple[int, ...]) -> Layout:
@@ -242,12 +316,14 @@ def resolve_layout(option: LayoutOption, block: tuple[int, ...], x: Tensor) -> L
 
 def check_attention_mask(attention_mask: Tensor, x: Tensor, layout: Layout) -> None:
     if not layout._is_sequence:
-        raise ValueError("attention_mask needs a layout with padding; pass layout=Tokens() or AttentionMap()")
+        raise ValueError(
+            "attention_mask needs a layout with padding; pass layout=Tokens(), AttentionMap() or 'NCL'"
+        )
     if not isinstance(attention_mask, Tensor):
         raise TypeError(f"attention_mask is a {type(attention_mask).__name__}; pass a tensor of (N, T)")
     if layout._pads_columns and x.shape[2] != x.shape[3]:
         raise ValueError(f"attention_mask needs square maps, but x has shape {tuple(x.shape)}; pass none")
-    expected = (x.shape[0], x.shape[-2])
+    expected = (x.shape[0], layout._tokens_in(x))
     if attention_mask.shape != expected:
         raise ValueError(
             f"attention_mask has shape {tuple(attention_mask.shape)}; pass (N, T), here {expected}, "

@@ -2,6 +2,9 @@
 
 Bit `i % 32` of `mask[n, c, i // 32]` is set where element `i` of that plane is dropped. Words lie in the
 order of the input: plane by plane, or interleaved. A mask or scale that planes share has axes of length 1.
+
+In the causal form of `Tokens` and `AttentionMap`, each row is such a plane, with words and a scale of its
+own. A sample's rows are in the order in which they lie in a contiguous input.
 """
 
 import math
@@ -12,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .frames import is_interleaved
-from .layouts import Layout
+from .layouts import SIGNALS, Layout
 from .spec import Spec, wide_dtype
 
 WORD = 32  # elements in one word of a mask
@@ -61,6 +64,10 @@ def storage_for(y: Tensor, layout: Layout, spec: Spec, padded: bool, gated: bool
     Padded samples that share a mask each have their own, made from the same draws. If `gated`, the mask that
     is allocated is a ReLU's gate, which has bits for every plane even where the layer's masks are shared.
     """
+    if spec.causal:
+        spec = spec._replace(rescale="none" if layout is SIGNALS else "plane")  # one scale, or one a row
+        layout = layout._for_causal_masks()
+        padded = padded and layout._is_sequence  # a padded row needs no bits: its scale is 1
     planes = layout._planes(y)
     samples, channels, *map = planes.shape
     masks = Planes(

@@ -1,10 +1,12 @@
 """What a layer computes, apart from any tensor: its arguments, checked and frozen."""
 
+import math
 from typing import Literal, NamedTuple
 
 import torch
 
-from .checks import BlockSize, check_choice, check_sizes
+from .checks import BlockSize, check_choice, check_flag, check_max_saliency, check_sizes
+from .layouts import LayoutOption, is_sequence
 
 # A probability as a float, or as a float64 tensor, which a compiled or captured graph reads on each run.
 Chance = float | torch.Tensor
@@ -15,13 +17,25 @@ Rescale = Literal["plane", "batch", "none", "expected"]
 # 0.29 * 100 is 28.999999999999996. Times this, it rounds down to 29.
 ROUNDING_SLACK = 1 + 2.0**-40
 
+# ProbDropBlock's bound on sequences, where the user gives none.
+SEQUENCE_MAX_SALIENCY = 4.0
+
+# In the causal form, a key with less than this probability counts as hidden from the query. It is far above
+# the least float32, so that backends agree however they treat an underflow.
+LEAST_VISIBLE = 2.0**-100
+
 _SHARES: tuple[Share, ...] = ("channels", "batch")
 _RESCALES: tuple[Rescale, ...] = ("plane", "batch", "none")
 _WITHOUT_FLOAT64 = ("mps",)
 
+NOT_A_SEQUENCE = (
+    "causal=True needs a sequence, but layout {layout!r} is a map; pass layout=Tokens(), AttentionMap() or "
+    "'NCL', or leave causal out"
+)
+
 
 class Spec(NamedTuple):
-    """One method of dropping. Operators take these fields by name."""
+    """One method of dropping. Operators take these fields as keywords."""
 
     salient: bool  # whether |x| sets an element's chance of being a seed
     block: tuple[int, ...]  # one size for every axis, or one for each
@@ -30,6 +44,9 @@ class Spec(NamedTuple):
     rescale: Rescale  # "expected" is by 1 / (1 - p)
     leans_back: bool = False  # whether an even block runs further before its seed than after it
     stays_inside: bool = False  # whether seeds lie only where their whole block fits; the block is odd
+    # Only for a salient spec:
+    causal: bool = False  # whether it takes the causal form, which works a row at a time
+    max_saliency: float = math.inf
 
     @property
     def counts_drops(self) -> bool:
@@ -48,6 +65,27 @@ def block_spec(block_size: BlockSize, rate: str, rescale: str, salient: bool = F
     fraction = check_choice("rate", rate, ("fraction", "seed")) == "fraction"
     block = check_sizes("block_size", block_size)
     return Spec(salient, block, "none", fraction, check_choice("rescale", rescale, _RESCALES))
+
+
+def salient_spec(
+    block_size: BlockSize,
+    rate: str,
+    rescale: str,
+    layout: LayoutOption,
+    causal: bool | None,
+    max_saliency: float | None,
+) -> Spec:
+    """ProbDropBlock's spec. Where `causal` or `max_saliency` is None, the layout decides."""
+    spec = block_spec(block_size, rate, rescale, salient=True)
+    sequence = layout is not None and is_sequence(layout)
+    if causal is None and max_saliency is None and not sequence:
+        return spec
+    if max_saliency is None:
+        max_saliency = SEQUENCE_MAX_SALIENCY if sequence else math.inf
+    causal = sequence if causal is None else check_flag("causal", causal)
+    if causal and layout is not None and not sequence:
+        raise ValueError(NOT_A_SEQUENCE.format(layout=layout))
+    return spec._replace(causal=causal, max_saliency=check_max_saliency(max_saliency))
 
 
 def shared_spec(block_size: BlockSize, rate: str, rescale: str, share: str) -> Spec:

@@ -26,7 +26,9 @@ def attend(layer: object, inputs: Inputs) -> Tensor:
     if observers is None or is_transforming() or has_tangents():
         out, _ = attend_in_steps(layer, inputs)
         return out
-    call = layer._call(inputs.query)
+    call = layer._call(inputs.query, _LAYOUT)
+    if call.spec.causal and call.training:  # TEMPORARY
+        return attend_in_steps(layer, inputs)[0]
     if check_flag("training", call.training) and observers:
         with torch.no_grad():
             for piece in attention.rehearse(inputs, call):
@@ -44,11 +46,10 @@ def attend_in_steps(layer: object, inputs: Inputs) -> tuple[Tensor, Tensor]:
 def _drop(layer: BlockLayer | Dropout, attention_mask: Tensor | None, probabilities: Tensor) -> Tensor:
     if layer.inplace:  # the softmax needs its output for backward
         probabilities = probabilities.clone()
-    if attention_mask is None or isinstance(layer, Dropout):
+    if isinstance(layer, Dropout):
         return layer(probabilities)
-    if layer.layout is None:
-        return layer(probabilities, attention_mask, _layout=_LAYOUT)
-    return layer(probabilities, attention_mask)
+    arguments = () if attention_mask is None else (attention_mask,)
+    return layer(probabilities, *arguments, **({"_layout": _LAYOUT} if layer.layout is None else {}))
 
 
 def _checked_layer(layer: object, causal: bool) -> BlockLayer | Dropout:
@@ -63,11 +64,11 @@ def _checked_layer(layer: object, causal: bool) -> BlockLayer | Dropout:
         raise ValueError(
             f"the layer has layout={layer.layout!r}; for attention, give it AttentionMap() or None"
         )
-    spec = layer._spec()
+    spec = layer._spec(_LAYOUT)
     check_layout(_LAYOUT, spec.block)
-    if spec.salient and causal:
+    if spec.salient and causal and not spec.causal:
         raise ValueError(
-            "ProbDropBlock draws its seeds from the probabilities, and a block reaches earlier queries, so "
-            "with is_causal=True it would leak later tokens; use DropBlock, BatchDropBlock or Dropout"
+            "with causal=False, ProbDropBlock's blocks reach earlier queries, so with is_causal=True it "
+            "would leak later tokens; leave causal out, or use DropBlock, BatchDropBlock or Dropout"
         )
     return layer

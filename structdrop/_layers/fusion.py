@@ -46,8 +46,7 @@ def layer_after_add_relu(
     for observer in observers:
         with torch.no_grad():
             observer(layer, (plain_add_relu(x, residual),), options)
-    call = layer._call(x)
-    call = call if layout is None else call._replace(layout=layout)
+    call = layer._call(x, layout)
     if norm is not None and residual is not None and suits(norm, x, residual, call):
         return norm_add_relu(norm, x, residual, call)
     return add_relu(x, residual, call)

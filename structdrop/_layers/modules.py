@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from .._core.checks import BlockSize, check_count, check_flag, check_p
-from .._core.layouts import ELEMENTS, LayoutOption, check_layout, real_tokens
-from .._core.spec import DROPOUT, Spec, block_spec, shared_spec, wide_dtype
+from .._core.layouts import ELEMENTS, LayoutOption, check_layout, is_sequence, real_tokens
+from .._core.spec import DROPOUT, Spec, block_spec, salient_spec, shared_spec, wide_dtype
 from .._core.torch_internals import PLAIN
 from .._core.tracers import NO_TORCHSCRIPT, as_leaf
 from .._ops.blocks import Call, drop_blocks
@@ -83,7 +83,7 @@ class Layer(nn.Module):
         self._settle_on(fn(torch.empty(0, device=self._home)).device)
         return super()._apply(fn, recurse)
 
-    def _call(self, x: Tensor) -> Call:
+    def _call(self, x: Tensor, layout: LayoutOption = None) -> Call:
         """What `forward` asks of `drop_blocks`, in the layers for which that is all it does."""
         raise NotImplementedError
 
@@ -145,7 +145,7 @@ class Dropout(Layer, nn.Dropout):
             return as_leaf(self, x)
         return drop_blocks(x, self._call(x))
 
-    def _call(self, x: Tensor) -> Call:
+    def _call(self, x: Tensor, layout: LayoutOption = None) -> Call:
         return Call(DROPOUT, ELEMENTS, self._odds(x), self.training, self.inplace)
 
 
@@ -160,30 +160,32 @@ class BlockLayer(Layer):
         self.layout = layout
         self.rate = rate
         self.rescale = rescale
-        block = self._spec().block
+        block = self._spec(layout).block
         if layout is not None:
             check_layout(layout, block)
 
     def forward(
         self, x: Tensor, attention_mask: Tensor | None = None, *, _layout: LayoutOption = None
     ) -> Tensor:
-        """`attention_mask`, `(N, T)`, is nonzero for a real token. It needs `Tokens` or `AttentionMap`."""
+        """`attention_mask`, `(N, T)`, is nonzero for a real token. It needs a layout of sequences."""
         if isinstance(x, Proxy):
             return as_leaf(self, x, attention_mask, _layout=_layout)
         return drop_blocks(x, self._call(x, _layout), attention_mask)
 
     def _call(self, x: Tensor, layout: LayoutOption = None) -> Call:
         layout = self.layout if layout is None else layout
-        return Call(self._spec(), layout, self._odds(x), self.training, self.inplace)
+        return Call(self._spec(layout), layout, self._odds(x), self.training, self.inplace)
 
-    def _spec(self) -> Spec:
+    def _spec(self, layout: LayoutOption = None) -> Spec:
+        """What the layer computes on an input in that layout."""
         return block_spec(self.block_size, self.rate, self.rescale)
 
 
 class ProbDropBlock(BlockLayer):
     """Drops blocks from each plane, more often where `|x|` is large.
 
-    From Zhao et al., "Revisiting Structured Dropout" (2024), https://arxiv.org/abs/2210.02570.
+    From Zhao et al., "Revisiting Structured Dropout" (2024), https://arxiv.org/abs/2210.02570. On
+    sequences it is causal and bounded by default; the paper's form is `causal=False, max_saliency=math.inf`.
 
     Its outputs are smaller in training than in eval mode, so a BatchNorm after it learns the wrong
     statistics, and the model can end up worse than with no dropout. End training with `LinearSchedule`'s
@@ -196,16 +198,24 @@ class ProbDropBlock(BlockLayer):
             4-D and 5-D inputs need none.
         rate: `"fraction"`, or `"seed"` to make `p` the chance of a seed itself, which drops far more.
         rescale: multiply what is kept by `count / kept`, counted over the `"plane"` or the `"batch"`;
-            or `"none"`.
+            or `"none"`. The causal form counts over each row instead.
+        causal: let no output depend on a later token. By default, true for `Tokens`, `AttentionMap` and
+            `"NCL"`. Other layouts are maps, which cannot be causal.
+        max_saliency: an element is at most this many times as likely to be a seed as an average one. By
+            default 4 for those three layouts, and `math.inf` for maps.
         inplace: overwrite the input.
 
     Shape:
         `(N, C, *map)`, with a map of 1 to 3 axes, or what `layout` says. The output has the input's. With
-        `Tokens` or `AttentionMap`, a second argument of `(N, T)` marks the real tokens.
+        `Tokens`, `AttentionMap` or `"NCL"`, a second argument of `(N, T)` marks the real tokens.
 
     Example:
         >>> y = sd.ProbDropBlock(p=0.1, block_size=4)(torch.randn(8, 64, 14, 14))
     """
+
+    # A layer that was pickled without these two keeps the paper's form.
+    causal: bool | None = False
+    max_saliency: float | None = math.inf
 
     def __init__(
         self,
@@ -215,12 +225,25 @@ class ProbDropBlock(BlockLayer):
         layout: LayoutOption = None,
         rate: str = "fraction",
         rescale: str = "plane",
+        causal: bool | None = None,
+        max_saliency: float | None = None,
         inplace: bool = False,
     ) -> None:
+        self.causal = causal
+        self.max_saliency = max_saliency
         super().__init__(p, block_size, layout, rate, rescale, inplace)
 
-    def _spec(self) -> Spec:
-        return block_spec(self.block_size, self.rate, self.rescale, salient=True)
+    def extra_repr(self) -> str:
+        """With the form as settled on a sequence, and elsewhere with as much of it as the user gave."""
+        settled = self._spec(self.layout) if is_sequence(self.layout) else None
+        form = vars(self) if settled is None else settled._asdict()
+        shown = [
+            f"{name}={form[name]!r}" for name in ("causal", "max_saliency") if form.get(name) is not None
+        ]
+        return ", ".join([super().extra_repr(), *shown])
+
+    def _spec(self, layout: LayoutOption = None) -> Spec:
+        return salient_spec(self.block_size, self.rate, self.rescale, layout, self.causal, self.max_saliency)
 
 
 class DropBlock(BlockLayer):
@@ -289,7 +312,7 @@ class BatchDropBlock(BlockLayer):
         self.share = share
         super().__init__(p, block_size, layout, rate, rescale, inplace)
 
-    def _spec(self) -> Spec:
+    def _spec(self, layout: LayoutOption = None) -> Spec:
         return shared_spec(self.block_size, self.rate, self.rescale, self.share)
 
 

@@ -33,7 +33,7 @@ def add_relu(x: Tensor, residual: Tensor | None, call: Call) -> Tensor:
         x, residual = x + residual, None
     check_input(x)
     layout = resolve_layout(option, spec.block, x)
-    if layout._is_sequence or layout._prefix():  # the kernels have no ReLU for these
+    if spec.causal or layout._is_sequence or layout._prefix():  # the kernels have no ReLU for these
         return drop_blocks(plain_add_relu(x, residual), call._replace(inplace=False))
 
     draw = new_draw(x, odds)

@@ -7,23 +7,23 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .._backends import backend_for, on_backend
-from .._backends.interface import Backend, Operands, PaddingJob
+from .._backends.interface import Backend, Operands
 from .._core.checks import check_flag, check_input, check_tensor
-from .._core.geometry import Geometry
 from .._core.layouts import (
-    Layout,
+    SIGNALS,
     LayoutOption,
     check_attention_mask,
     check_layout,
-    real_tokens,
     resolve_layout,
 )
 from .._core.masks import Saved, storage_for
-from .._core.spec import Chance, Spec, has_float64
+from .._core.spec import NOT_A_SEQUENCE, Chance, Spec
 from .._core.torch_internals import base_of, below_autograd, is_ordinary
+from . import causal
 from .draw import DRAW_SCHEMA, Draw, Odds, new_draw
-from .mask import SAVED_SCHEMA, as_outputs, mask_again, remember, remember_for_transforms
+from .mask import SAVED_SCHEMA, as_outputs, from_outputs, mask_again, remember, remember_for_transforms
 from .method import METHOD_SCHEMA, Method, method_from, operator_gradient, prepare, setup_operator
+from .padding import find_padding
 from .placement import placement_of
 from .registry import Transformable, backend_of, define
 
@@ -48,6 +48,11 @@ def drop_blocks(x: Tensor, call: Call, attention_mask: Tensor | None = None) -> 
         return check_tensor(x)
     check_input(x)
     layout = resolve_layout(option, spec.block, x)
+    if spec.causal or attention_mask is not None:
+        if option == "NCL":
+            spec, layout = spec._replace(block=(*spec.block, 1)), SIGNALS
+        elif spec.causal and not layout._is_sequence:
+            raise ValueError(NOT_A_SEQUENCE.format(layout=layout))
     if attention_mask is not None:
         check_attention_mask(attention_mask, x, layout)
         attention_mask = attention_mask.detach()
@@ -61,7 +66,11 @@ def drop_blocks(x: Tensor, call: Call, attention_mask: Tensor | None = None) -> 
     if compiling:
         y, *_ = operator(x, attention_mask, *draw, **Method(spec, layout, None).as_keywords())
     elif is_ordinary(x) and (attention_mask is None or is_ordinary(attention_mask)):
-        return _DropDirectly.apply(x, (attention_mask, draw, Method(spec, layout, backend_for(x)), inplace))
+        method = Method(spec, layout, backend_for(x))
+        if not spec.causal:
+            return _DropDirectly.apply(x, (attention_mask, draw, method, inplace))
+        # A tile reads the rows before it, which another may have overwritten. So it never works in place.
+        y = _DropDirectly.apply(x, (attention_mask, draw, method, False))
     else:
         y, *_ = _Drop.run(x, attention_mask, *draw, Method(spec, layout, backend_of(x)))
     return x.copy_(y) if inplace else y
@@ -89,7 +98,7 @@ class _DropDirectly(torch.autograd.Function):
         attention_mask, draw, method, inplace = constants  # as one, since autograd inspects each argument
         y = x if inplace else torch.empty_like(x)
         saved = on_backend(method.backend, drop_into, x, y, attention_mask, draw, method)
-        remember(ctx, saved, method.layout, method.backend)
+        remember(ctx, saved, method.mask_layout, method.backend)
         if inplace:
             ctx.mark_dirty(x)
         return y
@@ -110,10 +119,9 @@ class _Drop(Transformable):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        _, attention_mask, *_, method = inputs
+        *_, method = inputs
         _, mask, scale, padding = output
-        saved = Saved(mask, scale, None if attention_mask is None else padding)
-        remember_for_transforms(ctx, saved, method.layout, method.backend)
+        remember_for_transforms(ctx, from_outputs(mask, scale, padding), method.mask_layout, method.backend)
         ctx.mark_non_differentiable(mask, scale, padding)
 
     @staticmethod
@@ -160,7 +168,6 @@ def drop_into(
     attention_mask: Tensor | None,
     draw: Draw,
     method: Method,
-    first_plane: int = 0,
 ) -> Saved:
     """Write the layer's output to `y`, which is `x` or new."""
     spec, layout, _ = method
@@ -168,6 +175,8 @@ def drop_into(
     if x.numel() == 0:
         mask, scale, padding = storage_for(y, layout, spec, padded).allocate(y)
         return Saved(mask.zero_(), scale.fill_(1), padding)
+    if spec.causal:
+        return causal.drop_into(backend, x, y, attention_mask, draw, method)
     storage, geometry, launch = prepare(backend, spec, layout, placement_of(x, y), padded, "x")
     mask, scale, padding = saved = storage.allocate(y)
     seed_rate: Chance
@@ -176,24 +185,5 @@ def drop_into(
     else:
         found = find_padding(backend, attention_mask, padding, draw.chance(), layout, geometry)
         seed_rate, counts = found.seed_rates, found.counts
-    launch(Operands(x, y, mask, scale, padding, draw.key, seed_rate, counts, first_plane))
+    launch(Operands(x, y, mask, scale, padding, draw.key, seed_rate, counts))
     return saved
-
-
-def find_padding(
-    backend: Backend, attention_mask: Tensor, padding: Tensor, p: Chance, layout: Layout, geometry: Geometry
-) -> PaddingJob:
-    """Fill `padding`. The record that is returned also holds each sample's count and seed rate."""
-    samples = len(padding)
-    rate_dtype = torch.float64 if has_float64(padding.device) else torch.float32
-    job = PaddingJob(
-        real=real_tokens(attention_mask),
-        square=layout._pads_columns,
-        geometry=geometry,
-        p=p,
-        padding=padding,
-        counts=padding.new_empty(samples, dtype=torch.int64),
-        seed_rates=padding.new_empty(samples, dtype=rate_dtype),
-    )
-    backend.find_padding(job)
-    return job

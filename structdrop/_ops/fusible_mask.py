@@ -38,6 +38,7 @@ def _is_for_cpu(x: Tensor) -> bool:
 def apply_mask(x: Tensor, saved: Saved, layout: Layout) -> Tensor:
     """Returns the values that the operator gives, with the same strides."""
     mask, scale, padding = saved
+    x = layout._viewable(x)
     planes = layout._planes(x)
     map = planes.shape[2:]
 

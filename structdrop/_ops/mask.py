@@ -91,6 +91,11 @@ def _real(
     return on_backend(backend, apply_mask, x, saved, layout_from(layout, numbers))
 
 
+def _fake(x: Tensor, *rest: Any) -> Tensor:
+    *_, layout, numbers = rest
+    return torch.empty_like(layout_from(layout, numbers)._viewable(x))
+
+
 def _setup_operator(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     _, mask, scale, padding, ctx.backend, ctx.layout, ctx.numbers = inputs
     ctx.save_for_backward(mask, scale, padding)
@@ -103,12 +108,13 @@ def _differentiate_operator(ctx: Any, dy: Tensor) -> Any:
 operator = define(
     f"apply_mask(Tensor x, {SAVED_SCHEMA}, str? backend, str layout, SymInt[] numbers) -> Tensor",
     _real,
-    lambda x, *_: torch.empty_like(x),
+    _fake,
 )
 torch.library.register_autograd(operator, _differentiate_operator, setup_context=_setup_operator)
 
 
 def apply_mask(backend: Backend, x: Tensor, saved: Saved, layout: Layout) -> Tensor:
+    x = layout._viewable(x)
     y = torch.empty_like(x)
     if x.numel() > 0:
         mask, scale, padding = saved

@@ -1,5 +1,6 @@
 """A block layer's settings once they are checked: as operators take them, and as a backend is given them."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -14,10 +15,11 @@ from .._core.spec import Spec
 from . import fusible_mask, mask
 from .placement import Placement, Task, fit, stand_ins
 
-# How operators take a `Method`: by name, with the spec's fields spread out.
+# How operators take a `Method`: by name, with the spec's fields spread out. Programs that were exported
+# without the last two get their defaults. Attention has a `causal` of its own, hence `causal_form`.
 METHOD_SCHEMA = (
     "*, str? backend, str layout, SymInt[] numbers, bool salient, SymInt[] block, str share, bool fraction, "
-    "str rescale, bool leans_back, bool stays_inside"
+    "str rescale, bool leans_back, bool stays_inside, bool causal_form=False, float? max_saliency=None"
 )
 
 
@@ -28,13 +30,30 @@ class Method(NamedTuple):
 
     def as_keywords(self) -> dict[str, Any]:
         layout, numbers = self.layout._for_operators()
-        return {"backend": self.backend, "layout": layout, "numbers": numbers, **self.spec._asdict()}
+        spec = self.spec._asdict()
+        spec["causal_form"] = spec.pop("causal")
+        if spec["max_saliency"] == math.inf:
+            spec["max_saliency"] = None
+        return {"backend": self.backend, "layout": layout, "numbers": numbers, **spec}
+
+    @property
+    def mask_layout(self) -> Layout:
+        """The layout in which backward applies the mask."""
+        return self.layout._for_causal_masks() if self.spec.causal else self.layout
 
 
 def method_from(
-    *, backend: str | None, layout: str, numbers: Sequence[int], block: Sequence[int], **spec: Any
+    *,
+    backend: str | None,
+    layout: str,
+    numbers: Sequence[int],
+    block: Sequence[int],
+    causal_form: bool = False,
+    max_saliency: float | None = None,
+    **others: Any,
 ) -> Method:
-    return Method(Spec(block=tuple(block), **spec), layout_from(layout, numbers), backend)
+    spec = Spec(block=tuple(block), causal=causal_form, max_saliency=max_saliency or math.inf, **others)
+    return Method(spec, layout_from(layout, numbers), backend)
 
 
 def setup_operator(
@@ -44,7 +63,9 @@ def setup_operator(
     _, *saved = output
     ctx.mark_non_differentiable(*saved)
     ctx.save_for_backward(*saved)
-    ctx.keywords = {name: keyword_only_inputs[name] for name in ("backend", "layout", "numbers")}
+    method = method_from(**keyword_only_inputs)
+    layout, numbers = method.mask_layout._for_operators()
+    ctx.keywords = {"backend": method.backend, "layout": layout, "numbers": numbers}
 
 
 def operator_gradient(ctx: Any, dy: Tensor, ends_a_block: bool = False) -> Tensor:

@@ -53,7 +53,7 @@ def suits(norm: Norm, x: Tensor, residual: Tensor, call: Call) -> bool:
         return False
     if not (add_relu.are_alike(x, residual) and add_relu.are_alike(x, norm.input)):
         return False
-    one_launch = call.spec.salient and call.spec.rescale != "batch"
+    one_launch = call.spec.salient and call.spec.rescale != "batch" and not call.spec.causal
     name, _ = resolve_layout(call.layout, call.spec.block, x)._for_operators()
     return one_launch and call.training is True and name == "NCHW"
 

@@ -20,6 +20,8 @@ from .binding import Native
 
 
 class Cpu(Native, HasAttention):
+    _has_causal = False  # TEMPORARY
+
     def attention(self, inputs: Inputs, learns_mask: bool) -> AttentionKernels | None:
         """Threads have no way to share the sums of a learned bias's gradient."""
         return None if inputs.query.dtype == torch.float64 or learns_mask else _Kernels(self._module)

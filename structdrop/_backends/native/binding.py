@@ -31,6 +31,20 @@ class Native(Backend):
     # The kernels read the job's source, and fill the gate as they write y.
     add_relu = drop
 
+    _has_causal = False  # TEMPORARY
+
+    def drop_rows(self, job: Job) -> Launch:
+        if not self._has_causal:
+            return super().drop_rows(job)
+        drop_rows = self._module.PreparedCausal(job).drop_rows
+        return lambda operands: self._call(drop_rows, operands.x, operands)
+
+    def drop_signals(self, job: Job) -> Launch:
+        if not self._has_causal:
+            return super().drop_signals(job)
+        drop_signals = self._module.PreparedCausal(job).drop_signals
+        return lambda operands: self._call(drop_signals, operands.x, operands)
+
     def find_padding(self, job: PaddingJob) -> None:
         self._call(self._module.find_padding, job.real, job)
 

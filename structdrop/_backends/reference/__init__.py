@@ -3,7 +3,7 @@
 from functools import partial
 
 from ..interface import Backend, Job, Launch
-from . import blocks, tokens
+from . import blocks, causal, tokens
 
 
 class Reference(Backend):
@@ -12,6 +12,12 @@ class Reference(Backend):
 
     def apply_mask(self, job: Job) -> Launch:
         return partial(blocks.apply_mask, job)
+
+    def drop_rows(self, job: Job) -> Launch:
+        return partial(causal.drop_rows, job)
+
+    def drop_signals(self, job: Job) -> Launch:
+        return partial(causal.drop_signals, job)
 
     find_padding = staticmethod(blocks.find_padding)
     copy_tokens = staticmethod(tokens.copy_tokens)

@@ -6,6 +6,7 @@ from torch.nn.functional import pad
 
 from ..._core.geometry import Geometry, Reach
 from ..._core.masks import pack, unpack
+from ..._core.spec import Chance, Spec
 from ..interface import Job, Operands, PaddingJob
 from .draws import draws
 
@@ -20,17 +21,14 @@ def draw_mask(job: Job, operands: Operands) -> None:
         real = ~unpack(operands.padding, frame.size)
     count = real.sum(2, keepdim=True)
 
-    # One number stays on the CPU if it is there, since not every device has float64.
-    seed_rate = operands.seed_rate
-    if not isinstance(seed_rate, Tensor):
-        seed_rate = torch.tensor(seed_rate, dtype=torch.float64, device="cpu")
+    seed_rate = as_tensor(operands.seed_rate)
     if job.padded:
         seed_rate = seed_rate.view(-1, 1, 1)
     chance = seed_rate.to(scale.dtype)
     if spec.salient:
         magnitude = frame.planes(operands.x, frame.x).flatten(2).abs().to(scale.dtype).where(real, 0)
         mean = (magnitude / count).sum(2, keepdim=True)
-        chance = torch.where((mean > 0) & mean.isfinite(), magnitude / mean * chance, 0)
+        chance = saliency(magnitude, mean, spec) * chance
 
     samples, channels = job.masks
     first = operands.first_plane
@@ -38,7 +36,7 @@ def draw_mask(job: Job, operands: Operands) -> None:
     seeds = draws(operands.key, planes, frame.size).view(-1, channels, frame.size) < chance * 2.0**32
     if spec.fraction:
         seeds |= seed_rate == 1
-    dropped = _blocks(seeds & real, job.geometry) & real
+    dropped = blocks(seeds & real, job.geometry) & real
     operands.mask.copy_(pack(dropped))
 
     count = count[..., 0].expand(samples, channels)
@@ -82,7 +80,18 @@ def find_padding(job: PaddingJob) -> None:
     job.seed_rates.copy_(-(log_kept / cover).expm1())
 
 
-def _blocks(seeds: Tensor, geometry: Geometry) -> Tensor:
+def as_tensor(chance: Chance) -> Tensor:
+    """One number stays on the CPU if it is there, since not every device has float64."""
+    return chance if isinstance(chance, Tensor) else torch.tensor(chance, dtype=torch.float64, device="cpu")
+
+
+def saliency(magnitude: Tensor, mean: Tensor, spec: Spec) -> Tensor:
+    bounded = (magnitude / mean).clamp(max=min(spec.max_saliency, torch.finfo(mean.dtype).max))
+    return torch.where((mean > 0) & mean.isfinite(), bounded, 0)
+
+
+def blocks(seeds: Tensor, geometry: Geometry) -> Tensor:
+    """The elements that these `(N, C, size)` seeds drop."""
     dropped = seeds.unflatten(2, geometry.map)
     for axis, (reach, margin) in enumerate(zip(geometry.reaches, geometry.margins, strict=True), start=2):
         line = dropped.movedim(axis, -1)

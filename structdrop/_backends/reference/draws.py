@@ -19,12 +19,25 @@ def philox(key: Tensor, counter: list[Tensor]) -> list[Tensor]:
 
 def words(key: Tensor, planes: range, groups: int) -> Tensor:
     """`(planes, groups, 4)`: the words of each counter (group, plane)."""
-    plane = torch.arange(planes.start, planes.stop, device=key.device)[:, None]
-    group = torch.arange(groups, device=key.device)[None, :]
+    return _words_at(key, planes, torch.arange(groups, device=key.device))
+
+
+def _words_at(key: Tensor, planes: range, group: Tensor) -> Tensor:
+    plane = torch.arange(planes.start, planes.stop, device=key.device).view(-1, *[1] * group.dim())
     return torch.stack(philox(key, [group & _LOW, group >> 32, plane & _LOW, plane >> 32]), -1)
 
 
 def draws(key: Tensor, planes: range, size: int) -> Tensor:
     """A 32-bit draw for each element. Eight share a counter: each word serves as it is, then rotated."""
-    plain = words(key, planes, (size + 7) // 8)
-    return torch.stack([plain, (plain << 16 | plain >> 16) & _LOW], -1).flatten(1)[:, :size]
+    return _by_element(words(key, planes, (size + 7) // 8))[..., :size]
+
+
+def row_draws(key: Tensor, planes: range, rows: range, size: int) -> Tensor:
+    """`(planes, rows, size)`. Each row begins a group, and its number is the counter's second word."""
+    row = torch.arange(rows.start, rows.stop, device=key.device)[:, None]
+    group = torch.arange((size + 7) // 8, device=key.device)
+    return _by_element(_words_at(key, planes, row << 32 | group))[..., :size]
+
+
+def _by_element(plain: Tensor) -> Tensor:
+    return torch.stack([plain, (plain << 16 | plain >> 16) & _LOW], -1).flatten(-3)

@@ -15,8 +15,8 @@ from ..._core.geometry import Geometry, geometry_for
 from ..._core.layouts import ELEMENTS, AttentionMap
 from ..._core.masks import WORD, Storage, pack, storage_for, unpack
 from ..._core.spec import DROPOUT, Spec, wide_dtype
-from ..blocks import find_padding
 from ..draw import Draw
+from ..padding import find_padding
 from . import chunked
 from .arguments import is_autocasting
 

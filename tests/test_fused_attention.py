@@ -38,11 +38,11 @@ def test_it_agrees_on_every_backends_block_kernels(on_kernels, layer, monkeypatc
 
 
 @pytest.mark.parametrize("piece", [1, 70 * 70 * 2, 70 * 70 * 8])
-@pytest.mark.parametrize("layer", ["ProbDropBlock", "ProbDropBlock-batch", "BatchDropBlock"])
+@pytest.mark.parametrize("layer", ["ProbDropBlock", "ProbDropBlock-batch", "BatchDropBlock", "causal"])
 def test_the_size_of_a_piece_changes_nothing(layer, piece, monkeypatch):
     """Bands of rows, some heads of a sample, and some samples."""
     monkeypatch.setattr(chunked, "_CPU_PIECE", piece)
-    options = {"is_causal": layer == "BatchDropBlock"}
+    options = {"is_causal": not layer.startswith("ProbDropBlock")}
     case = Case(3, 3, 70, key_heads=1, padded=True, mask="learned", mask_axes="HTS", options=options)
     assert_agrees(LAYERS[layer](), case.arguments(torch.float64), 1e-12)
 

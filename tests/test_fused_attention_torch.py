@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import structdrop as sd
 from bench.memory import peak_bytes, saved_bytes
 from structdrop._ops.attention import chunked
+from structdrop._ops.method import Method
 
 from .attention_cases import CASES, LAYERS, MAP, Case, assert_agrees, outcome, plain_steps, probabilities
 
@@ -57,7 +58,7 @@ def test_it_compiles_once_for_a_schedule_and_every_length(backend):
 @pytest.mark.parametrize("autocast", [False, True])
 def test_it_is_traced_as_one_graph(training, autocast):
     torch.compiler.reset()
-    model, arguments = Attention(LAYERS["ProbDropBlock"]()).train(training), EVERYTHING.arguments()
+    model, arguments = Attention(LAYERS["causal"]()).train(training), EVERYTHING.arguments()
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     with torch.autocast("cpu", enabled=autocast):
         actual, expected = (outcome(_called, each, arguments) for each in (compiled, model))
@@ -66,15 +67,11 @@ def test_it_is_traced_as_one_graph(training, autocast):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
-def test_the_operators_are_as_they_tell_the_compiler(dtype):
+@pytest.mark.parametrize("layer", ["DropBlock", "causal"])
+def test_the_operators_are_as_they_tell_the_compiler(layer, dtype):
     """Their fakes give the real shapes, dtypes and strides."""
     q, k, v, attn_mask, real, _ = EVERYTHING.arguments(dtype).values()
-    method = {
-        "backend": None,
-        "layout": "attention",
-        "numbers": [],
-        **LAYERS["DropBlock"]()._spec()._asdict(),
-    }
+    method = Method(LAYERS[layer]()._spec(), MAP, None).as_keywords()
     arguments = (q, k, v, attn_mask, real, torch.tensor(1), 0.3, None)
     keywords = method | {"softmax_scale": None, "causal": True}
     checks = ("test_schema", "test_faketensor")
@@ -136,8 +133,9 @@ def test_monitor_reports_what_it_would_of_the_plain_steps(layer, monkeypatch):
 
 
 @pytest.mark.parametrize("p", [0.0, 0.3])
-def test_second_derivatives(p):
-    layer = sd.DropBlock(p, 2)
+@pytest.mark.parametrize("kind", [sd.DropBlock, sd.ProbDropBlock])
+def test_second_derivatives(kind, p):
+    layer = kind(p, 2)
     arguments = Case(1, 2, 5, head=2, key_heads=1, padded=True, mask="learned", mask_axes="TS").arguments(
         torch.float64
     )
@@ -226,7 +224,7 @@ X = torch.ones(2, 4, 5, 8)
         ({"layer": sd.AttentionDropout(8)}, TypeError, "pass structdrop's ProbDropBlock"),
         ({"layer": sd.DropBlock(layout=sd.Tokens(4))}, ValueError, "layout=Tokens"),
         ({"layer": sd.DropBlock(0.1, (2, 2, 2))}, ValueError, "has 3 axes"),
-        ({"layer": sd.ProbDropBlock(), "is_causal": True}, ValueError, "leak later tokens"),
+        ({"layer": sd.ProbDropBlock(causal=False), "is_causal": True}, ValueError, "leak later tokens"),
         ({"query": X[0]}, ValueError, r"query has shape \(4, 5, 8\)"),
         ({"key": None}, TypeError, "key is a NoneType"),
         ({"value": X.long()}, TypeError, "value has dtype torch.int64"),

@@ -48,6 +48,10 @@ class Results(NamedTuple):
 
     `log_sums` holds each row's log-sum-exp, which is infinity where a query sees no key. With an `attn_mask`
     it is two terms, the row's peak and the rest: a peak of -1e30 would swallow the rest if they were added.
+
+    `mask` and `scale` are those of a block layer: `(N, heads, words of a plane)` and `(N, heads)`, with
+    length 1 on an axis that shares them. In the causal form each row has its own, so they are dense
+    `(N, heads, T, ceil(S / 32))` and `(N, heads, T)`. There the bit of a hidden key may be anything.
     """
 
     out: Tensor  # as `new_tokens` lays it out
@@ -55,9 +59,17 @@ class Results(NamedTuple):
     mask: Tensor
     scale: Tensor
 
+    @property
+    def by_rows(self) -> bool:
+        """Whether the mask and the scale are in the causal form."""
+        return self.mask.dim() == 4
+
 
 class SalientDraw(NamedTuple):
-    """What `draw_mask` would be given for ProbDropBlock, but that the operands have no `x`."""
+    """How to draw ProbDropBlock's mask. The probabilities are never stored, so `operands.x` is a stand-in.
+
+    In the causal form the operands have one seed rate, and neither `counts` nor `padding`.
+    """
 
     job: Job
     geometry: Geometry
@@ -89,12 +101,14 @@ class HasAttention(ABC):
     """A `Backend` with attention kernels of its own."""
 
     @abstractmethod
-    def attention(self, inputs: Inputs, learns_mask: bool) -> AttentionKernels | None:
-        """The kernels, if they take these inputs."""
+    def attention(self, inputs: Inputs, learns_mask: bool, by_rows: bool) -> AttentionKernels | None:
+        """The kernels, if they take these inputs. `by_rows` is as `Results` has it."""
 
 
-def kernels_for(backend: Backend, inputs: Inputs, learns_mask: bool) -> AttentionKernels | None:
-    return backend.attention(inputs, learns_mask) if isinstance(backend, HasAttention) else None
+def kernels_for(
+    backend: Backend, inputs: Inputs, learns_mask: bool, by_rows: bool
+) -> AttentionKernels | None:
+    return backend.attention(inputs, learns_mask, by_rows) if isinstance(backend, HasAttention) else None
 
 
 def new_tokens(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:

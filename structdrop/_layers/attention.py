@@ -27,8 +27,6 @@ def attend(layer: object, inputs: Inputs) -> Tensor:
         out, _ = attend_in_steps(layer, inputs)
         return out
     call = layer._call(inputs.query, _LAYOUT)
-    if call.spec.causal and call.training:  # TEMPORARY
-        return attend_in_steps(layer, inputs)[0]
     if check_flag("training", call.training) and observers:
         with torch.no_grad():
             for piece in attention.rehearse(inputs, call):

@@ -22,9 +22,11 @@ from .binding import Native
 class Cpu(Native, HasAttention):
     _has_causal = False  # TEMPORARY
 
-    def attention(self, inputs: Inputs, learns_mask: bool) -> AttentionKernels | None:
+    def attention(self, inputs: Inputs, learns_mask: bool, by_rows: bool) -> AttentionKernels | None:
         """Threads have no way to share the sums of a learned bias's gradient."""
-        return None if inputs.query.dtype == torch.float64 or learns_mask else _Kernels(self._module)
+        return (
+            None if inputs.query.dtype == torch.float64 or learns_mask or by_rows else _Kernels(self._module)
+        )
 
 
 class _Kernels(AttentionKernels):

@@ -11,7 +11,8 @@ from .blocks import apply_mask, as_tensor, blocks, saliency
 from .draws import draws, row_draws
 
 
-def drop_rows(job: Job, operands: Operands) -> None:
+def drop_rows(job: Job, operands: Operands, first_row: int = 0) -> None:
+    """`first_row` is for a band of attention's rows: the first one's place in its plane."""
     assert job.geometry is not None
     assert operands.key is not None
     frame, geometry, wide = job.frame, job.geometry, operands.scale.dtype
@@ -20,7 +21,7 @@ def drop_rows(job: Job, operands: Operands) -> None:
     real = x.new_ones((), dtype=torch.bool)
     if operands.real is not None:
         real = operands.real[:, None, :, None]
-        real = real & real.mT if geometry.attention else real
+        real = real[:, :, first_row : first_row + rows] & real.mT if geometry.attention else real
 
     # A row's mean and scale count its real elements, and of attention's only the keys that the query sees.
     magnitude = x.abs().to(wide).where(real, 0)
@@ -28,7 +29,9 @@ def drop_rows(job: Job, operands: Operands) -> None:
     count = counted.sum(3, keepdim=True)
     mean = (magnitude / count).sum(3, keepdim=True)
 
-    draw = row_draws(operands.key, _planes(job, operands), range(rows), row).view(x.shape)
+    draw = row_draws(operands.key, _planes(job, operands), range(first_row, first_row + rows), row).view(
+        x.shape
+    )
     dropped = _dropped(draw, saliency(magnitude, mean, geometry.spec), real, geometry, operands)
 
     kept = (counted & ~dropped).sum(3, keepdim=True)

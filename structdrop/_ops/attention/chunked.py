@@ -25,6 +25,7 @@ from ..._core.spec import wide_dtype
 from ..mask import apply_mask
 from ..method import prepare
 from ..placement import placement_of
+from . import rows
 from .steps import scores_of
 
 # The probabilities in a piece: on a CPU as many as stay in cache, and on a GPU enough to keep it busy.
@@ -35,15 +36,37 @@ _LAYOUT = AttentionMap()
 
 
 def forward(backend: Backend, inputs: Inputs, results: Results, salient: SalientDraw | None) -> None:
+    if salient is not None and results.by_rows:
+        _forward_by_rows(backend, inputs, results, salient)
+    else:
+        _forward_by_planes(backend, inputs, results, salient)
+
+
+def _forward_by_rows(backend: Backend, inputs: Inputs, results: Results, salient: SalientDraw) -> None:
+    for piece in pieces_of(inputs, whole_planes=False):
+        window = rows.with_rows_before(piece, salient)
+        part = part_of(inputs, window)
+        probabilities = _softmax(part, results, window)
+        weights, mask, scale = (
+            each[:, :, piece.rows.start - window.rows.start :]
+            for each in rows.drop(backend, probabilities, salient, window)
+        )
+        piece.rows_of(results.out).copy_(weights @ part.value)
+        piece.rows_of(results.mask).copy_(mask)
+        piece.rows_of(results.scale).copy_(scale)
+        del probabilities, weights  # before the next are made
+
+
+def _forward_by_planes(
+    backend: Backend, inputs: Inputs, results: Results, salient: SalientDraw | None
+) -> None:
     out = torch.empty_like(results.out, dtype=results.scale.dtype)
     # ProbDropBlock's scale is known only once every piece is drawn, so it comes last.
     unscaled = results._replace(scale=results.scale.new_ones(1, 1))
     dropped = results.mask.new_zeros(inputs.shape[:2], dtype=torch.int64)
     for piece in pieces_of(inputs, whole_planes=salient is not None):
         part = part_of(inputs, piece)
-        weights = _softmax(
-            scores_of(part, piece.rows.start), piece.planes_of(results.log_sums)[..., piece.rows]
-        )
+        weights = _softmax(part, results, piece)
         if salient is None:
             weights = _masked(backend, weights, unscaled, piece)
         else:
@@ -110,14 +133,19 @@ def probabilities_of(part: Inputs, results: Results, piece: Piece) -> Tensor:
     return scores.exp_()
 
 
-def mask_of(results: Results, piece: Piece, keys: int) -> Tensor:
-    return piece.planes_of(results.mask)[
-        ..., piece.rows.start * keys // WORD : -(-piece.rows.stop * keys // WORD)
-    ]
+def with_mask_of(piece: Piece, results: Results, keys: int) -> Results:
+    """`results`, with the mask and the scale cut down to those of one piece."""
+    if results.by_rows:
+        return results._replace(mask=piece.rows_of(results.mask), scale=piece.rows_of(results.scale))
+    words = slice(piece.rows.start * keys // WORD, -(-piece.rows.stop * keys // WORD))
+    mask = piece.planes_of(results.mask)[..., words]
+    return results._replace(mask=mask, scale=piece.planes_of(results.scale))
 
 
-def _softmax(scores: Tensor, log_sums: Tensor) -> Tensor:
-    """In place. It fills `log_sums`, and gives zeros where a query sees no key."""
+def _softmax(part: Inputs, results: Results, piece: Piece) -> Tensor:
+    """One piece's probabilities, with zeros where a query sees no key. It fills the piece's `log_sums`."""
+    scores = scores_of(part, piece.rows.start)
+    log_sums = piece.planes_of(results.log_sums)[..., piece.rows]
     peaks = scores.amax(3).clamp_(min=torch.finfo(scores.dtype).min)
     totals = scores.sub_(peaks[..., None]).exp_().sum(3)
     totals.masked_fill_(totals == 0, torch.inf)
@@ -127,9 +155,11 @@ def _softmax(scores: Tensor, log_sums: Tensor) -> Tensor:
 
 
 def _masked(backend: Backend, x: Tensor, results: Results, piece: Piece) -> Tensor:
+    _, _, mask, scale = with_mask_of(piece, results, x.shape[3])
     # Copies, since kernels take a mask and a scale to be dense and aligned.
-    mask = mask_of(results, piece, x.shape[3]).clone(memory_format=torch.contiguous_format)
-    return apply_mask(backend, x, Saved(mask, piece.planes_of(results.scale).clone(), None), _LAYOUT)
+    mask, scale = (each.clone(memory_format=torch.contiguous_format) for each in (mask, scale))
+    layout = _LAYOUT._for_causal_masks() if results.by_rows else _LAYOUT
+    return apply_mask(backend, x, Saved(mask.flatten(1, -2), scale.flatten(1), None), layout)
 
 
 def _drop(backend: Backend, weights: Tensor, salient: SalientDraw, piece: Piece, heads: int) -> Tensor:

@@ -7,10 +7,9 @@ from torch import Tensor
 
 from ..._backends import on_backend
 from ..._backends.attention import Inputs
-from ..._core.masks import unpack
 from ..blocks import Call
 from ..draw import new_draw
-from . import chunked, launch
+from . import chunked, launch, steps
 from .entry import with_real_tokens
 
 
@@ -29,9 +28,9 @@ def rehearse(inputs: Inputs, call: Call) -> Iterator[tuple[Tensor, Tensor, Tenso
         with launch.without_autocast(query):
             probabilities = chunked.probabilities_of(part, results, piece)
         _, _, rows, keys = probabilities.shape
-        dropped = unpack(chunked.mask_of(results, piece, keys), rows * keys).unflatten(2, (rows, keys))
+        dropped, scale = steps.unpacked(chunked.with_mask_of(piece, results, keys), rows, keys)
         real = dropped.new_ones(())
         if part.real is not None:
             real = part.real[:, None, piece.rows, None] & part.real[:, None, None, :]
-        weights = probabilities.masked_fill(dropped, 0) * piece.planes_of(results.scale)[:, :, None, None]
+        weights = probabilities.masked_fill(dropped, 0) * scale
         yield probabilities, weights, (dropped & real).expand_as(weights), real.expand_as(weights)

@@ -147,7 +147,7 @@ def _fake(
     **keywords: Any,
 ) -> tuple[Tensor, ...]:
     inputs = Inputs(q, k, v, attn_mask, attention_mask, softmax_scale, causal)
-    return tuple(launch.new_results(inputs, launch.storage_of(inputs, method_from(**keywords).spec)))
+    return tuple(launch.empty_results(inputs, method_from(**keywords).spec))
 
 
 def _setup_operator(

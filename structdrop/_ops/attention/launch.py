@@ -25,10 +25,10 @@ _LAYOUT = AttentionMap()
 
 def forward(backend: Backend, query: Tensor, inputs: Inputs, draw: Draw, spec: Spec) -> Results:
     if 0 in inputs.shape:
-        return Results(*(each.zero_() for each in new_results(inputs, storage_of(inputs, spec))))
+        return Results(*(each.zero_() for each in empty_results(inputs, spec)))
     padded = _counts_padding(inputs, spec)
     storage, geometry, job, draw_mask = _prepare(backend, spec, inputs.shape, wide_dtype(query.dtype), padded)
-    _, _, mask, scale = results = new_results(inputs, storage)
+    _, _, mask, scale = results = _new_results(inputs, spec, storage)
 
     # There are no probabilities to be `x` and `y`, which then only say what device this is on.
     operands = Operands(x=scale, y=scale, mask=mask, scale=scale, key=draw.key)
@@ -37,7 +37,9 @@ def forward(backend: Backend, query: Tensor, inputs: Inputs, draw: Draw, spec: S
         found = find_padding(backend, inputs.real, padding, draw.chance(), _LAYOUT, geometry)
         operands = operands._replace(padding=padding, seed_rate=found.seed_rates, counts=found.counts)
     else:
-        operands = operands._replace(seed_rate=geometry.seed_rate(draw.chance()))
+        operands = operands._replace(
+            seed_rate=geometry.seed_rate(draw.chance()), real=inputs.real if spec.causal else None
+        )
 
     salient = None
     if draw_mask is None:
@@ -45,7 +47,7 @@ def forward(backend: Backend, query: Tensor, inputs: Inputs, draw: Draw, spec: S
     else:
         draw_mask(operands)
     with without_autocast(query):
-        if kernels := kernels_for(backend, inputs, learns_mask=False):
+        if kernels := kernels_for(backend, inputs, learns_mask=False, by_rows=results.by_rows):
             kernels.forward(inputs, results, salient)
         else:
             chunked.forward(backend, inputs, results, salient)
@@ -61,7 +63,7 @@ def backward(
             d_query.zero_(), d_key.zero_(), d_value.zero_(), None if d_mask is None else d_mask.zero_()
         )
     with without_autocast(d_out):
-        if kernels := kernels_for(backend, inputs, learns_mask):
+        if kernels := kernels_for(backend, inputs, learns_mask, results.by_rows):
             gradients = kernels.backward(inputs, results, d_out, learns_mask)
         else:
             gradients = chunked.backward(backend, inputs, results, d_out, learns_mask)
@@ -72,20 +74,24 @@ def without_autocast(x: Tensor) -> AbstractContextManager[object]:
     return torch.autocast(x.device.type, enabled=False) if is_autocasting(x) else nullcontext()
 
 
-def storage_of(inputs: Inputs, spec: Spec) -> Storage:
+def empty_results(inputs: Inputs, spec: Spec) -> Results:
+    """With the shapes, dtypes and strides that `forward` gives."""
     probabilities = inputs.query.new_empty(()).expand(inputs.shape)
-    return storage_for(probabilities, _LAYOUT, spec, _counts_padding(inputs, spec))
+    storage = storage_for(probabilities, _LAYOUT, spec, _counts_padding(inputs, spec))
+    return _new_results(inputs, spec, storage)
 
 
-def new_results(inputs: Inputs, storage: Storage) -> Results:
+def _new_results(inputs: Inputs, spec: Spec, storage: Storage) -> Results:
     query = inputs.query
     samples, heads, queries, _ = inputs.shape
+    rows = (samples, heads, queries)
+    *masks, words = storage.mask_shape
     wide = wide_dtype(query.dtype)
     return Results(
-        out=new_tokens(query, (samples, heads, queries, inputs.value.shape[3])),
+        out=new_tokens(query, (*rows, inputs.value.shape[3])),
         log_sums=query.new_empty(samples, heads, 1 if inputs.attn_mask is None else 2, queries, dtype=wide),
-        mask=query.new_empty(storage.mask_shape, dtype=torch.int32),
-        scale=query.new_empty(storage.scales, dtype=wide),
+        mask=query.new_empty(*(rows if spec.causal else masks), words, dtype=torch.int32),
+        scale=query.new_empty(rows if spec.causal else storage.scales, dtype=wide),
     )
 
 
@@ -111,8 +117,8 @@ def fitted(gradients: Gradients, inputs: Inputs) -> Gradients:
 
 
 def _counts_padding(inputs: Inputs, spec: Spec) -> bool:
-    """Dropout knows nothing of it."""
-    return inputs.real is not None and spec != DROPOUT
+    """Whether the seed rate depends on the padding. Dropout's and the causal form's do not."""
+    return inputs.real is not None and spec != DROPOUT and not spec.causal
 
 
 class _Prepared(NamedTuple):
@@ -129,7 +135,7 @@ def _prepare(
     samples, heads, queries, keys = shape
     probabilities = torch.empty(shape, device="meta")
     storage = storage_for(probabilities, _LAYOUT, spec, padded)
-    geometry = geometry_for(spec, (queries, keys), sequence=True)
+    geometry = geometry_for(spec, (queries, keys), sequence=True, attention=spec.causal)
     strides = Strides(sample=heads * queries * keys, channel=queries * keys, step=1)
     frame = Frame(
         samples, heads, queries * keys, interleaved=False, row=0, sequence=True, x=strides, y=strides

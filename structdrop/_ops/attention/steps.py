@@ -52,14 +52,20 @@ def probabilities_of(inputs: Inputs) -> Tensor:
     return scores.masked_fill(blind, 0).softmax(3).masked_fill(blind, 0)
 
 
+def unpacked(results: Results, queries: int, keys: int) -> tuple[Tensor, Tensor]:
+    """Which probabilities are dropped, and what the others are multiplied by. Both broadcast to them."""
+    if results.by_rows:
+        return unpack(results.mask, keys), results.scale[..., None]
+    return unpack(results.mask, queries * keys).unflatten(2, (queries, keys)), results.scale[..., None, None]
+
+
 def gradients_of(inputs: Inputs, results: Results, d_out: Tensor, learns_mask: bool) -> Gradients:
     """Backward, in steps that can themselves be differentiated."""
     inputs = widened(inputs)
     d_out = d_out.to(inputs.query.dtype)
-    _, _, queries, keys = inputs.shape
-    dropped = unpack(results.mask, queries * keys).unflatten(2, (queries, keys))
     probabilities = probabilities_of(inputs)
-    weights = probabilities.masked_fill(dropped, 0) * results.scale[:, :, None, None]
+    dropped, scale = unpacked(results, *inputs.shape[2:])
+    weights = probabilities.masked_fill(dropped, 0) * scale
     d_scores = weights * (d_out @ inputs.value.mT)
     d_scores = d_scores - probabilities * d_scores.sum(3, keepdim=True)
     d_mask = None

@@ -13,7 +13,7 @@ from ..._core.masks import WORD, Planes
 from ..._core.spec import wide_dtype
 from ..interface import Job
 from . import bits, stepwise, tuning
-from .launcher import Arguments, Gpu, Launcher
+from .launcher import Arguments, Gpu, Launcher, bound_of
 from .strips import launch as strips
 from .whole import whole_layer_kernel
 
@@ -169,7 +169,12 @@ class JobSteps:
 
     def _method(self) -> Arguments:
         spec = self.geometry.spec
-        return {"FRACTION": spec.fraction, "SAME_DRAWS": spec.share == "batch", "RESCALE": spec.rescale}
+        return {
+            "bound": bound_of(spec),
+            "FRACTION": spec.fraction,
+            "SAME_DRAWS": spec.share == "batch",
+            "RESCALE": spec.rescale,
+        }
 
     def _work(self, *, reads: bool, writes: bool, may_merge: bool = True) -> tuning.Work:
         """Of a launch that reads x and writes y, or not. One that does not read x works on the masks."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from triton import knobs
 from triton.runtime import driver
 
-from ..._core.spec import Chance
+from ..._core.spec import Chance, Spec
 from ..interface import Unavailable, is_out_of_memory
 
 Arguments = dict[str, Any]
@@ -136,6 +136,11 @@ def _options(warps: int, registers: int) -> dict[str, Any]:
 def float_bits(value: float) -> int:
     """Triton would round a float argument to 32 bits."""
     return int.from_bytes(_pack_double(abs(value)), "little")
+
+
+def bound_of(spec: Spec) -> float | None:
+    """The bound on saliency, as kernels take it. If no float32 is above it, None, which costs nothing."""
+    return spec.max_saliency if spec.max_saliency < torch.finfo(torch.float32).max else None
 
 
 def chance_arguments(chance: Chance, spare: Tensor) -> Arguments:

@@ -98,19 +98,24 @@ def _zeros_laid_out_as(x):
 
 
 @triton.jit
-def seed_byte(tile, inverse, seed_rate, key, plane, group, FRACTION: tl.constexpr, CHUNK: tl.constexpr):
+def seed_byte(
+    tile, inverse, seed_rate, key, plane, group, FRACTION: tl.constexpr, CHUNK: tl.constexpr, bound=None
+):
     """The seeds of each `group` of one chunk. With no `inverse` of the mean, all elements are alike."""
     magnitudes = ()
     if tile is not None:
         group += _zeros_laid_out_as(tile[8 * CHUNK])
         for k in tl.static_range(8):
             magnitudes += (tl.abs(widen(tile[8 * CHUNK + k])),)
-    return seeds_drawn(philox(key, group, plane), magnitudes, inverse, seed_rate, FRACTION)
+    return seeds_drawn(philox(key, group, plane), magnitudes, inverse, seed_rate, FRACTION, bound)
 
 
 @triton.jit
-def seeds_drawn(words, magnitudes, inverse, seed_rate, FRACTION: tl.constexpr):
-    """A group's byte of seeds, from its four random `words` and its 8 values of |x|."""
+def seeds_drawn(words, magnitudes, inverse, seed_rate, FRACTION: tl.constexpr, bound=None):
+    """A group's byte of seeds, from its four random `words` and its 8 values of |x|.
+
+    `bound` is what `launcher.bound_of` returns: the most that a saliency may be, or None.
+    """
     threshold = seed_rate.to(tl.float32) * 4294967296.0
     byte = tl.cast(0, tl.uint32)
     for k in tl.static_range(7, -1, -1):
@@ -119,7 +124,10 @@ def seeds_drawn(words, magnitudes, inverse, seed_rate, FRACTION: tl.constexpr):
         if inverse is None:
             margin = draw - threshold
         else:
-            margin = draw - (magnitudes[k] * inverse).to(tl.float32) * threshold
+            saliency = (magnitudes[k] * inverse).to(tl.float32)
+            if bound is not None:
+                saliency = tl.minimum(saliency, bound)
+            margin = draw - saliency * threshold
         # Shifting in the sign takes one instruction, where compare, select and OR take three.
         byte = byte << 1 | margin.to(tl.uint32, bitcast=True) >> 31
     if inverse is not None:
@@ -128,12 +136,14 @@ def seeds_drawn(words, magnitudes, inverse, seed_rate, FRACTION: tl.constexpr):
 
 
 @triton.jit
-def seeds(tile, padding, inverse, seed_rate, key, plane, start, FRACTION: tl.constexpr, TILING: tl.constexpr):
+def seeds(
+    tile, padding, inverse, bound, seed_rate, key, plane, start, FRACTION: tl.constexpr, TILING: tl.constexpr
+):
     """For each chunk, a byte of seeds a group."""
     chosen = ()
     for chunk in tl.static_range(TILING.chunks):
         group = tiles.groups(start, chunk, TILING)
-        byte = seed_byte(tile, inverse, seed_rate, key, plane, group, FRACTION, chunk)
+        byte = seed_byte(tile, inverse, seed_rate, key, plane, group, FRACTION, chunk, bound)
         if padding is not None:
             byte ^= byte & padding[chunk].to(tl.uint32)
         chosen += (byte,)

@@ -31,7 +31,7 @@ def partial_mean_kernel(
 def seed_kernel(
     x_ptr, residual_ptr, x_sample_stride, x_stride, y_ptr, y_sample_stride, y_stride,
     mean_ptr, mask_ptr, scale_ptr, padding_ptr,
-    key_ptr, first_plane: tl.int32, chance_bits: tl.int64, chance_ptr, channels, size,
+    key_ptr, first_plane: tl.int32, chance_bits: tl.int64, chance_ptr, bound, channels, size,
     RELU: tl.constexpr, FRACTION: tl.constexpr, SAME_DRAWS: tl.constexpr, RESCALE: tl.constexpr,
     TILING: tl.constexpr,
 ):  # fmt: skip
@@ -49,7 +49,8 @@ def seed_kernel(
         means_a_sample = tl.cdiv(channels, TILING.planes) * TILING.planes
         inverse = steps.inverse_mean(tl.load(mean_ptr + sample * means_a_sample + channel))
     draws = channel if SAME_DRAWS else plane + first_plane
-    seeds = steps.seeds(tile, padding, inverse, seed_rate, tl.load(key_ptr), draws, start, FRACTION, TILING)
+    key = tl.load(key_ptr)
+    seeds = steps.seeds(tile, padding, inverse, bound, seed_rate, key, draws, start, FRACTION, TILING)
     masks = tiles.mask_view(mask_ptr, sample, channel, channels, size, TILING)
     if not RELU or y_ptr is None:
         within = bits.lowest(size - 8 * tiles.groups(start, 0, TILING))

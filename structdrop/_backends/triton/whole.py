@@ -10,7 +10,7 @@ from . import bits, steps, tiles
 def whole_layer_kernel(
     x_ptr, residual_ptr, x_sample_stride, x_stride, y_ptr, y_sample_stride, y_stride,
     mask_ptr, scale_ptr, dropped_ptr, padding_ptr, counts_ptr,
-    key_ptr, first_plane: tl.int32, chance_bits: tl.int64, chance_ptr, channels, size, width, area,
+    key_ptr, first_plane: tl.int32, chance_bits: tl.int64, chance_ptr, bound, channels, size, width, area,
     RELU: tl.constexpr, SALIENT: tl.constexpr, FRACTION: tl.constexpr, SAME_DRAWS: tl.constexpr,
     RESCALE: tl.constexpr, PASSES: tl.constexpr, TILING: tl.constexpr,
 ):  # fmt: skip
@@ -40,7 +40,7 @@ def whole_layer_kernel(
     while back >= 0:
         again = tiles.load(x, residual, live, size, back, RELU, TILING) if SALIENT else None
         barred = bits.load_padding(padding_ptr, sample, size, back, TILING)
-        seeds = steps.seeds(again, barred, inverse, seed_rate, key, draws, back, FRACTION, TILING)
+        seeds = steps.seeds(again, barred, inverse, bound, seed_rate, key, draws, back, FRACTION, TILING)
         bits.store_bytes(masks, live, size, back, seeds, TILING)
         back -= STEP
 

@@ -13,7 +13,7 @@ from .thread import VECTOR
 def strip_kernel(
     x_ptr, residual_ptr, affine_ptr, x_sample_stride, y_ptr, y_sample_stride,
     mask_ptr, scale_ptr, dropped_ptr,
-    key_ptr, first_plane: tl.int32, chance_bits: tl.int64, chance_ptr, planes,
+    key_ptr, first_plane: tl.int32, chance_bits: tl.int64, chance_ptr, bound, planes,
     RELU: tl.constexpr, SALIENT: tl.constexpr, FRACTION: tl.constexpr, RESCALE: tl.constexpr,
     PASSES: tl.constexpr, STRIP: tl.constexpr,
 ):  # fmt: skip
@@ -32,7 +32,7 @@ def strip_kernel(
         plane = tl.program_id(0) * STRIP.planes
         live = tl.minimum(planes - plane, STRIP.planes)
     seed_rate = steps.read_chance(chance_bits, chance_ptr)
-    draws = (seed_rate, tl.load(key_ptr), plane + first_plane)
+    draws = (seed_rate, tl.load(key_ptr), plane + first_plane, bound)
 
     if x_ptr is not None:
         if STRIP.interleaved:

@@ -8,7 +8,7 @@ from ...._core.frames import Frame
 from ...._core.masks import WORD
 from ...interface import Job
 from .. import bits, tuning
-from ..launcher import Gpu, Launcher
+from ..launcher import Gpu, Launcher, bound_of
 from . import kernels, plan
 from .plan import VECTOR, WARP
 
@@ -46,6 +46,7 @@ def whole_layer(job: Job, gpu: Gpu, applies: bool) -> Launcher | None:
         x_sample_stride=frame.x.sample,
         y_sample_stride=frame.y.sample,
         planes=planes,
+        bound=bound_of(spec),
         RELU=relu,
         SALIENT=spec.salient,
         FRACTION=spec.fraction,

@@ -207,10 +207,13 @@ def with_zeros(memory, quad, word, dropped, STRIP: tl.constexpr):
 
 @triton.jit
 def seed_byte(magnitudes, inverse, draws, plane, group, COUNT: tl.constexpr, FRACTION: tl.constexpr):
-    """Of a group's first `COUNT` elements. `draws` is the seed rate, the key, and the strip's first draw."""
-    seed_rate, key, first = draws
+    """Of a group's first `COUNT` elements.
+
+    `draws` is the seed rate, the key, the strip's first draw, and the bound on saliency.
+    """
+    seed_rate, key, first = draws[:3]
     if magnitudes is not None:  # the compiler drops all work on the others
         magnitudes = magnitudes[:COUNT] + (magnitudes[0],) * (8 - COUNT)
     words = steps.philox(key, group.to(tl.uint32), (first + plane).to(tl.uint32), thread.multiply)
-    seeds = steps.seeds_drawn(words, magnitudes, inverse, seed_rate, FRACTION)
+    seeds = steps.seeds_drawn(words, magnitudes, inverse, seed_rate, FRACTION, draws[3])
     return seeds if COUNT == 8 else seeds & (1 << COUNT) - 1

@@ -17,7 +17,7 @@ namespace py = pybind11;
 using namespace structdrop;
 
 // TEMPORARY
-__attribute__((weak)) void structdrop::drop_rows(const CausalJob&, const Method&) {
+__attribute__((weak)) int64_t structdrop::drop_rows(const CausalJob&, const Method&, void*) {
   throw std::logic_error("");
 }
 __attribute__((weak)) void structdrop::drop_signals(const CausalJob&, const Method&) {
@@ -220,16 +220,27 @@ class PreparedCausal {
   explicit PreparedCausal(Record job)
       : job_(read_causal_job(job)), method_(read_method(py::object(job.attr("geometry").attr("spec")))) {}
 
-  template <void (*kDrop)(const CausalJob&, const Method&)>
-  void drop(const Place& place, Record operands) const {
-    CausalJob job = with_tensors(job_, place, operands);
-    job.real = address<bool>(operands, "real");
+  int64_t drop_rows(const Place& place, Record operands, uintptr_t workspace) const {
+    const CausalJob job = job_with(place, operands);
     const Method method = with_draw(method_, operands);
     const py::gil_scoped_release others_may_run;
-    kDrop(job, method);
+    return structdrop::drop_rows(job, method, reinterpret_cast<void*>(workspace));
+  }
+
+  void drop_signals(const Place& place, Record operands) const {
+    const CausalJob job = job_with(place, operands);
+    const Method method = with_draw(method_, operands);
+    const py::gil_scoped_release others_may_run;
+    structdrop::drop_signals(job, method);
   }
 
  private:
+  CausalJob job_with(const Place& place, Record operands) const {
+    CausalJob job = with_tensors(job_, place, operands);
+    job.real = address<bool>(operands, "real");
+    return job;
+  }
+
   const CausalJob job_;
   const Method method_;
 };
@@ -377,8 +388,8 @@ PYBIND11_MODULE(SD_MODULE, module) {
       .def("apply_mask", &Prepared::apply_mask);
   py::class_<PreparedCausal>(module, "PreparedCausal", py::module_local())
       .def(py::init<Record>())
-      .def("drop_rows", &PreparedCausal::drop<drop_rows>)
-      .def("drop_signals", &PreparedCausal::drop<drop_signals>);
+      .def("drop_rows", &PreparedCausal::drop_rows)
+      .def("drop_signals", &PreparedCausal::drop_signals);
   module.def("find_padding", call_find_padding);
   module.def("copy_tokens", call_copy_tokens);
   module.def("choose_tokens", call_choose_tokens);

@@ -170,11 +170,11 @@ struct Lottery {
 };
 
 // Each backend defines these, as structdrop/_backends/interface.py describes them. With no y, `drop` stops
-// at the mask. If it needs a workspace and is given none, it does nothing but return the size in bytes.
+// at the mask. A function that needs a workspace and is given none does nothing but return its size in bytes.
 // Otherwise it returns 0.
 int64_t drop(const Job& job, const Method& method, const std::vector<Pass>& passes, void* workspace);
 void apply_mask(const Job& job);
-void drop_rows(const CausalJob& job, const Method& method);
+int64_t drop_rows(const CausalJob& job, const Method& method, void* workspace);
 void drop_signals(const CausalJob& job, const Method& method);
 void find_padding(const PaddingJob& job);
 void copy_tokens(const TokenJob& job, const Products& products, const bool* dropped);

@@ -7,13 +7,19 @@
 
 namespace structdrop {
 
+// In the causal form, a key with less than this probability counts as hidden from the query.
+constexpr float kLeastVisible = 0x1p-100f;
+
 struct Odds {
   double seed_rate;
   float threshold;      // the seed rate, on the scale of a draw
   uint32_t everything;  // all ones if p == 1, which drops even what could not be a seed
 
   SD_INLINE Odds(const Job& job, const Method& method, int64_t sample)
-      : seed_rate(method.seed_rate.value(job.padding ? sample : 0)),
+      : Odds(method, job.padding ? sample : 0) {}
+
+  SD_INLINE explicit Odds(const Method& method, int64_t sample = 0)
+      : seed_rate(method.seed_rate.value(sample)),
         threshold(static_cast<float>(seed_rate) * 4294967296.0f),
         everything(method.fraction && seed_rate == 1 ? ~0u : 0u) {}
 };

@@ -36,8 +36,7 @@ class Native(Backend):
     def drop_rows(self, job: Job) -> Launch:
         if not self._has_causal:
             return super().drop_rows(job)
-        drop_rows = self._module.PreparedCausal(job).drop_rows
-        return lambda operands: self._call(drop_rows, operands.x, operands)
+        return self._with_workspace(self._module.PreparedCausal(job).drop_rows)
 
     def drop_signals(self, job: Job) -> Launch:
         if not self._has_causal:
@@ -55,13 +54,14 @@ class Native(Backend):
         self._call(self._module.choose_tokens, lottery.y, lottery)
 
     def _drop(self, job: Job, applies: bool) -> Launch:
-        drop = self._module.Prepared(job).drop
+        return self._with_workspace(self._module.Prepared(job).drop, applies)
 
+    def _with_workspace(self, drop: Callable[..., int], *options: bool) -> Launch:
         def launch(operands: Operands) -> None:
             # If it needs a workspace and is given none, it does nothing but return the size.
-            if needed := self._call(drop, operands.x, operands, _NO_WORKSPACE, applies):
+            if needed := self._call(drop, operands.x, operands, _NO_WORKSPACE, *options):
                 workspace = operands.x.new_empty(needed, dtype=torch.uint8)
-                self._call(drop, operands.x, operands, workspace.data_ptr(), applies)
+                self._call(drop, operands.x, operands, workspace.data_ptr(), *options)
 
         return launch
 

@@ -6,10 +6,12 @@ from ._backends import backend_for, use_backend
 from ._core.layouts import AttentionMap, TokenGrid, Tokens
 from ._layers.modules import AttentionDropout, BatchDropBlock, DropBlock, Dropout, Layer, ProbDropBlock
 from ._training.accelerate import accelerate
+from ._training.linear_schedule import LinearSchedule
 from ._training.monitor import monitor
 from ._training.monte_carlo import monte_carlo
+from ._training.probe import probe
 from ._training.recalibrate import recalibrate
-from ._training.schedule import LinearSchedule
+from ._training.schedule import Schedule
 
 __version__ = "0.2.0"
 
@@ -22,6 +24,7 @@ __all__ = [
     "Layer",
     "LinearSchedule",
     "ProbDropBlock",
+    "Schedule",
     "TokenGrid",
     "Tokens",
     "accelerate",
@@ -33,6 +36,7 @@ __all__ = [
     "fused",
     "monitor",
     "monte_carlo",
+    "probe",
     "recalibrate",
     "use_backend",
 ]

@@ -1,5 +1,8 @@
 """The callbacks, under the real trainers."""
 
+import copy
+import csv
+
 import lightning
 import pytest
 import torch
@@ -46,15 +49,19 @@ class Model(lightning.LightningModule):
         torch.set_rng_state(checkpoint["generator"])
 
 
+def callback(module, options):
+    return (module.ScheduleCallback if "share" in options else module.LinearScheduleCallback)(**options)
+
+
 def fit_with_lightning(model, folder, resume=False, epochs=2, trainer=None, **options):
     saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1)
-    settings = {"accumulate_grad_batches": 2 if model.automatic_optimization else 1} | (trainer or {})
+    settings = {"accumulate_grad_batches": 2 if model.automatic_optimization else 1, "logger": False}
+    settings |= trainer or {}
     trainer = lightning.Trainer(
         accelerator="cpu",
         max_epochs=epochs,
-        callbacks=[for_lightning.LinearScheduleCallback(**options), saver, *settings.pop("callbacks", [])],
+        callbacks=[callback(for_lightning, options), saver, *settings.pop("callbacks", [])],
         **settings,
-        logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
@@ -62,7 +69,7 @@ def fit_with_lightning(model, folder, resume=False, epochs=2, trainer=None, **op
     trainer.fit(model, loader, ckpt_path=folder / "step=4.ckpt" if resume else None)
 
 
-def fit_with_transformers(model, folder, resume=False, **options):
+def fit_with_transformers(model, folder, resume=False, reporters=(), **options):
     arguments = transformers.TrainingArguments(
         folder,
         use_cpu=True,
@@ -70,13 +77,15 @@ def fit_with_transformers(model, folder, resume=False, **options):
         per_device_train_batch_size=2,
         gradient_accumulation_steps=2,
         save_steps=4,
+        logging_steps=1,
         restore_callback_states_from_checkpoint=True,
         report_to="none",
         disable_tqdm=True,
     )
-    callback = for_transformers.LinearScheduleCallback(**options)
-    trainer = transformers.Trainer(model, arguments, train_dataset=SAMPLES, callbacks=[callback])
+    callbacks = [*reporters, callback(for_transformers, options)]
+    trainer = transformers.Trainer(model, arguments, train_dataset=SAMPLES, callbacks=callbacks)
     trainer.train(str(folder / "checkpoint-4") if resume else None)
+    return trainer
 
 
 each_trainer = pytest.mark.parametrize("fit", [fit_with_lightning, fit_with_transformers])
@@ -135,11 +144,72 @@ def test_the_cooldown_takes_the_trainers_last_steps_in_a_resumed_run_too(fit, tm
     assert resumed.seen == unbroken.seen[8:]
 
 
-def test_a_run_that_ends_before_its_cooldown_warns(tmp_path):
+@each_trainer
+def test_a_cooldown_comes_unasked(fit, tmp_path, recwarn):
     model = Model()
-    model.layers.append(nn.BatchNorm2d(4))
-    with pytest.warns(UserWarning, match="ended before the cool-down"):
-        fit_with_lightning(model, tmp_path, total_steps=1000, cooldown=0.1)
+    model.layers.append(nn.BatchNorm2d(4, momentum=0.8))  # which settles in 2 batches
+    fit(model, tmp_path, include=nn.Dropout)
+    assert model.seen == ramp([*(step / 6 for step in range(6)), 0, 0])
+    assert not [each for each in recwarn if "BatchNorm" in str(each.message)]
+
+
+@pytest.mark.parametrize(
+    "options", [{"total_steps": 1000, "cooldown": 0.1}, {"total_steps": 1000}, {"total_steps": 6}]
+)
+def test_a_run_that_ends_before_its_cooldown_or_drops_again_after_it_warns(options, tmp_path):
+    model = Model()
+    model.layers.append(nn.BatchNorm2d(4, momentum=0.8))
+    with pytest.warns(UserWarning, match="ended outside the cool-down"):
+        fit_with_lightning(model, tmp_path, **options)
+
+
+@each_trainer
+def test_a_schedule_of_any_shape_follows_the_trainer_in_a_resumed_run_too(fit, tmp_path):
+    unbroken, resumed = Model(), Model()
+    options = {"share": lambda step: 0.5**step, "include": nn.Dropout}
+    fit(unbroken, tmp_path, **options)
+    assert unbroken.seen == ramp(0.5**step for step in range(STEPS))
+    assert unbroken.rates() == (0.4, 0.2)
+    fit(resumed, tmp_path, resume=True, **options)
+    assert resumed.seen == unbroken.seen[8:]
+
+
+@each_trainer
+def test_a_rate_of_zero_is_the_baseline(fit, tmp_path):
+    baseline = Model()
+    plain = copy.deepcopy(baseline)
+    baseline.layers[1].p = 0
+    plain.layers[1] = nn.Dropout(0.0)
+    with pytest.raises(ValueError, match="p=0 for a baseline"):
+        fit(plain, tmp_path)
+    plain.layers.append(nn.Dropout2d(0.0))  # for the callback to drive
+    for model, include in [(baseline, ()), (plain, nn.Dropout2d)]:
+        torch.manual_seed(0)
+        fit(model, tmp_path, include=include)
+    torch.testing.assert_close(baseline.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+def test_lightnings_log_has_the_largest_rate(tmp_path):
+    logger = lightning.pytorch.loggers.CSVLogger(tmp_path)
+    model = ModelOfALayer(sd.ProbDropBlock(0.4, 2))
+    fit_with_lightning(
+        model, tmp_path, trainer={"logger": logger, "log_every_n_steps": 1}, include=nn.Dropout
+    )
+    with open(f"{logger.log_dir}/metrics.csv") as file:
+        logged = [float(row["structdrop/p"]) for row in csv.DictReader(file)]
+    assert logged == pytest.approx([p for p, _ in WHOLE_RAMP[::2]])
+
+
+def test_transformers_log_has_the_largest_rate_for_a_reporter_that_comes_first_too(tmp_path):
+    reported = []
+
+    class Reporter(transformers.TrainerCallback):
+        def on_log(self, *arguments, logs, **objects):
+            reported.append(logs.get("structdrop/p"))
+
+    trainer = fit_with_transformers(Model(), tmp_path, reporters=[Reporter()], include=nn.Dropout)
+    assert reported == [*(p for p, _ in WHOLE_RAMP[::2]), None]
+    assert [row.get("structdrop/p") for row in trainer.state.log_history] == reported
 
 
 class ModelOfALayer(Model):
@@ -151,9 +221,28 @@ class ModelOfALayer(Model):
 
 def test_a_layer_among_the_hyperparameters_keeps_the_users_rate(tmp_path):
     fit_with_lightning(ModelOfALayer(sd.ProbDropBlock(0.4, 2)), tmp_path)
-    model = ModelOfALayer.load_from_checkpoint(tmp_path / "step=4.ckpt", weights_only=False)
+    model = ModelOfALayer.load_from_checkpoint(tmp_path / "step=4.ckpt", weights_only=True)
     fit_with_lightning(model, tmp_path / "again", include=nn.Dropout)
     assert model.seen == WHOLE_RAMP
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        sd.ProbDropBlock(0.1, (2, 3), layout=sd.Tokens(2)),
+        sd.DropBlock(0.1, layout=sd.TokenGrid((3, 3), 1)),
+        sd.BatchDropBlock(0.1, layout=sd.AttentionMap()),
+        sd.Dropout(0.1),
+        sd.AttentionDropout(4),
+        sd.compat.timm.DropBlock2d(0.1),
+        sd.compat.torchvision.DropBlock3d(0.1, 3),
+        sd.compat.dropblock.LinearScheduler(sd.compat.dropblock.DropBlock2D(0.1, 3), 0, 0.1, 5),
+    ],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_every_kind_of_layer_and_layout_opens_with_weights_only(layer, tmp_path):
+    torch.save({"hyper_parameters": {"layer": layer}}, tmp_path / "saved")
+    assert repr(torch.load(tmp_path / "saved", weights_only=True)["hyper_parameters"]["layer"]) == repr(layer)
 
 
 @pytest.mark.parametrize(("max_steps", "steps"), [(-1, 8 + 3 + 1), (11, 11), (99, 12)])

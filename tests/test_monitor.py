@@ -1,5 +1,6 @@
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -22,7 +23,7 @@ def test_figures_are_those_of_the_real_calls_with_zeros_in_the_input():
     assert report["0"].dropped < 0.35 < (y == 0).float().mean()
     assert report["0"].mass_dropped > report["0"].dropped
     assert report.as_dict() == {f"{field}/0": value for field, value in report["0"]._asdict().items()}
-    assert str(report).splitlines()[1].split()[:2] == ["0", f"{report['0'].dropped:.1%}"]
+    assert str(report).splitlines()[1].split()[:3] == ["0", "0.3", f"{report['0'].dropped:.1%}"]
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
@@ -78,6 +79,7 @@ def test_layers_that_are_off_or_get_only_zeros():
 
 def test_the_table_marks_a_shift_that_is_far_from_1_and_gives_the_cure():
     model = nn.ModuleDict({"uniform": sd.DropBlock(0.1), "salient": sd.ProbDropBlock(0.3, 2)})
+    model["norm"] = nn.BatchNorm2d(32)
     x = torch.randn(16, 32, 14, 14).relu()
     with sd.monitor(model) as report:
         model["uniform"](x)
@@ -85,7 +87,53 @@ def test_the_table_marks_a_shift_that_is_far_from_1_and_gives_the_cure():
         model["salient"](x)
     _, uniform, salient, *note = str(report).splitlines()
     assert (uniform.endswith("*"), salient.endswith("*")) == (False, True)
-    assert "cooldown, or call recalibrate" in note[-1]
+    assert "cool-down" in note[-1]
+
+
+@pytest.mark.parametrize("norm", [nn.RMSNorm(14), nn.BatchNorm2d(4).eval().requires_grad_(False)])
+def test_a_model_without_a_learning_batch_norm_gets_no_advice_about_it(norm):
+    model = nn.Sequential(sd.ProbDropBlock(0.3, 2), norm)
+    with sd.monitor(model) as report:
+        model(torch.randn(4, 4, 14, 14).relu())
+    assert report["0"].shift < 0.9
+    assert len(str(report).splitlines()) == 2
+    assert "*" not in str(report)
+
+
+@pytest.mark.parametrize(
+    ("target", "step", "p", "note"),
+    [
+        (0.2, 0, "0", "A schedule holds p at 0% of its target"),
+        (0.2, 1, "0.0002", "A schedule holds p at 0.1% of its target"),
+        (0.2, 1000, "0.2", None),
+        (0.0, 1000, "0", "Every layer has p=0"),
+    ],
+)
+def test_the_table_has_the_rate_of_the_calls_and_says_why_it_is_low(target, step, p, note):
+    layer = sd.DropBlock(target)
+    schedule = sd.LinearSchedule(layer, 1000)
+    schedule.step(step)
+    with sd.monitor(layer) as report:
+        layer(torch.ones(2, 2, 8, 8))
+    schedule.step(500)
+    _, row, *notes = str(report).splitlines()
+    assert row.removeprefix("(the model)").split()[0] == p
+    assert notes[0].startswith(note) if note else not notes
+
+
+def test_padding_is_left_out_where_only_the_site_knows_the_layout():
+    sizes = {"hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    convolution = {"conv_dim": [8], "conv_stride": [2], "conv_kernel": [2], "num_conv_pos_embeddings": 4}
+    config = transformers.Wav2Vec2Config(**sizes, **convolution, layerdrop=0, mask_time_prob=0)
+    model = transformers.Wav2Vec2Model(config)
+    sd.attach(model, sd.DropBlock(0.3, 2))
+    real = torch.arange(400) < torch.tensor([[400], [40]])
+    with sd.monitor(model) as report:
+        model(torch.randn(2, 400), attention_mask=real.long())
+    # With its padding counted, the share would be 0.165.
+    assert [effect.dropped for effect in report.values()] == pytest.approx(
+        [0.3] * len(m.layers(model)), abs=0.05
+    )
 
 
 def test_a_model_with_no_layer_is_an_error():

@@ -2,6 +2,7 @@ import copy
 import json
 import pickle
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -72,7 +73,7 @@ def test_the_ramp_ends_where_the_cooldown_begins_and_the_rates_stay_off(cooldown
         schedule.step()
 
 
-@pytest.mark.parametrize("cooldown", [0, 0.3])
+@pytest.mark.parametrize("cooldown", [0, 0.3, None])
 def test_a_cooldown_leaves_batch_norm_with_the_statistics_of_eval_mode(cooldown):
     model = nn.Sequential(sd.ProbDropBlock(0.5, 2), nn.BatchNorm2d(2))
     x = torch.randn(16, 2, 8, 8).relu()
@@ -81,7 +82,7 @@ def test_a_cooldown_leaves_batch_norm_with_the_statistics_of_eval_mode(cooldown)
         model(x)
         schedule.step()
     error = (model[1].running_mean / x.mean((0, 2, 3)) - 1).abs().max()
-    assert error < 0.04 if cooldown else error > 0.3
+    assert error > 0.3 if cooldown == 0 else error < 0.04
 
 
 @pytest.mark.parametrize(
@@ -103,6 +104,62 @@ def test_a_cooldown_that_is_too_short_for_the_slowest_batch_norm_warns(norm, ste
         warnings.simplefilter("always")
         sd.LinearSchedule(model, 1000, cooldown=steps / 1000)
     assert [message in str(each.message) for each in caught] == [True] * bool(message)
+
+
+def with_norm(norm, layer=None):
+    return nn.Sequential(layer or sd.ProbDropBlock(0.2), norm)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("model", "steps"),
+    [
+        (with_norm(nn.BatchNorm2d(1)), 100),
+        (with_norm(nn.BatchNorm2d(1)).eval(), 100),
+        (with_norm(nn.SyncBatchNorm(1, momentum=0.01)), 299),
+        (with_norm(nn.BatchNorm2d(1), sd.DropBlock(0.2)), 0),
+        (with_norm(nn.BatchNorm2d(1).eval().requires_grad_(False)), 0),
+        (with_norm(nn.BatchNorm2d(1, track_running_stats=False)), 0),
+        (with_norm(nn.GroupNorm(1, 1)), 0),
+    ],
+)
+def test_a_cooldown_comes_unasked_where_prob_drop_block_meets_a_learning_batch_norm(model, steps):
+    schedule, seen = sd.LinearSchedule(model, 1000), []
+    for _ in range(1002):
+        seen.append(model[0].p)
+        schedule.step()
+    ramp = [0.2 * (step / (1000 - steps)) for step in range(1000 - steps)]
+    assert seen == [*ramp, *[0] * steps, 0.2, 0.2]
+
+
+@pytest.mark.parametrize(
+    ("momentum", "total", "start", "steps"), [(0.1, 60, 0, 20), (None, 3000, 0, 1000), (0.1, 100, 95, 4)]
+)
+def test_an_unasked_cooldown_takes_a_third_at_most_and_leaves_a_ramp(momentum, total, start, steps):
+    model = with_norm(nn.BatchNorm2d(1, momentum=momentum))
+    with pytest.warns(UserWarning, match="recalibrate"):
+        schedule = sd.LinearSchedule(model, total, start_step=start)
+    schedule.step(total - steps - 1)
+    assert model[0].p == pytest.approx(0.2 * (1 - 1 / (total - steps - start)))
+    schedule.step()
+    assert model[0].p == 0
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("p", "total"), [(0.2, 1), (0.2, 2), (0.0, 10)])
+def test_the_shortest_runs_and_a_baseline_have_no_cooldown(p, total):
+    schedule = sd.LinearSchedule(with_norm(nn.BatchNorm2d(1), sd.ProbDropBlock(p)), total)
+    assert schedule.state_dict()["cooldown_steps"] == 0
+
+
+def test_a_state_keeps_the_cooldown_that_came_unasked():
+    state = json.dumps(sd.LinearSchedule(with_norm(nn.BatchNorm2d(1)), 1000).state_dict())
+    layer = sd.ProbDropBlock(0.5)
+    resumed = sd.LinearSchedule(layer, 5, cooldown=0.2)
+    resumed.load_state_dict(json.loads(state))
+    for step, p in [(450, 0.1), (900, 0), (999, 0), (1000, 0.2)]:
+        resumed.step(step)
+        assert layer.p == p
 
 
 @pytest.mark.parametrize("steps", [0, 3, 10])
@@ -167,7 +224,8 @@ def test_a_model_with_nothing_to_drive_is_an_error():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"targets": [0.1]}, "for 1 layers, but the model has 2"),
+        ({"targets": [0.1]}, 'for 1 layers, but the model has 2.*where="block"'),
+        ({"cooldown_steps": 10}, "cooldown_steps=10 leave no ramp"),
         ({"targets": [0.1, 2]}, "p=2"),
         ({"cooldown": 2}, "cooldown=2"),
         ({"format": 99}, "format 99"),
@@ -218,3 +276,77 @@ def test_a_p_that_is_no_rate_leaves_the_model_alone():
     with pytest.raises(ValueError, match="p=2 is not a probability"):
         sd.LinearSchedule(model, 5, include=nn.MultiMarginLoss)
     assert rates(model) == (0.2, 0.4)
+
+
+@pytest.mark.parametrize(
+    ("share", "parts"),
+    [
+        (lambda step: step < 2, [1, 1, 0, 0]),
+        (lambda step: max(1 - step / 2, 0), [1, 0.5, 0, 0]),
+        (lambda step: torch.tensor(0.5) ** step, [1, 0.5, 0.25, 0.125]),
+    ],
+)
+def test_a_schedule_takes_any_shape_and_its_state_goes_on_in_a_new_one(share, parts):
+    state = sd.Schedule(new_model(), share).state_dict()
+    for part in parts:
+        model = nn.Sequential(sd.ProbDropBlock(0.9), nn.ReLU(), nn.Sequential(sd.Dropout(0.9)))
+        schedule = sd.Schedule(model, share)
+        schedule.load_state_dict(json.loads(json.dumps(state)))
+        assert rates(model) == (0.2 * part, 0.4 * part)
+        schedule.step()
+        state = schedule.state_dict()
+
+
+def test_a_run_resumes_from_its_step_alone():
+    model = new_model()
+    schedule = sd.LinearSchedule(model, 1000)
+    assert isinstance(schedule, sd.Schedule)
+    for step, reached in [(202, 202), (None, 203), (0, 0), (5e2, 500)]:
+        schedule.step(step)
+        assert rates(model) == (0.2 * (reached / 1000), 0.4 * (reached / 1000))
+
+
+@pytest.mark.parametrize(
+    ("step", "share", "error", "message"),
+    [
+        (-1, 1, ValueError, "step=-1"),
+        (2.5, 1, ValueError, r"step=2\.5"),
+        ("3", 1, TypeError, "step='3'"),
+        (3, 1.5, ValueError, r"share\(3\) returned 1\.5"),
+        (3, -0.1, ValueError, r"share\(3\) returned -0\.1"),
+        (3, float("nan"), ValueError, "returned nan"),
+        (3, None, TypeError, "returned None"),
+        (3, "0.5", TypeError, r"returned '0\.5'"),
+    ],
+)
+def test_a_bad_step_or_share_changes_nothing(step, share, error, message):
+    model = new_model()
+    schedule = sd.Schedule(model, lambda step: share if step else 0.5)
+    with pytest.raises(error, match=message):
+        schedule.step(step)
+    assert (rates(model), schedule.state_dict()["step"]) == ((0.1, 0.2), 0)
+
+
+def test_a_share_is_a_function():
+    with pytest.raises(TypeError, match="share=1000 is no function"):
+        sd.Schedule(new_model(), 1000)
+
+
+def test_the_two_schedules_refuse_each_others_states():
+    linear, other = sd.LinearSchedule(new_model(), 10), sd.Schedule(new_model(), lambda step: 1)
+    with pytest.raises(ValueError, match=r"lacks .*total_steps"):
+        linear.load_state_dict(other.state_dict())
+    with pytest.raises(ValueError, match=r"has .*total_steps.* no use for"):
+        other.load_state_dict(linear.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("targets", "fits"), [([0.2] * 12, True), ([0.2] * 11 + [0.1], False), ([0.2] * 25, False), ([], False)]
+)
+def test_one_target_for_all_sites_fits_a_model_that_has_more_of_them(targets, fits):
+    model = nn.Sequential(*(sd.DropBlock(0.5) for _ in range(24)))
+    schedule = sd.LinearSchedule(model, 10)
+    state = {"format": 2, "step": 2, "start_step": 0, "total_steps": 4, "cooldown": 0.0, "targets": targets}
+    with nullcontext() if fits else pytest.raises(ValueError, match=r'has 24.*where="block"'):
+        schedule.load_state_dict(state)
+    assert [layer.p for layer in model] == [0.1 if fits else 0] * 24

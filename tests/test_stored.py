@@ -4,6 +4,7 @@ import json
 import math
 from pathlib import Path
 
+import pytest
 import torch
 
 import structdrop as sd
@@ -41,12 +42,21 @@ def test_version_1_of_a_pickled_schedule():
 def test_version_2_of_a_schedule_and_of_layers_in_its_cooldown():
     model, pickled = torch.load(STORED / "schedule-2.pt", weights_only=False)
     state = json.loads((STORED / "schedule-2.json").read_text())
-    assert pickled.state_dict() == state
+    assert type(pickled) is sd.LinearSchedule
+    assert pickled.state_dict() == state | {"format": 3, "cooldown_steps": 1}
+    pickled.step(9)
+    assert [layer.p for layer in model] == [0, 0]
     schedule = sd.LinearSchedule(model, 1, include=torch.nn.Dropout)
     schedule.step()
     assert [layer.p for layer in model] == [0.2, 0.4]
     schedule.load_state_dict(state)
     assert [layer.p for layer in model] == [0, 0]
+
+
+@pytest.mark.parametrize("name", ["model-1.pt", "compat-1.pt"])
+def test_old_layers_open_with_weights_only(name):
+    with torch.serialization.safe_globals([torch.nn.Sequential, torch.nn.ModuleList]):
+        assert repr(torch.load(STORED / name)) == repr(torch.load(STORED / name, weights_only=False))
 
 
 def test_version_1_of_token_layers():

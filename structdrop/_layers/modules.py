@@ -188,8 +188,8 @@ class ProbDropBlock(BlockLayer):
     sequences it is causal and bounded by default; the paper's form is `causal=False, max_saliency=math.inf`.
 
     Its outputs are smaller in training than in eval mode, so a BatchNorm after it learns the wrong
-    statistics, and the model can end up worse than with no dropout. End training with `LinearSchedule`'s
-    `cooldown`, or call `recalibrate` afterwards.
+    statistics, and the model can end up worse than with no dropout. `LinearSchedule` ends with a cool-down
+    that cures this. Without one, call `recalibrate` after training.
 
     Args:
         p: the fraction of a flat map that is dropped.

@@ -8,16 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from .._core.checks import check_model
-from .._core.layouts import Tokens
+from .._core.layouts import Layout, Tokens, check_layout
 from .._core.spec import wide_dtype
 from .._layers.fusion import Observer
-from .._layers.modules import Layer
+from .._layers.modules import BlockLayer, Layer
+from .._layers.rates import users_rate
+from .batch_norm import learning_norms
 
-# The table marks a shift that is further than this from 1.
+# In a model whose BatchNorm learns, the table marks a shift that is further than this from 1.
 _SHIFT_TOLERANCE = 0.03
 _CURE = (
     "* Its outputs have another size in eval mode, so a BatchNorm after it learns the wrong statistics.\n"
-    "  End training with LinearSchedule's cooldown, or call recalibrate afterwards."
+    "  End training with a cool-down, as LinearSchedule gives ProbDropBlock, or call recalibrate afterwards."
 )
 
 
@@ -32,8 +34,9 @@ class Effect(NamedTuple):
 class Report(Mapping[str, Effect]):
     """The `Effect` of each layer that has run in training mode, by name. It prints as a table."""
 
-    def __init__(self, meters: dict[str, "_Meter"]) -> None:
+    def __init__(self, meters: dict[str, "_Meter"], has_batch_norm: bool) -> None:
         self._meters = meters
+        self._has_batch_norm = has_batch_norm
 
     def __getitem__(self, name: str) -> Effect:
         if name in self._meters and not self._meters[name].sums:
@@ -47,18 +50,31 @@ class Report(Mapping[str, Effect]):
         return sum(1 for _ in self)
 
     def __repr__(self) -> str:
-        rows = [("layer", f"{'dropped':>9}{'mass dropped':>14}{'shift':>8}")]
-        effects = dict(self)
-        shifted = {name for name, effect in effects.items() if abs(effect.shift - 1) > _SHIFT_TOLERANCE}
-        for name in self._meters:
-            effect = effects.get(name)
-            figures = (
-                "{:>9.1%}{:>14.1%}{:>8.3f}".format(*effect) if effect else "  did not run in training mode"
-            )
-            rows.append((name or "(the model)", figures + (" *" if name in shifted else "")))
+        rows = [("layer", f"{'p':>10}{'dropped':>9}{'mass dropped':>14}{'shift':>8}")]
+        effects, any_marked = dict(self), False
+        for name, meter in self._meters.items():
+            figures = "  did not run in training mode"
+            if effect := effects.get(name):
+                marked = self._has_batch_norm and abs(effect.shift - 1) > _SHIFT_TOLERANCE
+                figures = "{:>10.3g}{:>9.1%}{:>14.1%}{:>8.3f}".format(meter.p, *effect) + " *" * marked
+                any_marked |= marked
+            rows.append((name or "(the model)", figures))
         width = max(len(name) for name, _ in rows)
         lines = [name.ljust(width) + figures for name, figures in rows]
-        return "\n".join([*lines, _CURE] if shifted else lines)
+        return "\n".join(lines + self._notes_on_rates() + [_CURE] * any_marked)
+
+    def _notes_on_rates(self) -> list[str]:
+        """Why the layers dropped little or nothing, if their rates are the cause."""
+        meters = [self._meters[name] for name in self]
+        if held := [meter for meter in meters if meter.p < meter.target]:
+            percent = 100 * held[0].p / held[0].target
+            return [
+                f"A schedule holds p at {percent:.3g}% of its target, so less is dropped than at your rates.",
+                "To see those, monitor before you make the schedule, or move it with schedule.step(n).",
+            ]
+        if meters and not any(meter.p for meter in meters):
+            return ["Every layer has p=0, so nothing is dropped."]
+        return []
 
     def as_dict(self) -> dict[str, float]:
         """Flat, for loggers, with keys such as `"dropped/layer1.0.structdrop"`."""
@@ -80,7 +96,7 @@ def monitor(model: nn.Module) -> Iterator[Report]:
 
     Yields:
         A mapping from each layer's name to its `dropped`, `mass_dropped` and `shift`. It prints as a table,
-        which marks each layer whose shift is far from 1.
+        with each layer's `p`. If the model has BatchNorm, that marks each layer whose shift is far from 1.
 
     Example:
         >>> layer = sd.ProbDropBlock(0.1)
@@ -91,17 +107,19 @@ def monitor(model: nn.Module) -> Iterator[Report]:
     layers = {name: each for name, each in check_model(model).named_modules() if isinstance(each, Layer)}
     if not layers:
         raise ValueError(f"{type(model).__name__} has no structdrop layer to monitor; add one first")
-    meters = {name: _Meter() for name in layers}
+    meters = {name: _Meter(layer) for name, layer in layers.items()}
     with ExitStack() as stack:
         # A graph that is already compiled would ignore the hooks.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         for name, layer in layers.items():
             stack.enter_context(layer.register_forward_pre_hook(meters[name], with_kwargs=True))
-        yield Report(meters)
+        yield Report(meters, has_batch_norm=bool(learning_norms(model)))
 
 
 class _Meter(Observer):
-    def __init__(self) -> None:
+    def __init__(self, layer: Layer) -> None:
+        self._layer = layer
+        self.p = self.target = 0.0  # in the layer's last call
         # On each device that the layer ran on, so that a call waits for none.
         self.sums: dict[torch.device, Tensor] = {}
 
@@ -113,10 +131,11 @@ class _Meter(Observer):
         # Within inference mode, torch 2.11's jvp would try to save the mask for backward.
         with torch.inference_mode(False), torch.no_grad():
             y, dropped = _rehearse(layer, x, rest, options)
-            counted = _real_elements(layer, x, rest[0] if rest else options.get("attention_mask"))
+            counted = _real_elements(layer, x, rest[0] if rest else options.get("attention_mask"), options)
             self.add(x, y, dropped, counted)
 
     def add(self, x: Tensor, y: Tensor, dropped: Tensor, real: Tensor) -> None:
+        self.p, self.target = self._layer.p, users_rate(self._layer)
         masses = x.abs().where(real, 0), x.abs().where(dropped, 0), y.abs().where(real, 0)
         sums = torch.stack([each.sum(dtype=wide_dtype(x.dtype)) for each in (real, dropped, *masses)])
         self.sums[x.device] = self.sums.get(x.device, 0) + sums
@@ -142,8 +161,12 @@ def _rehearse(layer: nn.Module, x: Tensor, args: list[Any], kwargs: dict[str, An
     return y, slope == 0
 
 
-def _real_elements(layer: nn.Module, x: Tensor, attention_mask: Tensor | None) -> Tensor:
+def _real_elements(
+    layer: nn.Module, x: Tensor, attention_mask: Tensor | None, options: dict[str, Any]
+) -> Tensor:
     if attention_mask is None:
         return x.new_ones((), dtype=torch.bool).expand_as(x)
-    layout = getattr(layer, "layout", Tokens())  # Attention Dropout has none
+    layout: Layout = Tokens()  # Attention Dropout's
+    if isinstance(layer, BlockLayer):  # its site may give the layout, for this call alone
+        layout = check_layout(options.get("_layout") or layer.layout, layer._spec().block)
     return layout._real_elements(attention_mask != 0).expand_as(x)

@@ -35,6 +35,13 @@ def monte_carlo(model: nn.Module) -> Iterator[None]:
             "alike; set their p first",
             stacklevel=3,
         )
+    with dropping(model, layers):
+        yield
+
+
+@contextmanager
+def dropping(model: nn.Module, layers: list[Layer]) -> Iterator[None]:
+    """Within the block, these layers of `model` run in training mode."""
     with ExitStack() as stack:
         if any(isinstance(module, nn.TransformerEncoderLayer) for module in model.modules()):
             # In eval mode such a block may run as one fused call, which leaves out any layer inside it.

@@ -1,1 +1,1 @@
-"""`LinearSchedule` for trainers. Import `callbacks.lightning` or `callbacks.transformers`, as needed."""
+"""The schedules, for trainers. Import `callbacks.lightning` or `callbacks.transformers`, as needed."""

@@ -1,4 +1,4 @@
-"""The schedule as a callback for `lightning.pytorch.Trainer`."""
+"""The schedules as callbacks for `lightning.pytorch.Trainer`."""
 
 import math
 from typing import Any
@@ -6,35 +6,27 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
-from ._ramp import Ramp
+from ._drivers import LOGGED_RATE, Driver, LinearDriver, ShareDriver
 
-__all__ = ["LinearScheduleCallback"]
+__all__ = ["LinearScheduleCallback", "ScheduleCallback"]
 
 
-class LinearScheduleCallback(Ramp, Callback):
-    """Ramps the module's rates by `trainer.global_step`, and leaves them at their targets afterwards.
-
-    Args:
-        total_steps: by default, the trainer's last step.
-        start_step, include, cooldown: as in `structdrop.LinearSchedule`.
-
-    Example:
-        >>> from structdrop.callbacks.lightning import LinearScheduleCallback
-        >>> callbacks = [LinearScheduleCallback(cooldown=0.1)]  # for the Trainer
-    """
-
+class _Hooks(Driver, Callback):
     _saved: dict[str, Any] | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Under manual optimization a batch may take any number of steps, so the estimate does not hold.
-        automatic = pl_module.automatic_optimization
-        last_step = _count_steps(trainer) if automatic else trainer.max_steps
-        saved = self._saved if trainer.ckpt_path else None
-        self._begin(pl_module, last_step, saved, trial=bool(trainer.fast_dev_run))  # type: ignore[attr-defined]
+        last_step = _count_steps(trainer) if pl_module.automatic_optimization else trainer.max_steps
+        self._begin(pl_module, last_step, trial=bool(trainer.fast_dev_run))  # type: ignore[attr-defined]
+        if self._saved and trainer.ckpt_path:
+            self._running()._take_targets(self._saved)
         self._saved = None
 
-    def on_train_batch_start(self, trainer: Trainer, *arguments: Any, **options: Any) -> None:
-        self._move_to(trainer.global_step)
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, *arguments: Any, **options: Any
+    ) -> None:
+        self._running().step(trainer.global_step)
+        pl_module.log(LOGGED_RATE, self._running()._largest_rate())
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end(pl_module)
@@ -45,6 +37,35 @@ class LinearScheduleCallback(Ramp, Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict
+
+
+class ScheduleCallback(ShareDriver, _Hooks):
+    """Sets the module's rates by `trainer.global_step`, and leaves them at their targets afterwards.
+
+    The trainer's log has the largest rate, as `structdrop/p`.
+
+    Args:
+        share, include: as in `structdrop.Schedule`.
+
+    Example:
+        >>> from structdrop.callbacks.lightning import ScheduleCallback
+        >>> callbacks = [ScheduleCallback(lambda step: step < 1000)]  # for the Trainer
+    """
+
+
+class LinearScheduleCallback(LinearDriver, _Hooks):
+    """Ramps the module's rates by `trainer.global_step`, and leaves them at their targets afterwards.
+
+    The trainer's log has the largest rate, as `structdrop/p`.
+
+    Args:
+        total_steps: by default, the trainer's last step.
+        start_step, include, cooldown: as in `structdrop.LinearSchedule`.
+
+    Example:
+        >>> from structdrop.callbacks.lightning import LinearScheduleCallback
+        >>> callbacks = [LinearScheduleCallback()]  # for the Trainer
+    """
 
 
 def _count_steps(trainer: Trainer) -> float:

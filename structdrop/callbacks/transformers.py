@@ -1,18 +1,54 @@
-"""The schedule as a callback for `transformers.Trainer`."""
+"""The schedules as callbacks for `transformers.Trainer`."""
 
+import inspect
+import traceback
 from typing import Any
 
 from transformers import TrainerCallback, TrainerState
+from transformers.trainer_callback import CallbackHandler
 
-from ._ramp import Ramp
+from ._drivers import LOGGED_RATE, Driver, LinearDriver, ShareDriver
 
-__all__ = ["LinearScheduleCallback"]
+__all__ = ["LinearScheduleCallback", "ScheduleCallback"]
 
 
-class LinearScheduleCallback(Ramp, TrainerCallback):
+class _Hooks(Driver, TrainerCallback):
+    """The trainer's checkpoints hold its step, so these add nothing to them."""
+
+    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **objects: Any) -> None:
+        self._begin(objects["model"], state.max_steps)
+        _move_to_front(self)
+
+    def on_step_begin(self, args: Any, state: TrainerState, control: Any, **objects: Any) -> None:
+        self._running().step(state.global_step)
+
+    def on_log(self, args: Any, state: TrainerState, control: Any, **objects: Any) -> None:
+        logs = objects["logs"]
+        if self._schedule and "loss" in logs:  # an evaluation's log, or the last summary, has no rate
+            logs[LOGGED_RATE] = state.log_history[-1][LOGGED_RATE] = self._schedule._largest_rate()
+
+    def on_train_end(self, args: Any, state: TrainerState, control: Any, **objects: Any) -> None:
+        self._end(objects["model"])
+
+
+class ScheduleCallback(ShareDriver, _Hooks):
+    """Sets the model's rates by `state.global_step`, and leaves them at their targets afterwards.
+
+    The trainer's log has the largest rate, as `structdrop/p`.
+
+    Args:
+        share, include: as in `structdrop.Schedule`.
+
+    Example:
+        >>> from structdrop.callbacks.transformers import ScheduleCallback
+        >>> callbacks = [ScheduleCallback(lambda step: step < 1000)]  # for the Trainer
+    """
+
+
+class LinearScheduleCallback(LinearDriver, _Hooks):
     """Ramps the model's rates by `state.global_step`, and leaves them at their targets afterwards.
 
-    The trainer's checkpoints hold that step, so the callback adds nothing to them.
+    The trainer's log has the largest rate, as `structdrop/p`.
 
     Args:
         total_steps: by default, the trainer's last step.
@@ -20,14 +56,18 @@ class LinearScheduleCallback(Ramp, TrainerCallback):
 
     Example:
         >>> from structdrop.callbacks.transformers import LinearScheduleCallback
-        >>> callbacks = [LinearScheduleCallback(cooldown=0.1)]  # for the Trainer
+        >>> callbacks = [LinearScheduleCallback()]  # for the Trainer
     """
 
-    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **objects: Any) -> None:
-        self._begin(objects["model"], state.max_steps)
 
-    def on_step_begin(self, args: Any, state: TrainerState, control: Any, **objects: Any) -> None:
-        self._move_to(state.global_step)
+def _move_to_front(callback: TrainerCallback) -> None:
+    """Make `callback` the first to see each log, so that TensorBoard and its like get what it adds.
 
-    def on_train_end(self, args: Any, state: TrainerState, control: Any, **objects: Any) -> None:
-        self._end(objects["model"])
+    The trainer puts its reporters ahead of the user's callbacks, and shows a callback neither itself nor its
+    list. So the list is found in the handler that is calling. That is looping over it, but the callbacks that
+    it has yet to reach keep their places.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if isinstance(handler := frame.f_locals.get("self"), CallbackHandler):
+            handler.callbacks.sort(key=lambda each: each is not callback)
+            return

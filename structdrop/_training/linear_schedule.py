@@ -1,0 +1,146 @@
+"""The schedule that rises in a straight line, and its cool-down for BatchNorm."""
+
+import math
+import warnings
+from numbers import Real
+from typing import Any
+
+from torch import nn
+
+from .._core.checks import check_model
+from .._layers.modules import ProbDropBlock
+from .._layers.rates import users_rate
+from .batch_norm import batches_to_settle, learning_norms
+from .schedule import Classes, Schedule, State, check_steps
+
+
+class LinearSchedule(Schedule):
+    """Raises each layer's `p` from 0 to its target, which is the value that you gave it.
+
+    Call `step()` once after each optimizer step. Without a cool-down, `p` is `k / total_steps` of its target
+    after `k` calls, and then holds.
+
+    Args:
+        model: a module that holds the layers, or is one.
+        total_steps: the step at which the rates reach their targets. With a cool-down, the run's length.
+        start_step: the step up to which the rates stay at 0, and from which they rise.
+        include: as in `Schedule`.
+        cooldown: the last share of `total_steps`, in which every rate is 0, so that BatchNorm learns the
+            statistics of eval mode. The ramp ends where it begins. `None` gives one only to a model with
+            ProbDropBlock and a BatchNorm that learns: a tenth of the steps, or what BatchNorm needs if that
+            is more, up to a third; from `total_steps` on, the rates are at their targets again. After a
+            cool-down that is given as a number, they stay at 0. It warns if BatchNorm needs longer.
+
+    Example:
+        >>> layer = sd.DropBlock(p=0.2)
+        >>> schedule = sd.LinearSchedule(layer, total_steps=4)
+        >>> schedule.step()
+        >>> layer.p
+        0.05
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        total_steps: int | float,
+        *,
+        start_step: int | float = 0,
+        include: Classes = (),
+        cooldown: float | None = None,
+    ) -> None:
+        self._start, self._total, self._cooldown = check_ramp(start_step, total_steps, cooldown)
+        if self._cooldown is not None:
+            self._cooldown_steps = steps_of_cooldown(self._total, self._cooldown)
+        elif _shifts_batch_norm(check_model(model)):
+            wanted = max(round(self._total / 10), batches_to_settle(_slowest_momentum(model)))
+            self._cooldown_steps = int(min(wanted, self._total // 3, self._total - self._start - 1))
+        else:
+            self._cooldown_steps = 0
+        if self._cooldown_steps:
+            _warn_if_too_short(check_model(model), self._cooldown, self._cooldown_steps)
+        self._take_over(model, include)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The step, each layer's target in the order of `model.modules()`, and the ramp."""
+        return super().state_dict() | {
+            "start_step": self._start,
+            "total_steps": self._total,
+            "cooldown": self._cooldown,
+            "cooldown_steps": self._cooldown_steps,
+        }
+
+    def _load(self, state: State, step: int, targets: list[float]) -> None:
+        start, total, cooldown = check_ramp(state["start_step"], state["total_steps"], state["cooldown"])
+        steps = check_steps("cooldown_steps", state["cooldown_steps"])
+        if total - steps <= start:
+            raise ValueError(f"the state's cooldown_steps={steps} leave no ramp; pass it as it was saved")
+        self._start, self._total, self._cooldown, self._cooldown_steps = start, total, cooldown, steps
+        self._move_to(step, targets)
+
+    def _share_at(self, step: int) -> float:
+        ramp_end = self._total - self._cooldown_steps
+        if step < ramp_end:
+            return max(step - self._start, 0) / (ramp_end - self._start)
+        return 0.0 if step < self._total or self._cooldown else 1.0
+
+    def _misses_cooldown(self) -> bool:
+        """Whether there is a cool-down, and the present step is not in it."""
+        before = self._step < self._total - self._cooldown_steps
+        return bool(self._cooldown_steps) and (before or self._share_at(self._step) > 0)
+
+
+def _shifts_batch_norm(model: nn.Module) -> bool:
+    """ProbDropBlock's outputs are smaller in training than in eval mode, and BatchNorm learns their size."""
+    drops = any(isinstance(layer, ProbDropBlock) and users_rate(layer) for layer in model.modules())
+    return drops and bool(learning_norms(model))
+
+
+def _slowest_momentum(model: nn.Module) -> float | None:
+    return max((norm.momentum for norm in learning_norms(model)), key=batches_to_settle, default=1.0)
+
+
+def _warn_if_too_short(model: nn.Module, cooldown: float | None, steps: int) -> None:
+    slowest = _slowest_momentum(model)
+    needed = batches_to_settle(slowest)
+    if needed == math.inf:
+        warnings.warn(
+            "a cool-down cannot settle a BatchNorm with momentum=None, which never forgets a batch; "
+            "give it a momentum, or call recalibrate after training",
+            stacklevel=3,
+        )
+    elif steps < needed:
+        warnings.warn(
+            f"cooldown={cooldown} lasts {steps} steps, but a BatchNorm with momentum={slowest} needs "
+            f"{needed} batches to settle; pass a larger share, or call recalibrate after training",
+            stacklevel=3,
+        )
+
+
+def check_ramp(
+    start_step: float, total_steps: float, cooldown: float | None
+) -> tuple[int, int, float | None]:
+    start, total = check_steps("start_step", start_step), check_steps("total_steps", total_steps)
+    if total <= start:
+        raise ValueError(f"total_steps={total_steps!r} leaves no ramp; make it more than start_step={start}")
+    cooldown = check_cooldown(cooldown)
+    if cooldown and total - steps_of_cooldown(total, cooldown) <= start:
+        raise ValueError(
+            f"cooldown={cooldown!r} of total_steps={total} leaves no ramp after start_step={start}; "
+            "make it smaller"
+        )
+    return start, total, cooldown
+
+
+def check_cooldown(cooldown: float | None) -> float | None:
+    if cooldown is None:
+        return None
+    if isinstance(cooldown, bool) or not isinstance(cooldown, Real):
+        raise TypeError(f"cooldown={cooldown!r} is not a number; pass a share of the steps, such as 0.1")
+    if not 0 <= cooldown < 1:
+        raise ValueError(f"cooldown={cooldown!r} is not a share of the steps; pass 0 or more, and under 1")
+    return float(cooldown)
+
+
+def steps_of_cooldown(total_steps: int, cooldown: float) -> int:
+    """The nearest whole number, but at least one step of any cool-down."""
+    return max(round(cooldown * total_steps), 1) if cooldown else 0

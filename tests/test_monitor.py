@@ -37,6 +37,35 @@ def test_every_layer_is_measured_without_its_padding(mode):
         assert report[f"{name}.layer"] == pytest.approx((share, share, y.mean().item()), rel=1e-5)
 
 
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize(
+    ("layout", "shape", "real_part"),
+    [
+        ("NCL", (4, 8, 32), lambda x: x[..., :20]),
+        (sd.Tokens(2), (4, 32, 16), lambda x: x[:, :20]),
+        (sd.AttentionMap(), (4, 2, 32, 32), lambda x: x[..., :20, :20]),
+    ],
+)
+def test_prob_drop_block_is_measured_on_padded_sequences_in_both_forms(layout, shape, real_part, causal):
+    layer, x = sd.ProbDropBlock(0.3, 2, layout=layout, causal=causal), torch.rand(shape) + 0.1
+    with sd.monitor(layer) as report:
+        y = layer(x, torch.arange(32).expand(4, 32) < 20)
+    x, y = real_part(x), real_part(y)
+    expected = (y == 0).float().mean(), x[y == 0].sum() / x.sum(), y.sum() / x.sum()
+    assert report[""] == pytest.approx([each.item() for each in expected], rel=1e-5)
+
+
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_the_causal_form_is_measured_within_fused_attention(is_causal):
+    layer, (query, key) = sd.ProbDropBlock(0.3, 2), torch.randn(2, 2, 2, 16, 8)
+    value = torch.eye(16).expand(2, 2, 16, 16)  # so the output is the weights
+    with sd.monitor(layer) as report:
+        weights = sd.fused.attention(layer, query, key, value, is_causal=is_causal)
+    clean = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=is_causal)
+    expected = clean[weights == 0].sum() / clean.sum(), weights.sum() / clean.sum()
+    assert report[""][1:] == pytest.approx([each.item() for each in expected], rel=1e-4)
+
+
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_training_is_unchanged_and_nothing_stays(checkpointed):
     network, inputs = Network(), batch(torch.randn)

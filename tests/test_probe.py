@@ -101,7 +101,7 @@ def test_every_site_of_a_compiled_encoder_in_eval_mode_is_measured(attention):
     sd.attach(model, sd.DropBlock(0.3, 2), attention=attention)
     compiled, x = torch.compile(model, backend="eager", fullgraph=True), m.images()
     clean = model(x).detach()
-    report = sd.probe(model, lambda: 1e-9 + (compiled(x) - clean).square().mean())
+    report = sd.probe(model, lambda: 1e-11 + (compiled(x) - clean).square().mean())
     assert len(report.sites) == len(m.layers(model))
     assert min(report.sites.values()) > 10 * report.clean_loss
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from .._core.checks import check_model
-from .._core.layouts import Layout, Tokens, check_layout
+from .._core.layouts import SIGNALS, Tokens
 from .._core.spec import wide_dtype
 from .._layers.fusion import Observer
-from .._layers.modules import BlockLayer, Layer
+from .._layers.modules import Layer
 from .._layers.rates import users_rate
 from .batch_norm import learning_norms
 
@@ -166,7 +166,6 @@ def _real_elements(
 ) -> Tensor:
     if attention_mask is None:
         return x.new_ones((), dtype=torch.bool).expand_as(x)
-    layout: Layout = Tokens()  # Attention Dropout's
-    if isinstance(layer, BlockLayer):  # its site may give the layout, for this call alone
-        layout = check_layout(options.get("_layout") or layer.layout, layer._spec().block)
-    return layout._real_elements(attention_mask != 0).expand_as(x)
+    # A site may give the layout, for this call alone. Attention Dropout has none.
+    layout = options.get("_layout") or getattr(layer, "layout", Tokens())
+    return (SIGNALS if layout == "NCL" else layout)._real_elements(attention_mask != 0).expand_as(x)

@@ -2,6 +2,8 @@
 
 import json
 import math
+import pickle
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -99,3 +101,32 @@ def test_a_program_exported_with_version_1_gives_what_it_gave():
     torch.testing.assert_close(outputs, stored["outputs"])
     for y in outputs[:6]:
         torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y / x)
+
+
+def _on_sequences(layers, x, real):
+    """What the program `exported-2.pt2` was exported from."""
+    heads = x.unflatten(2, (2, 8)).transpose(1, 2)
+    return (
+        layers["tokens"](x, real),
+        layers["signals"](x),
+        layers["map"]((heads @ heads.mT).softmax(3), real),
+        sd.fused.attention(layers["any"], heads, heads, heads, attention_mask=real),
+        sd.fused.add_relu(layers["signals"], x, x.flip(0)),
+        sd.fused.add_relu(layers["any"], heads, heads.flip(0)),
+    )
+
+
+@pytest.mark.parametrize("kind", ["pickled", "pickled again", "exported"])
+def test_version_2_on_sequences_keeps_the_papers_form(kind):
+    stored = torch.load(STORED / "sequences-2.pt", weights_only=False)
+    if kind == "exported":
+        program = torch.export.load(STORED / "exported-2.pt2").module()
+    else:
+        layers = stored["layers"] if kind == "pickled" else pickle.loads(pickle.dumps(stored["layers"]))
+        program = partial(_on_sequences, layers)
+    x, real = stored["inputs"]
+    torch.manual_seed(1)
+    outputs = program(x.requires_grad_(), real)
+    torch.testing.assert_close(outputs, stored["outputs"])
+    (gradient,) = torch.autograd.grad(sum(y.square().sum() for y in outputs), x)
+    torch.testing.assert_close(gradient, stored["gradient"], rtol=1e-4, atol=1e-4)

@@ -16,7 +16,9 @@ from structdrop.functional import batch_drop_block, drop_block, prob_drop_block
 from .samples import DTYPES, padded
 from .targets import assert_agrees, outcome
 
-LAYERS = [prob_drop_block, drop_block, batch_drop_block]
+paper = partial(prob_drop_block, causal=False, max_saliency=math.inf)
+bounded = partial(prob_drop_block, causal=False)
+LAYERS = [prob_drop_block, paper, drop_block, batch_drop_block]
 every_layer = pytest.mark.parametrize("layer", LAYERS)
 
 
@@ -25,7 +27,7 @@ def seeded(layer, *arguments, **options):
     return layer(*arguments, **options)
 
 
-@every_layer
+@pytest.mark.parametrize("layer", [paper, drop_block, batch_drop_block])
 def test_a_plane_of_tokens_is_one_head(on_hardware, layer):
     x = on_hardware.randn(3, 20, 4 * 24)
     by_head = x.view(3, 20, 4, 24).transpose(1, 2).contiguous()
@@ -92,7 +94,7 @@ def test_padding_passes_through_both_ways_and_its_values_count_nowhere(on_hardwa
     assert (result["y"][inside] == 0).all() == (p == 1)
 
 
-@pytest.mark.parametrize("layer", [prob_drop_block, drop_block])
+@pytest.mark.parametrize("layer", [paper, drop_block])
 @pytest.mark.parametrize("real", [slice(9), slice(-9, None), slice(0, None, 3), slice(1)], ids=str)
 @pytest.mark.parametrize("layout", [sd.Tokens(8), sd.AttentionMap()], ids=repr)
 def test_p_is_the_share_of_the_real_elements_and_the_scale_restores_their_sum(layer, real, layout):
@@ -121,7 +123,7 @@ def sequence_case(draw, longest):
     else:
         width = draw(st.one_of(st.sampled_from([8, 32, 64]), st.integers(1, 70)))
         layout, shape = sd.Tokens(heads), (samples, tokens, heads * width)
-    layer = draw(st.sampled_from([*LAYERS, prob_drop_block, partial(batch_drop_block, share="batch")]))
+    layer = draw(st.sampled_from([*LAYERS, bounded, partial(batch_drop_block, share="batch")]))
     options = {
         "p": draw(st.sampled_from([0.1, 0.5, 1.0])),
         "block_size": draw(st.one_of(st.integers(1, 9), st.tuples(st.integers(1, 90), st.integers(1, 90)))),

@@ -28,7 +28,7 @@ def test_timms_resnet50():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
         model.train()(x).sum().backward()
     calls = [event.name for event in profiler.events()]
-    assert calls.count("_DropDirectly") == calls.count("_DropDirectlyBackward") == 9
+    assert calls.count("DropBlocks") == calls.count("DropBlocksBackward") == 9
 
 
 @pytest.mark.parametrize(

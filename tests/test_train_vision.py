@@ -64,7 +64,7 @@ def test_in_bfloat16_the_compiled_triton_kernels_give_the_references_losses():
     # The last block's gradient comes from the pooling, which makes it NCHW.
     backward = ["apply_planar_kernel"] + 3 * ["apply_interleaved_kernel"]
     assert [each.name for each in launches] == 4 * (4 * ["strip_kernel"] + backward)
-    fused = [event.input_shapes[0] for event in profile.events() if event.name == "_AddReluDirectly"]
+    fused = [event.input_shapes[0] for event in profile.events() if event.name == "AddRelu"]
     assert fused == 4 * [[4, 16, 16, 16], [4, 32, 8, 8], [4, 32, 8, 8], [4, 64, 4, 4]]
 
 

@@ -91,6 +91,11 @@ def _real(
     return y, *as_outputs(saved)
 
 
+def _fake(x: Tensor, affine: Tensor, residual: Tensor, *_: Any, **keywords: Any) -> tuple[Tensor, ...]:
+    y = torch.empty_like(x)
+    return y, *as_outputs(add_relu.allocate(y, residual, method_from(**keywords)))
+
+
 def _differentiate_operator(ctx: Any, dy: Tensor, *_: Tensor) -> Any:
     if any(ctx.needs_input_grad[:2]):
         raise RuntimeError("structdrop::affine_add_relu has a derivative only in its residual")
@@ -101,7 +106,7 @@ operator = define(
     f"affine_add_relu(Tensor x, Tensor affine, Tensor residual, {DRAW_SCHEMA}, {METHOD_SCHEMA})"
     f" -> (Tensor y, {SAVED_SCHEMA})",
     _real,
-    add_relu.fake,
+    _fake,
 )
 torch.library.register_autograd(operator, _differentiate_operator, setup_context=setup_operator)
 
@@ -116,9 +121,7 @@ def _launch(
         gain, shift = affine
         zeros, ones = torch.zeros_like(gain), torch.ones_like(gain)
         normed = torch.batch_norm(x, gain, shift, zeros, ones, False, 0.0, 0.0, False)
-        if alike and normed.stride() == x.stride():
-            return add_relu.launch(backend, normed, residual, draw, method)
-        return add_relu.launch(backend, torch.add(normed, residual, out=y), None, draw, method)
+        return y, add_relu.add_relu_into(backend, normed, y, residual, draw, method)
     storage, geometry, launch = prepared
     gate, scale, _ = saved = storage.allocate(y)
     drawn = Operands(x, y, gate, scale, key=draw.key, seed_rate=geometry.seed_rate(draw.chance()))

@@ -11,7 +11,7 @@ import structdrop as sd
 from structdrop.functional import batch_drop_block, drop_block, prob_drop_block
 
 from .causal_cases import ARRANGEMENTS, random_sequence
-from .targets import assert_agrees, channels_last
+from .targets import assert_agrees, channels_last, outcome
 
 TOKENS, MAP = sd.Tokens(2), sd.AttentionMap()
 
@@ -241,3 +241,19 @@ def test_a_layer_prints_its_form():
     assert repr(sd.ProbDropBlock(layout=TOKENS)).endswith("causal=True, max_saliency=4.0)")
     assert repr(sd.ProbDropBlock(causal=False)).endswith("inplace=False, causal=False)")
     assert repr(sd.ProbDropBlock()).endswith("inplace=False)")
+
+
+@pytest.mark.parametrize(
+    ("layout", "shape"), [(TOKENS, (2, 12, 16)), (MAP, (2, 2, 12, 12)), ("NCL", (2, 4, 12))]
+)
+def test_transforms_and_the_compiler_give_the_eager_result(layout, shape):
+    """With a padding mask of floats, which is no input to differentiate, and a gradient with odd strides."""
+    real = (torch.arange(12) < torch.tensor([[12], [7]])).float()
+    layer = partial(sd.ProbDropBlock(0.3, 2, layout=layout), attention_mask=real)
+    x, dy = torch.randn(shape), torch.randn(shape[::-1]).permute(*reversed(range(len(shape))))
+    expected = outcome(layer, x, dy)
+    torch.manual_seed(1)
+    torch.testing.assert_close(torch.func.jvp(layer, (x,), (dy,)), (expected["y"], expected["dx"]))
+    torch.compiler.reset()
+    y = seeded(torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True), x.requires_grad_())
+    torch.testing.assert_close((y, *torch.autograd.grad(y, x, dy)), (expected["y"], expected["dx"]))

@@ -20,7 +20,8 @@ def dropped_around(on, sides, seeds, block_size):
         x[(0, 0, *seed)] = 1
     x.requires_grad_()
     layout = "NCL" if len(sides) == 1 else None
-    prob_drop_block(x, 0.9, block_size, rate="seed", rescale="none", layout=layout).sum().backward()
+    paper = {"causal": False, "max_saliency": math.inf}
+    prob_drop_block(x, 0.9, block_size, rate="seed", rescale="none", layout=layout, **paper).sum().backward()
     assert set(x.grad.unique().tolist()) <= {0, 1}
     return x.grad[0, 0].cpu() == 0
 

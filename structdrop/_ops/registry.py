@@ -4,8 +4,8 @@ There are three ways into an operation. An ordinary eager call takes a plain Fun
 since an operator costs more than a small kernel does. Other eager calls take a `Transformable` over the
 operator, because a registered derivative gives silent zeros under `jvp`. Compiled graphs call the operator.
 
-Exported programs name the operators, so a schema is never changed or removed. All are pure: the key is an
-input. One that drew its own would be merged with its twin by `torch.compile`.
+Exported programs name the operators, so a schema is never removed, and only gains keywords with defaults. All
+are pure: the key is an input. One that drew its own would be merged with its twin by `torch.compile`.
 """
 
 from collections.abc import Callable

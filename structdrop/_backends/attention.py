@@ -25,6 +25,9 @@ class Inputs(NamedTuple):
     real: Tensor | None  # `(N, T)` dense flags: the tokens that are not padding
     softmax_scale: float | None
     causal: bool
+    # What the caller gave, which no kernel needs:
+    batch: tuple[int, ...] | None = None  # the output's axes before T, if they are not `(N, heads)`
+    causal_bias: bool = False  # whether `attn_mask` was one of torch's causal bias objects
 
     @property
     def shape(self) -> tuple[int, int, int, int]:

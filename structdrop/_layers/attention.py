@@ -20,7 +20,7 @@ _LAYOUT = AttentionMap()
 
 
 def attend(layer: object, inputs: Inputs) -> Tensor:
-    layer = _checked_layer(layer, inputs.causal)
+    layer = _checked_layer(layer, inputs)
     observers = observers_if_fusable(layer)
     # `torch.func` and forward mode need rules that only the plain steps have.
     if observers is None or is_transforming() or has_tangents():
@@ -37,7 +37,7 @@ def attend(layer: object, inputs: Inputs) -> Tensor:
 
 def attend_in_steps(layer: object, inputs: Inputs) -> tuple[Tensor, Tensor]:
     """The output, and the weights that the layer made of the probabilities."""
-    layer = _checked_layer(layer, inputs.causal)
+    layer = _checked_layer(layer, inputs)
     return attention.attend_in_steps(inputs, partial(_drop, layer, inputs.real))
 
 
@@ -50,7 +50,7 @@ def _drop(layer: BlockLayer | Dropout, attention_mask: Tensor | None, probabilit
     return layer(probabilities, *arguments, **({"_layout": _LAYOUT} if layer.layout is None else {}))
 
 
-def _checked_layer(layer: object, causal: bool) -> BlockLayer | Dropout:
+def _checked_layer(layer: object, inputs: Inputs) -> BlockLayer | Dropout:
     if isinstance(layer, Dropout):
         return layer
     if not isinstance(layer, BlockLayer):
@@ -64,9 +64,10 @@ def _checked_layer(layer: object, causal: bool) -> BlockLayer | Dropout:
         )
     spec = layer._spec(_LAYOUT)
     check_layout(_LAYOUT, spec.block)
-    if spec.salient and causal and not spec.causal:
+    if spec.salient and (inputs.causal or inputs.causal_bias) and not spec.causal:
         raise ValueError(
-            "with causal=False, ProbDropBlock's blocks reach earlier queries, so with is_causal=True it "
-            "would leak later tokens; leave causal out, or use DropBlock, BatchDropBlock or Dropout"
+            "with causal=False, ProbDropBlock's blocks reach earlier queries, so with is_causal=True or a "
+            "causal bias it would leak later tokens; leave causal out, or use DropBlock, BatchDropBlock or "
+            "Dropout"
         )
     return layer

@@ -1,14 +1,18 @@
 """Checks attention's arguments, before anything is drawn or launched."""
 
 import math
+import sys
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..._backends.attention import Inputs
 from ..._core.checks import DTYPES, check_flag, check_tensor, is_number
 from ..._core.layouts import AttentionMap, check_attention_mask
 from ..._core.torch_internals import constant_when_compiled
+from . import axes
 
 
 def is_autocasting(x: Tensor) -> bool:
@@ -31,7 +35,7 @@ def checked_inputs(
     scale: float | None,
     enable_gqa: bool,
 ) -> Inputs:
-    """Cast as autocast would. `real` is still the caller's `attention_mask`, of any dtype."""
+    """With four axes, and cast as autocast would. `real` is still `attention_mask`, of any dtype."""
     query, key, value = (
         _checked_tokens(name, each) for name, each in (("query", query), ("key", key), ("value", value))
     )
@@ -39,10 +43,22 @@ def checked_inputs(
         _check_device(name, each, query)
         if each.dtype != query.dtype:
             raise TypeError(f"{name} has dtype {each.dtype} and query {query.dtype}; convert them to one")
-    _check_shapes(query, key, value, check_flag("enable_gqa", enable_gqa))
+    if key.shape[-1] != query.shape[-1] or value.shape[-2] != key.shape[-2]:
+        raise ValueError(
+            f"{axes.shapes_of(query, key, value)}; pass (..., T, D), (..., S, D) and (..., S, any width)"
+        )
+    batch, (query, key, value) = axes.broadcast(query, key, value, check_flag("enable_gqa", enable_gqa))
+    if query.shape[3] == 0:  # every product is then 0, as it is with one channel of zeros
+        query, key = pad(query, (0, 1)), pad(key, (0, 1))
     shape = (*query.shape[:3], key.shape[2])
+
+    check_flag("is_causal", is_causal)
+    causal_bias = _is_causal_bias(attn_mask)
+    if causal_bias:
+        attn_mask = _mask_of_bias(attn_mask, query)
+        is_causal = is_causal or attn_mask is None
     if attn_mask is not None:
-        attn_mask = _checked_attn_mask(attn_mask, query, shape)
+        attn_mask = axes.broadcast_mask(_checked_attn_mask(attn_mask, query, (*batch, *shape[2:])), batch)
     if attention_mask is not None:
         if query.shape[2] != key.shape[2]:
             raise ValueError(
@@ -58,7 +74,9 @@ def checked_inputs(
         attn_mask,
         attention_mask,
         _checked_scale(scale),
-        check_flag("is_causal", is_causal),
+        is_causal,
+        batch=None if len(batch) == 2 else batch,
+        causal_bias=causal_bias,
     )
 
 
@@ -67,9 +85,9 @@ def _checked_tokens(name: str, x: Tensor) -> Tensor:
         raise TypeError(f"{name} has dtype {x.dtype}; convert it to float32, bfloat16, float16 or float64")
     if x.layout != torch.strided or x.is_nested:
         raise TypeError(f"{name} is a sparse or nested tensor; pass a dense one")
-    if x.dim() != 4 or x.shape[3] == 0:
+    if x.dim() < 2:
         raise ValueError(
-            f"{name} has shape {tuple(x.shape)}; pass (N, heads, tokens, D), with D of 1 or more"
+            f"{name} has shape {tuple(x.shape)}; pass (..., tokens, D), such as (N, heads, T, D)"
         )
     if x.dtype != torch.float64 and is_autocasting(x):
         return x.to(torch.get_autocast_dtype(x.device.type))
@@ -81,24 +99,23 @@ def _check_device(name: str, x: Tensor, query: Tensor) -> None:
         raise ValueError(f"{name} is on {x.device}; move it to {query.device}, where query is")
 
 
-def _check_shapes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> None:
-    if key.shape[0] != query.shape[0] or key.shape[3] != query.shape[3] or value.shape[:3] != key.shape[:3]:
-        raise ValueError(
-            f"query, key and value have shapes {tuple(query.shape)}, {tuple(key.shape)} and "
-            f"{tuple(value.shape)}; pass (N, heads, T, D), (N, heads, S, D) and (N, heads, S, any width)"
-        )
-    heads, key_heads = query.shape[1], key.shape[1]
-    # One head broadcasts, as in torch.
-    if key_heads == heads or (key_heads == 1 and heads > 0):
-        return
-    if not 0 < key_heads < heads or heads % key_heads:
-        raise ValueError(f"query has {heads} heads and key {key_heads}; pass the same number, or a divisor")
-    if not enable_gqa:
-        raise ValueError(f"query has {heads} heads and key {key_heads}; pass enable_gqa=True to share them")
+def _is_causal_bias(attn_mask: object) -> bool:
+    """Whether it is one of `torch.nn.attention.bias`'s. That takes seconds to import, so this does not."""
+    if attn_mask is None or type(attn_mask) is Tensor:
+        return False
+    module = sys.modules.get("torch.nn.attention.bias")
+    return module is not None and isinstance(attn_mask, module.CausalBias)
+
+
+def _mask_of_bias(bias: Any, query: Tensor) -> Tensor | None:
+    """What a causal bias stands for, since its own elements mean nothing. None is `is_causal=True`."""
+    queries, keys = bias.seq_len_q, bias.seq_len_kv
+    if queries == keys or bias.variant.name == "UPPER_LEFT":
+        return None
+    return query.new_ones(queries, keys, dtype=torch.bool).tril_(keys - queries)
 
 
 def _checked_attn_mask(attn_mask: Tensor, query: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """With 4 axes."""
     _check_device("attn_mask", check_tensor(attn_mask, "attn_mask"), query)
     if attn_mask.dtype not in (torch.bool, *DTYPES) or attn_mask.layout != torch.strided:
         raise TypeError(
@@ -106,19 +123,21 @@ def _checked_attn_mask(attn_mask: Tensor, query: Tensor, shape: tuple[int, ...])
             "query may see a key or floats to add to the scores"
         )
     lengths = zip(attn_mask.shape[::-1], shape[::-1], strict=False)
-    if attn_mask.dim() > 4 or any(length != 1 and length != full for length, full in lengths):
+    if attn_mask.dim() > len(shape) or any(length != 1 and length != full for length, full in lengths):
         raise ValueError(
             f"attn_mask has shape {tuple(attn_mask.shape)}, which does not broadcast to the scores' {shape}; "
             "pass an (N, T) padding mask as attention_mask instead"
         )
     if attn_mask.dtype not in (torch.bool, torch.float32, query.dtype):
         attn_mask = attn_mask.to(torch.promote_types(query.dtype, torch.float32))
-    return attn_mask[(None,) * (4 - attn_mask.dim())]
+    return attn_mask
 
 
 def _checked_scale(scale: float | None) -> float | None:
     if scale is None:
         return None
+    if isinstance(scale, Tensor) and scale.dim() == 0 and not scale.requires_grad:  # as torch takes it
+        scale = scale.item()
     if not (is_number(scale) or isinstance(scale, torch.SymFloat)):
         raise TypeError(
             f"scale={scale!r} is not a number; pass a float, or multiply query by a learned scale"

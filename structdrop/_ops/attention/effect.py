@@ -17,7 +17,7 @@ def rehearse(inputs: Inputs, call: Call) -> Iterator[tuple[Tensor, Tensor, Tenso
     """For each piece of the call that is about to be made: its probabilities, what the layer makes of them,
     which are dropped, and which are not padding.
     """
-    if 0 in inputs.shape:
+    if 0 in inputs.shape or inputs.value.numel() == 0:
         return
     inputs = with_real_tokens(inputs)
     query = inputs.query

@@ -17,14 +17,19 @@ from ..draw import DRAW_SCHEMA, Draw, new_draw
 from ..method import METHOD_SCHEMA, Method, method_from
 from ..registry import backend_of, define
 from . import evaluation, launch, steps
+from .axes import with_batch
 
 _LAYOUT = AttentionMap()
 
 
 def attend(inputs: Inputs, call: Call) -> Tensor:
     """For checked inputs, outside any transform."""
+    return with_batch(_attend(inputs, call), inputs.batch)
+
+
+def _attend(inputs: Inputs, call: Call) -> Tensor:
     spec, _, odds, training, _ = call
-    query, key, value, attn_mask, attention_mask, scale, causal = inputs
+    query, key, value, attn_mask, attention_mask, scale, causal, *_ = inputs
     if not training:
         return evaluation.attend(with_real_tokens(inputs))
     if odds.is_off():
@@ -46,7 +51,8 @@ def attend_in_steps(inputs: Inputs, drop: Callable[[Tensor], Tensor]) -> tuple[T
     with launch.without_autocast(inputs.query):
         inputs = steps.widened(with_real_tokens(inputs))
         weights = drop(steps.probabilities_of(inputs))
-        return (weights @ inputs.value).to(dtype), weights.to(dtype)
+        out = weights @ inputs.value
+    return with_batch(out.to(dtype), inputs.batch), with_batch(weights.to(dtype), inputs.batch)
 
 
 def with_real_tokens(inputs: Inputs) -> Inputs:
@@ -63,8 +69,8 @@ def _are_ordinary(*tensors: Tensor | None) -> bool:
 
 def _remember(ctx: Any, inputs: Inputs, results: Results, backend: str | None) -> None:
     """Both ways in save the same tensors, since a checkpoint may take one and then the other."""
-    *tensors, ctx.softmax_scale, ctx.causal = inputs
-    ctx.save_for_backward(*tensors, *results)
+    query, key, value, attn_mask, real, ctx.softmax_scale, ctx.causal, *_ = inputs
+    ctx.save_for_backward(query, key, value, attn_mask, real, *results)
     ctx.backend = backend
 
 

@@ -6,6 +6,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ..._backends.attention import Inputs
 from ..._core.torch_internals import is_jit_tracing, is_ordinary
+from .arguments import is_autocasting
 
 
 def attend(inputs: Inputs) -> Tensor:
@@ -24,13 +25,15 @@ def attend(inputs: Inputs) -> Tensor:
     else:
         blind = (mask == -torch.inf).all(3, keepdim=True)
         mask = mask.masked_fill(blind, 0)
+        if not query.is_cpu:  # a GPU's kernels need one dtype, and rounding would ruin a bias such as ALiBi
+            query, key, value = (each.to(mask.dtype) for each in (query, key, value))
     out = scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=shares_heads)
-    return out.where(~blind, 0)
+    return out.where(~blind, 0).to(inputs.query.dtype)
 
 
 def _one_mask(inputs: Inputs) -> Tensor | None:
     """Joins `attn_mask`, the padding and causality in a mask of 4 axes. Causality alone needs none."""
-    query, key, _, attn_mask, real, _, causal = inputs
+    query, key, _, attn_mask, real, _, causal, *_ = inputs
     if attn_mask is None and real is None:
         return None
     visible = None if real is None else real[:, None, None, :]
@@ -42,7 +45,9 @@ def _one_mask(inputs: Inputs) -> Tensor | None:
     attn_mask = _unexpanded(attn_mask)
     if attn_mask.dtype == torch.bool:
         return attn_mask if visible is None else attn_mask & visible
-    attn_mask = attn_mask.to(query.dtype)  # as some of torch's kernels need it
+    # Autocast would round it anyway, and must do so first, since that can hide a key.
+    rounds = is_autocasting(query)
+    attn_mask = attn_mask.to(query.dtype if rounds else torch.promote_types(attn_mask.dtype, query.dtype))
     return attn_mask if visible is None else attn_mask.where(visible, -torch.inf)
 
 

@@ -24,7 +24,7 @@ _LAYOUT = AttentionMap()
 
 
 def forward(backend: Backend, query: Tensor, inputs: Inputs, draw: Draw, spec: Spec) -> Results:
-    if 0 in inputs.shape:
+    if 0 in inputs.shape or inputs.value.numel() == 0:
         return Results(*(each.zero_() for each in empty_results(inputs, spec)))
     padded = _counts_padding(inputs, spec)
     storage, geometry, job, draw_mask = _prepare(backend, spec, inputs.shape, wide_dtype(query.dtype), padded)

@@ -10,7 +10,7 @@ from structdrop._commands.cases import unaligned
 from structdrop._commands.comparison import compare
 
 from .cuda_cases import cases
-from .targets import ALL, channels_last, parameter
+from .targets import ALL, assert_agrees, channels_last, parameter
 from .test_add_relu import assert_as_plain
 
 on_cuda = pytest.mark.parametrize("on", [parameter("cuda-on-fibers"), parameter("cuda-gpu")], indirect=True)
@@ -31,6 +31,17 @@ def test_a_residual_that_is_aligned_otherwise_than_x(on):
         x, residual = (order(on.randn(*shape, dtype=torch.bfloat16)) for _ in range(2))
         assert_as_plain(sd.ProbDropBlock(0.3), x, unaligned(residual))
         assert_as_plain(sd.ProbDropBlock(0.3), unaligned(x), residual)
+
+
+@on_cuda
+@pytest.mark.usefixtures("gigabytes")
+@pytest.mark.parametrize(
+    ("layout", "strides"),
+    [(sd.Tokens(2), (2**31, 64, 1)), (sd.Tokens(2), (64, 2**29 + 64, 1)), ("NCL", (64, 2**29 + 64, 1))],
+)
+def test_causal_offsets_past_2_to_the_31(on, layout, strides):
+    x = torch.empty_strided((2, 6, 64), strides, dtype=torch.bfloat16, device=on.device)
+    assert_agrees(sd.ProbDropBlock(0.3, layout=layout), x.copy_(on.randn(2, 6, 64)))
 
 
 @pytest.mark.slow

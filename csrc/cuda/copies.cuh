@@ -13,6 +13,15 @@ template <class T, int kWidth> struct Ends {
 
   SD_DEVICE Ends(T* shared, T* global)
       : shared(reinterpret_cast<V*>(shared)), global(reinterpret_cast<V*>(global)) {}
+
+  // The elements are in shared memory after finish_copies().
+  SD_DEVICE void start_load() const {
+    if constexpr (sizeof(V) >= 4) {
+      start_copy(shared, global);
+    } else {
+      *shared = *global;
+    }
+  }
 };
 
 // The walks below give a thread its share of a tile. Each calls visit(first, end, stride, ends_of), which is
@@ -119,14 +128,7 @@ template <class Tile> SD_DEVICE void load_rectified(const Tile& tile) {
 template <class Tile> SD_DEVICE void start_copies(const Tile& tile) {
   walk<true>(tile, tile.job.x, 0, [](int first, int end, int stride, auto ends_of) {
 #pragma unroll 1
-    for (int i = first; i < end; i += stride) {
-      const auto ends = ends_of(i);
-      if constexpr (sizeof *ends.shared >= 4) {
-        start_copy(ends.shared, ends.global);
-      } else {
-        *ends.shared = *ends.global;
-      }
-    }
+    for (int i = first; i < end; i += stride) ends_of(i).start_load();
   });
 }
 

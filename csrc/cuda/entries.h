@@ -2,6 +2,8 @@
 #pragma once
 
 #include "launches.h"
+#include "rows.cuh"
+#include "signals.cuh"
 #include "tokens.cuh"
 
 namespace structdrop {
@@ -18,6 +20,19 @@ int64_t drop(const Job& job, const Method& method, const std::vector<Pass>& pass
 
 void apply_mask(const Job& job) {
   with_dtype(job.dtype, [&](auto element) { Launches<decltype(element), Gpu>(job.place).apply_mask(job); });
+}
+
+int64_t drop_rows(const CausalJob& job, const Method& method, void* workspace) {
+  int64_t needed = 0;
+  with_dtype(job.dtype, [&](auto element) {
+    needed = launch_rows<decltype(element)>(Gpu(job.place), job, method, workspace);
+  });
+  return needed;
+}
+
+void drop_signals(const CausalJob& job, const Method& method) {
+  with_dtype(job.dtype,
+             [&](auto element) { launch_signals<decltype(element)>(Gpu(job.place), job, method); });
 }
 
 void find_padding(const PaddingJob& job) {

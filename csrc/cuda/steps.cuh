@@ -1,6 +1,8 @@
 // The steps of the definition, on a tile and a mask that are in shared memory.
 #pragma once
 
+#include <cmath>
+
 #include "../rates.h"
 #include "copies.cuh"
 
@@ -48,39 +50,57 @@ template <class Tile> SD_DEVICE typename Tile::W part_of_mean(const Tile& tile) 
   return tile.sum(part);
 }
 
+template <class W, int kCount> SD_DEVICE void bound(W (&saliencies)[kCount], const Method& method) {
+  for (W& each : saliencies) each = fminf(static_cast<float>(each), static_cast<float>(method.max_saliency));
+}
+
+// A bit for each seed among the first elements of a group. An element's chance is its weight, which is not
+// NaN, times the seed rate.
+template <class W, int kCount> SD_DEVICE uint32_t seeds_in_group(uint64_t key, uint64_t group, uint64_t plane,
+                                                                 const W (&weights)[kCount],
+                                                                 const Odds& odds) {
+  uint32_t words[4], byte = 0;
+  philox_at(key, group, plane, words);
+  // Shifting in a sign takes one instruction, where compare, select and OR take three.
+  for (int k = kCount - 1; k >= 0; --k) {
+    const float excess =
+        static_cast<float>(draw_of(words, k)) - static_cast<float>(weights[k]) * odds.threshold;
+    byte = shift_in(__float_as_uint(excess), byte, 1);
+  }
+  return byte;
+}
+
 // Sets the bits of seeds. Those past the plane's end may hold anything.
 template <class Tile> SD_DEVICE void draw_seeds(const Tile& tile, const Method& method, uint64_t key,
                                                 const Odds& odds, typename Tile::W inverse, Bits bits) {
   const int64_t plane = method.draws_for(tile.plane());
   const int groups = (tile.size + kGroup - 1) >> 3;
   const auto seeds = [&](int group, const auto& weights) {
-    uint32_t words[4], byte = 0;
     // A plane's later tiles begin at multiples of a power of two, so nothing would carry.
-    philox_at(key, tile.first >> 3 | static_cast<uint32_t>(group), plane, words);
-    // Shifting in a sign takes one instruction, where compare, select and OR take three.
-    for (int k = count_of(weights) - 1; k >= 0; --k) {
-      const float excess =
-          static_cast<float>(draw_of(words, k)) - static_cast<float>(weights[k]) * odds.threshold;
-      byte = shift_in(__float_as_uint(excess), byte, 1);
-    }
-    return byte;
+    return seeds_in_group(key, tile.first >> 3 | static_cast<uint32_t>(group), plane, weights, odds);
   };
   if (method.salient) {
     // With no inverse there are no seeds. x may then hold a NaN, whose sign says nothing.
     const uint32_t possible = held(inverse > 0 ? 0xFF : 0);
-    const auto draw = [&](int group, auto& x) {
+    const auto draw = [&](int group, auto& x, auto bounded) {
       tile.read(group, 0, x);
       for (auto& each : x) each = magnitude(each) * inverse;
+      if (decltype(bounded)::value) bound(x, method);
       bits.byte(group) = (seeds(group, x) & possible) | odds.everything;
     };
     // A square map with an odd side ends in a group of one element, which needs far less work.
     const bool ends_in_one = Tile::kWidth == 1 && (tile.size & 7) == 1;
-    const int next = tile.for_own(groups - ends_in_one, [&](int group) {
-      typename Tile::W x[kGroup];
-      draw(group, x);
-    });
+    const auto draw_whole_groups = [&](auto bounded) {
+      return tile.for_own(groups - ends_in_one, [&](int group) {
+        typename Tile::W x[kGroup];
+        draw(group, x, bounded);
+      });
+    };
+    // Maps mostly have no bound, and get a loop that spends nothing on one.
+    const int next = method.max_saliency < INFINITY ? draw_whole_groups(std::true_type{})
+                                                    : draw_whole_groups(std::false_type{});
     typename Tile::W last[Tile::kWidth];
-    if (ends_in_one && next == groups - 1) draw(next, last);
+    if (ends_in_one && next == groups - 1) draw(next, last, std::true_type{});
   } else {
     const float ones[kGroup] = {1, 1, 1, 1, 1, 1, 1, 1};
     tile.for_own(groups, [&](int group) { bits.byte(group) = seeds(group, ones) | odds.everything; });

@@ -17,6 +17,7 @@
 
 #define SD_DEVICE inline
 #define SD_KERNEL void
+#define SD_KERNEL_FOR(T) void
 #define SD_INDEXED const
 
 namespace shim {
@@ -86,6 +87,8 @@ using shim::blockDim, shim::blockIdx, shim::threadIdx;
 inline void __syncthreads() { shim::stop_at(shim::State::kAtBarrier); }
 inline uint32_t __float_as_uint(float x) { return __builtin_bit_cast(uint32_t, x); }
 inline int __popc(uint32_t word) { return __builtin_popcount(word); }
+inline int __clz(uint32_t word) { return word ? __builtin_clz(word) : 32; }
+inline int __ffs(uint32_t word) { return __builtin_ffs(word); }
 template <class T> T atomicAdd(T* to, T value) { return (*to += value) - value; }
 
 template <class T> T __shfl_xor_sync(unsigned, T value, int distance) {

@@ -31,7 +31,7 @@ class Native(Backend):
     # The kernels read the job's source, and fill the gate as they write y.
     add_relu = drop
 
-    _has_causal = False  # TEMPORARY
+    _has_causal = True  # TEMPORARY
 
     def drop_rows(self, job: Job) -> Launch:
         if not self._has_causal:

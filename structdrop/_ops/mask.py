@@ -13,7 +13,7 @@ from .._core.layouts import Layout, layout_from
 from .._core.masks import Planes, Saved
 from .._core.spec import wide_dtype
 from .._core.torch_internals import below_autograd, is_ordinary
-from .placement import Placement, Task, fit, new_dense, placement_of
+from .placement import Placement, UnplacedJob, fit, new_dense, placement_of
 from .registry import Transformable, define
 
 # How operators return a `Saved`.
@@ -144,7 +144,7 @@ def _prepare(
         return launch if in_order else partial(_with_mask_reordered, interleaved, launch)
 
     samples, channels, _ = mask_shape
-    return fit(entry, Task(Planes(samples, channels), Planes(*scale_shape), padded), layout, placement)
+    return fit(entry, UnplacedJob(Planes(samples, channels), Planes(*scale_shape), padded), layout, placement)
 
 
 def _with_mask_reordered(interleaved: bool, launch: Launch, operands: Operands) -> None:

@@ -13,7 +13,7 @@ from .._core.layouts import Layout, layout_from
 from .._core.masks import Storage, storage_for
 from .._core.spec import Spec
 from . import fusible_mask, mask
-from .placement import Placement, Task, fit, stand_ins
+from .placement import Placement, UnplacedJob, fit, stand_ins
 
 # How operators take a `Method`: by name, with the spec's fields spread out. Programs that were exported
 # without the last two get their defaults. Attention has a `causal` of its own, hence `causal_form`.
@@ -93,6 +93,6 @@ def prepare(
     storage = storage_for(y, layout, spec, padded, gated=source != "x")
     _, _, *map = layout._planes(y).shape
     geometry = geometry_for(spec, tuple(map), layout._is_sequence)
-    task = Task(storage.masks, storage.scales, padded, geometry, source)
+    job = UnplacedJob(storage.masks, storage.scales, padded, geometry, source)
     entry = backend.drop if source == "x" else backend.add_relu
-    return Prepared(storage, geometry, fit(entry, task, layout, placement))
+    return Prepared(storage, geometry, fit(entry, job, layout, placement))

@@ -43,8 +43,8 @@ def is_aligned(stand_in: Tensor) -> bool:
     return bool(stand_in.storage_offset() * stand_in.itemsize % _ALIGNMENT == 0)
 
 
-class Task(NamedTuple):
-    """A `Job`, less what the placement decides."""
+class UnplacedJob(NamedTuple):
+    """The fields of a `Job` that do not depend on how the tensors lie in memory."""
 
     masks: Planes
     scales: Planes
@@ -53,27 +53,27 @@ class Task(NamedTuple):
     source: Source = "x"
 
 
-def fit(entry: Callable[[Job], Launch], task: Task, layout: Layout, placement: Placement) -> Launch:
+def fit(entry: Callable[[Job], Launch], job: UnplacedJob, layout: Layout, placement: Placement) -> Launch:
     """The launch of one of a backend's entries, with whatever copies the placement needs around it."""
     x, y = stand_ins(placement)
     if prefix := layout._prefix():
-        return partial(_after_prefix, prefix, _fit(entry, task, layout, x[:, prefix:], y[:, prefix:]))
-    return _fit(entry, task, layout, x, y)
+        return partial(_after_prefix, prefix, _fit(entry, job, layout, x[:, prefix:], y[:, prefix:]))
+    return _fit(entry, job, layout, x, y)
 
 
-def _fit(entry: Callable[[Job], Launch], task: Task, layout: Layout, x: Tensor, y: Tensor) -> Launch:
+def _fit(entry: Callable[[Job], Launch], job: UnplacedJob, layout: Layout, x: Tensor, y: Tensor) -> Launch:
     if frame := frame_for(layout, x, y):
         aligned = is_aligned(x) and is_aligned(y)
-        return entry(Job(frame=frame, dtype=x.dtype, aligned=aligned, **task._asdict()))
+        return entry(Job(frame=frame, dtype=x.dtype, aligned=aligned, **job._asdict()))
     # A copy adds the residual as it goes.
-    task = task if task.source == "x" else task._replace(source="relu(x)")
+    job = job if job.source == "x" else job._replace(source="relu(x)")
     if frame_for(layout, y, y):
-        return partial(_within_output, _fit(entry, task, layout, y, y))
+        return partial(_within_output, _fit(entry, job, layout, y, y))
     interleaved = is_interleaved(layout._planes(y), layout)
     # A dense copy of a sequence keeps its layout, which may be by rows. Any other is a copy of the planes.
     view, inner = (PLANES, layout) if layout._is_sequence else (layout, PLANES)
     dense = new_dense(view._planes(y), interleaved)
-    return partial(_within_a_copy, view, interleaved, _fit(entry, task, inner, dense, dense))
+    return partial(_within_a_copy, view, interleaved, _fit(entry, job, inner, dense, dense))
 
 
 def new_dense(like: Tensor, interleaved: bool) -> Tensor:

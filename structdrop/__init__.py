@@ -40,3 +40,8 @@ __all__ = [
     "recalibrate",
     "use_backend",
 ]
+
+# A pickle names each class by its module. With the public name there, the files behind it can move.
+for _name in __all__:
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__

@@ -130,3 +130,16 @@ def test_version_2_on_sequences_keeps_the_papers_form(kind):
     torch.testing.assert_close(outputs, stored["outputs"])
     (gradient,) = torch.autograd.grad(sum(y.square().sum() for y in outputs), x)
     torch.testing.assert_close(gradient, stored["gradient"], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        sd.ProbDropBlock(layout=sd.Tokens(2)),
+        sd.DropBlock(layout=sd.TokenGrid((2, 2))),
+        sd.AttentionDropout(4),
+    ],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_todays_pickles_name_no_private_module(layer):
+    assert b"structdrop._" not in pickle.dumps(sd.LinearSchedule(layer, 10))

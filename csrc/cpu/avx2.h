@@ -57,6 +57,19 @@ SD_INLINE uint32_t bits_below(Floats a, Floats b) {
   return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_LT_OQ));
 }
 
+SD_INLINE uint32_t bits_at_least(Floats a, Floats b) {
+  return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GE_OQ));
+}
+
+SD_INLINE Floats at_most(float bound, Floats v) { return _mm256_min_ps(_mm256_set1_ps(bound), v); }
+
+SD_INLINE Floats running_sums(Floats v) {
+  v += Floats(_mm256_slli_si256(__m256i(v), 4));
+  v += Floats(_mm256_slli_si256(__m256i(v), 8));
+  const __m256 ends = _mm256_permute_ps(v, 0xFF);
+  return v + _mm256_permute2f128_ps(ends, ends, 0x08);
+}
+
 SD_INLINE uint32_t bits_of_zeros(Floats v) { return _mm256_movemask_ps(Floats(v == 0)); }
 
 SD_INLINE void store_groups(uint32_t* to, const Words (&words)[4]) {

@@ -29,7 +29,22 @@ SD_INLINE void multiply_wide(Words a, uint32_t b, Words& high, Words& low) {
 SD_INLINE float sum_lanes(Floats v) { return _mm512_reduce_add_ps(v); }
 SD_INLINE uint32_t bits_below(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ); }
 SD_INLINE uint32_t bits_of_zeros(Floats v) { return _mm512_cmp_ps_mask(v, Floats{}, _CMP_EQ_OQ); }
-SD_INLINE Floats zero_bits(uint32_t dropped, Floats v) { return _mm512_mask_mov_ps(v, dropped, Floats{}); }
+SD_INLINE uint32_t bits_at_least(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
+SD_INLINE Floats at_most(float bound, Floats v) { return _mm512_min_ps(_mm512_set1_ps(bound), v); }
+
+SD_INLINE Floats zero_bits(uint32_t dropped, Floats v, int first = 0) {
+  return _mm512_mask_mov_ps(v, dropped >> first, Floats{});
+}
+SD_INLINE Halves zero_halves(uint32_t dropped, Halves halves) {
+  return Halves(_mm512_maskz_mov_epi16(~dropped, __m512i(halves)));
+}
+
+SD_INLINE Floats running_sums(Floats v) {
+  v += Floats(_mm512_alignr_epi32(__m512i(v), __m512i{}, kLanes - 1));
+  v += Floats(_mm512_alignr_epi32(__m512i(v), __m512i{}, kLanes - 2));
+  v += Floats(_mm512_alignr_epi32(__m512i(v), __m512i{}, kLanes - 4));
+  return v + Floats(_mm512_alignr_epi32(__m512i(v), __m512i{}, kLanes - 8));
+}
 
 SD_INLINE void store_groups(uint32_t* to, const Words (&words)[4]) {
   const __m512i a = __m512i(words[0]), b = __m512i(words[1]), c = __m512i(words[2]), d = __m512i(words[3]);

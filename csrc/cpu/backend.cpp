@@ -1,4 +1,5 @@
 // The CPU backend: the steps of the definition, a tile at a time, while that tile is in cache.
+#include <cmath>
 #include <numeric>
 
 #include "../padding.h"
@@ -33,6 +34,9 @@ void make_masks(const Job& job, const Method& method, const std::vector<Pass>& p
 
   const Job applying = after_the_relu(job);
   const bool relu_first = job.relu && method.salient;
+  const float bound = static_cast<float>(method.max_saliency);
+  const auto seeds =
+      method.salient && std::isfinite(bound) ? &Steps::template seeds<true> : &Steps::template seeds<false>;
 
   if (!is_counted(method.rescale))
     *job.scale.at<W>(0, 0) = scale_of<W>(method.rescale, 0, 0, method.seed_rate.value());
@@ -41,8 +45,8 @@ void make_masks(const Job& job, const Method& method, const std::vector<Pass>& p
     uint32_t* bits = buffers[thread] + dilation.margin();
     if (relu_first) Steps::rectify(job, tile, false);
     if (method.salient) steps.inverse_means(tile, inverses[thread]);
-    steps.seeds(tile, *method.key, method.draws_for(tile.plane(job)), odds.threshold,
-                method.salient ? inverses[thread] : nullptr, bits);
+    (steps.*seeds)(tile, *method.key, method.draws_for(tile.plane(job)), odds.threshold, bound,
+                   method.salient ? inverses[thread] : nullptr, bits);
     steps.keep_mask(tile, dilation.grow(bits, bits + dilation.buffer_size()), odds.everything, relu_first,
                     counts[thread]);
     const int64_t* dropped = counts[thread];
@@ -65,7 +69,9 @@ void make_masks(const Job& job, const Method& method, const std::vector<Pass>& p
   }
 }
 
-template <class Steps> struct Tag { using type = Steps; };
+template <class Steps> struct Tag {
+  using type = Steps;
+};
 
 template <class Body> void with_steps(const Job& job, Body body) {
   with_dtype(job.dtype, [&](auto element) {
@@ -93,6 +99,7 @@ int64_t drop(const Job& whole, const Method& method, const std::vector<Pass>& pa
     prepare(job);
   else
     job.y = View{};
+  if (!writes_y && !method.salient) job.row = 0;  // x is not read either, so whole planes can take turns
   job = merge_samples(job);
   with_steps(job,
              [&](auto tag) { make_masks<typename decltype(tag)::type>(job, method, passes, in_one_sweep); });

@@ -40,24 +40,11 @@ template <class Index> class Lines {
 class Dilation {
  public:
   Dilation(const Job& job, const Tiling& tiling, const std::vector<Pass>& passes)
-      : passes_(passes),
-        width_(job.interleaved && !is_narrow(job) ? tiling.channels : 1),
-        rows_(tiling.words * tiling.channels / width_) {
-    for (const Pass& pass : passes) {
-      const size_t start = reached_.size();
-      // A margin must trim the bits that do not move too, which makes them a last shift, of 0.
-      const int count = pass.count + (pass.margin > 0);
-      reached_.resize(start + count * rows_);
-      for (int64_t word = 0; word < tiling.words; ++word) {
-        const Lines<int64_t> lines(word, pass.period);
-        for (int i = 0; i < count; ++i) {
-          const uint32_t reached = lines.reached(shift(pass, i), pass.margin) & within_plane(word, job.size);
-          for (int64_t row = word; row < rows_; row += tiling.words)
-            reached_[start + i * rows_ + row] = reached;
-        }
-      }
-    }
-  }
+      : Dilation(tiling.channels, job.interleaved && !is_narrow(job), tiling.words, job.size, passes) {}
+
+  // For whole planes of this size, one after another.
+  Dilation(int64_t planes, int64_t size, const std::vector<Pass>& passes)
+      : Dilation(planes, false, words_in(size), size, passes) {}
 
   // A buffer has a spare row at each end, which a move may read and never keeps.
   int64_t margin() const { return width_; }
@@ -79,6 +66,23 @@ class Dilation {
   }
 
  private:
+  Dilation(int64_t planes, bool side_by_side, int64_t words, int64_t size, const std::vector<Pass>& passes)
+      : passes_(passes), width_(side_by_side ? planes : 1), rows_(words * planes / width_) {
+    for (const Pass& pass : passes) {
+      const size_t start = reached_.size();
+      // A margin must trim the bits that do not move too, which makes them a last shift, of 0.
+      const int count = pass.count + (pass.margin > 0);
+      reached_.resize(start + count * rows_);
+      for (int64_t word = 0; word < words; ++word) {
+        const Lines<int64_t> lines(word, pass.period);
+        for (int i = 0; i < count; ++i) {
+          const uint32_t reached = lines.reached(shift(pass, i), pass.margin) & within_plane(word, size);
+          for (int64_t row = word; row < rows_; row += words) reached_[start + i * rows_ + row] = reached;
+        }
+      }
+    }
+  }
+
   static int64_t shift(const Pass& pass, int i) { return i < pass.count ? pass.shifts[i] : 0; }
 
   SD_INLINE void add_moved(const uint32_t* __restrict from, uint32_t* __restrict to, int64_t shift,

@@ -33,17 +33,18 @@ template <class T> class Interleaved {
   }
 
   // `plane` is the first one's number among the draws. With no `inverses`, all elements are alike.
-  SD_STEP void seeds(const Tile& tile, uint64_t key, int64_t plane, float threshold, const W* inverses,
-                     uint32_t* bits) const {
+  template <bool kBounded> SD_STEP void seeds(const Tile& tile, uint64_t key, int64_t plane, float threshold,
+                                              float bound, const W* inverses, uint32_t* bits) const {
     std::fill_n(bits, tile.words * width_, 0);
     for (int64_t first = 0; first < tile.size; first += kGroup) {
-      if (inverses) {
+      if (kBounded || inverses) {
         // The elements that a last group lacks repeat its last one. Their seeds are never kept.
         const T* rows[kGroup];
         for (int k = 0; k < kGroup; ++k)
           rows[k] = input_.at<T>(tile.sample, tile.channel, std::min(first + k, tile.size - 1));
         seed_group(tile, key, plane, first, bits, [&](int k, int64_t c, int count) SD_LAMBDA {
-          return convert<float>(magnitude(load(rows[k] + c, count)) * load(inverses + c)) * threshold;
+          const Floats saliency = convert<float>(magnitude(load(rows[k] + c, count)) * load(inverses + c));
+          return (kBounded ? at_most(bound, saliency) : saliency) * threshold;
         });
       } else {
         seed_group(tile, key, plane, first, bits,

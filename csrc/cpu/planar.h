@@ -7,6 +7,7 @@
 
 #include "../rates.h"
 #include "plane.h"
+#include "runs.h"
 #include "tiles.h"
 
 namespace structdrop {
@@ -43,8 +44,8 @@ template <class Plane> class Planar {
   }
 
   // `plane` is the first one's number among the draws. With no `inverses`, all elements are alike.
-  SD_STEP void seeds(const Tile tile, uint64_t key, int64_t plane, float threshold, const W* inverses,
-                     uint32_t* bits) const {
+  template <bool kBounded> SD_STEP void seeds(const Tile tile, uint64_t key, int64_t plane, float threshold,
+                                              float bound, const W* inverses, uint32_t* bits) const {
     const Job job = job_;
     const View input = input_;
     alignas(64) uint32_t words[4 * (kMostGroups + 2 * kLanes)];
@@ -52,17 +53,18 @@ template <class Plane> class Planar {
       const int64_t first = tile.first + done, size = std::min(span_, tile.size - done);
       draw(tile, key, plane, first / kGroup, (tile.channels - 1) * groups_ + divide_up<int64_t>(size, kGroup),
            words);
-      for_planes(tile, size, [&](int64_t c, int64_t size) SD_LAMBDA {
+      for_planes<!kBounded>(tile, size, [&](int64_t c, int64_t size) SD_LAMBDA {
         const Plane x(job, input, tile.sample, tile.channel + c);
         uint32_t* seeds = bits + c * tile.words + done / kWord;
-        if (inverses) {
+        if (kBounded || inverses) {
           const W inverse = inverses[c];
-          compare(words + 4 * c * groups_, size, seeds, [=](int64_t i, int count) SD_LAMBDA {
-            return convert<float>(magnitude(x.read(first + i, count)) * inverse) * threshold;
+          find_seeds(words + 4 * c * groups_, size, seeds, [=](int64_t i, int count) SD_LAMBDA {
+            const Floats saliency = convert<float>(magnitude(x.read(first + i, count)) * inverse);
+            return (kBounded ? at_most(bound, saliency) : saliency) * threshold;
           });
         } else {
-          compare(words + 4 * c * groups_, size, seeds,
-                  [=](int64_t, int) SD_LAMBDA { return Floats{} + threshold; });
+          find_seeds(words + 4 * c * groups_, size, seeds,
+                     [=](int64_t, int) SD_LAMBDA { return Floats{} + threshold; });
         }
         if (Plane::kPadded)
           for (int64_t i = 0; i < size; i += kWord) seeds[i / kWord] &= ~x.padding(first + i);
@@ -110,27 +112,17 @@ template <class Plane> class Planar {
   }
 
   SD_STEP static void apply_mask(const Job job, const Tile tile) {
-    const int64_t span = span_for(job, tile.channels), end = tile.first + tile.size;
-    for (int64_t first = tile.first; first < end; first += span) {
-      for_planes(tile, std::min(span, end - first), [&](int64_t c, int64_t size) SD_LAMBDA {
-        c += tile.channel;
-        const Plane x(job, job.x, tile.sample, c), y(job, job.y, tile.sample, c);
-        const uint32_t* mask = job.mask.at<uint32_t>(tile.sample, c, first / kWord);
-        const W scale = *job.scale.at<W>(tile.sample, c);
-        for_words(size, [=](int64_t word, int length) SD_LAMBDA {
-          const uint32_t dropped = mask[word];
-          for_vectors(length, [&](int bit, int count) SD_LAMBDA {
-            const int64_t i = first + word * kWord + bit;
-            Vector<W> factor = Vector<W>{} + scale;
-            if (Plane::kPadded) {
-              const uint32_t padding = x.padding(i);
-              factor = zero_bits(padding, factor) + zero_bits(~padding, Vector<W>{} + 1);
-            }
-            y.write(i, zero_bits(dropped >> bit, x.read(i, count) * factor), count);
-          });
-        });
-      });
-    }
+    if (Plane::kPadded && job.row) return apply_mask_by_rows(job, tile);
+    const T* x = job.x.at<T>(tile.sample, tile.channel, tile.first);
+    T* y = job.y.at<T>(tile.sample, tile.channel, tile.first);
+    const uint32_t* mask = job.mask.at<uint32_t>(tile.sample, tile.channel, tile.word);
+    const uint32_t* padding =
+        Plane::kPadded ? job.padding + tile.sample * words_in(job.size) + tile.word : nullptr;
+    const W* scales = job.scale.at<W>(tile.sample, tile.channel);
+    for_planes(tile, tile.size, [&](int64_t c, int64_t size) SD_LAMBDA {
+      apply_run(x + c * job.x.channel, y + c * job.y.channel, size, mask + c * job.mask.channel, padding,
+                scales[c * job.scale.channel]);
+    });
   }
 
  private:
@@ -141,9 +133,10 @@ template <class Plane> class Planar {
   }
 
   // Calls body(c, size) for each plane. Maps of 4x4 and 7x7, the last stages of most networks, get code with
-  // no inner loop.
-  template <class Body> static SD_INLINE void for_planes(const Tile& tile, int64_t size, Body body) {
-    constexpr bool kFlat = !Plane::kPadded && !Plane::kStrided;
+  // no inner loop, in the steps that are common.
+  template <bool kCommon = true, class Body>
+  static SD_INLINE void for_planes(const Tile& tile, int64_t size, Body body) {
+    constexpr bool kFlat = kCommon && !Plane::kPadded && !Plane::kStrided;
     if (kFlat && size == 4 * 4)
       for (int64_t c = 0; c < tile.channels; ++c) body(c, 4 * 4);
     else if (kFlat && size == 7 * 7)
@@ -152,26 +145,48 @@ template <class Plane> class Planar {
       for (int64_t c = 0; c < tile.channels; ++c) body(c, size);
   }
 
+  // A row of every plane, and then the next row. A row may begin anywhere in a word, and is padding as a
+  // whole.
+  SD_STEP static void apply_mask_by_rows(const Job job, const Tile tile) {
+    const uint32_t* padding = job.padding ? job.padding + tile.sample * words_in(job.size) : nullptr;
+    const uint32_t* masks = job.mask.at<uint32_t>(tile.sample, tile.channel);
+    const W* scales = job.scale.at<W>(tile.sample, tile.channel);
+    const int64_t end = tile.first + tile.size;
+    for (int64_t row = tile.first / job.row; row * job.row < end; ++row) {
+      const int64_t first = std::max(row * job.row, tile.first), column = first - row * job.row;
+      const int64_t size = std::min(job.row - column, end - first);
+      const bool is_padding = padding && bits_from(padding, first, 1) & 1;
+      const T* x = job.x.at<T>(tile.sample, tile.channel, row) + column;
+      T* y = job.y.at<T>(tile.sample, tile.channel, row) + column;
+      for (int64_t c = 0; c < tile.channels; ++c, x += job.row, y += job.row) {
+        const uint32_t* mask = masks + c * job.mask.channel;
+        const W scale = is_padding ? 1 : scales[c * job.scale.channel];
+        if (first & (kWord - 1)) {
+          for_words(size, [=](int64_t word, int length) SD_LAMBDA {
+            const int64_t i = word * kWord;
+            apply_word(x + i, y + i, length, bits_from(mask, first + i, length), scale);
+          });
+        } else {
+          apply_run(x, y, size, mask + (first >> 5), nullptr, scale);
+        }
+      }
+    }
+  }
+
+  // The low `count` bits are those of a string from `first` on.
+  static SD_INLINE uint32_t bits_from(const uint32_t* words, int64_t first, int count) {
+    return (words[first >> 5] | uint64_t{words[(first + count - 1) >> 5]} << kWord) >> (first & (kWord - 1));
+  }
+
   SD_INLINE Plane input(const Tile& tile, int64_t c) const {
     return {job_, input_, tile.sample, tile.channel + c};
   }
 
   static SD_INLINE W part_of_mean(const Plane& x, int64_t first, int64_t size, W weight) {
-    const auto part = [=](int64_t i, int count) SD_LAMBDA {
+    return sum_over(size, [=](int64_t i, int count) SD_LAMBDA {
       const Vector<W> all = magnitude(x.read(first + i, count));
       return (Plane::kPadded ? zero_bits(x.padding(first + i), all) : all) * weight;
-    };
-    // Four sums, so that no addition waits for the last. As an array, they would be kept in memory.
-    Vector<W> a{}, b{}, c{}, d{};
-    int64_t i = 0;
-    for (; i + 4 * kLanes <= size; i += 4 * kLanes) {
-      a += part(i, kLanes);
-      b += part(i + kLanes, kLanes);
-      c += part(i + 2 * kLanes, kLanes);
-      d += part(i + 3 * kLanes, kLanes);
-    }
-    for_vectors(size - i, [&](int64_t j, int count) SD_LAMBDA { a += part(i + j, count); });
-    return sum_lanes((a + b) + (c + d));
+    });
   }
 
   SD_STEP void draw(const Tile& tile, uint64_t key, int64_t plane, int64_t group, int64_t groups,
@@ -191,25 +206,6 @@ template <class Plane> class Planar {
     }
     // The last vector of a plane may read on past its words.
     store(to + 4 * divide_up<int64_t>(groups, kLanes) * kLanes, Words{});
-  }
-
-  template <class Chance>
-  static SD_INLINE void compare(const uint32_t* words, int64_t size, uint32_t* seeds, Chance chance) {
-    for_words(size, [=](int64_t word, int length) SD_LAMBDA {
-      uint32_t bits = 0;
-      for_vectors(length, [&](int bit, int count) SD_LAMBDA {
-        const int64_t i = word * kWord + bit;
-        bits |= bits_below(load_draws(words + i / 2), chance(i, count)) << bit;
-      });
-      seeds[word] = bits;
-    });
-  }
-
-  // Calls body(word, length) for each word of mask. All but the last get a constant length.
-  template <class Body> static SD_INLINE void for_words(int64_t size, Body body) {
-    int64_t word = 0;
-    for (; word < size >> 5; ++word) body(word, kWord);
-    if (size & (kWord - 1)) body(word, static_cast<int>(size & (kWord - 1)));
   }
 
   const Job& job_;

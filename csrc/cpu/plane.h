@@ -1,4 +1,4 @@
-// One plane of x or y, read and written a vector at a time. `i` counts its elements in row-major order.
+// One plane of the input, read a vector at a time. `i` counts its elements in row-major order.
 #pragma once
 
 #include "../geometry.h"
@@ -14,16 +14,14 @@ template <class Element> class FlatPlane {
   FlatPlane(const Job&, const View& view, int64_t sample, int64_t channel)
       : first_(view.at<T>(sample, channel)) {}
 
-  SD_INLINE T* at(int64_t i) const { return first_ + i; }
-  SD_INLINE Vector<Wide<T>> read(int64_t i, int count) const { return load(at(i), count); }
-  SD_INLINE void write(int64_t i, Vector<Wide<T>> v, int count) const { store(at(i), v, count); }
+  SD_INLINE Vector<Wide<T>> read(int64_t i, int count) const { return load(first_ + i, count); }
   SD_INLINE uint32_t padding(int64_t) const { return 0; }
 
  private:
-  T* const first_;
+  const T* const first_;
 };
 
-// One of several interleaved planes. It is only read.
+// One of several interleaved planes.
 template <class Element> class StridedPlane {
  public:
   using T = Element;
@@ -59,20 +57,11 @@ template <class Element> class SequencePlane {
         reciprocal_(UINT64_MAX / row_),
         padding_(job.padding ? job.padding + sample * words_in(job.size) : nullptr) {}
 
-  SD_INLINE T* at(int64_t i) const { return first_ + i + row_of(i) * gap_; }
-
   SD_INLINE Vector<Wide<T>> read(int64_t i, int count) const {
     if (is_one_run(i, count)) return load(at(i), count);
     T gathered[kLanes];
-    copy_runs(i, count, gathered, false);
+    gather(i, count, gathered);
     return load(gathered, count);
-  }
-
-  SD_INLINE void write(int64_t i, Vector<Wide<T>> v, int count) const {
-    if (is_one_run(i, count)) return store(at(i), v, count);
-    T gathered[kLanes];
-    store(gathered, v);
-    copy_runs(i, count, gathered, true);
   }
 
   // A bit for each element from `i` to the end of its word.
@@ -81,20 +70,20 @@ template <class Element> class SequencePlane {
  private:
   // i / row_, by one multiplication.
   SD_INLINE int64_t row_of(uint64_t i) const { return static_cast<__uint128_t>(i + 1) * reciprocal_ >> 64; }
+  SD_INLINE const T* at(int64_t i) const { return first_ + i + row_of(i) * gap_; }
   SD_INLINE int64_t left_in_row(int64_t i) const { return (row_of(i) + 1) * row_ - i; }
   SD_INLINE bool is_one_run(int64_t i, int count) const {
     return __builtin_expect(count <= left_in_row(i), 1);
   }
 
-  __attribute__((noinline)) void copy_runs(int64_t i, int count, T* gathered, bool scatter) const {
+  __attribute__((noinline)) void gather(int64_t i, int count, T* to) const {
     for (int64_t done = 0, run; done < count; done += run) {
       run = std::min(left_in_row(i + done), count - done);
-      T *here = gathered + done, *there = at(i + done);
-      std::memcpy(scatter ? there : here, scatter ? here : there, run * sizeof(T));
+      std::memcpy(to + done, at(i + done), run * sizeof(T));
     }
   }
 
-  T* const first_;
+  const T* const first_;
   const int64_t row_, gap_;
   const uint64_t reciprocal_;
   const uint32_t* const padding_;

@@ -19,10 +19,13 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
-template <class T> struct VectorOf { typedef T type __attribute__((vector_size(kLanes * sizeof(T)))); };
+template <class T> struct VectorOf {
+  typedef T type __attribute__((vector_size(kLanes * sizeof(T))));
+};
 template <class T> using Vector = typename VectorOf<T>::type;
 using Words = Vector<uint32_t>;
 using Floats = Vector<float>;
+typedef uint16_t Halves __attribute__((vector_size(sizeof(Words))));  // twice as many lanes, of 16 bits
 
 template <class To, class From> SD_INLINE Vector<To> convert(From v) {
   return __builtin_convertvector(v, Vector<To>);
@@ -65,6 +68,23 @@ template <class V> SD_INLINE uint32_t bits_below(V a, V b) {
   return sum_lanes(Words(a < b) & (1u << lane_numbers()));
 }
 
+// Bit i is set where a[i] >= b[i], which NaN is not.
+template <class V> SD_INLINE uint32_t bits_at_least(V a, V b) {
+  return sum_lanes(convert<uint32_t>(a >= b) & (1u << lane_numbers()));
+}
+
+// NaN stays NaN.
+template <class V> SD_INLINE V at_most(float bound, V v) { return bound < v ? V{} + bound : v; }
+
+// In each lane, the sum of the lanes up to it.
+template <class V> SD_INLINE V running_sums(V v) {
+  for (int lane = 1; lane < kLanes; ++lane) v[lane] += v[lane - 1];
+  return v;
+}
+
+// The last lane's value in every lane.
+template <class V> SD_INLINE V last_lane(V v) { return v[kLanes - 1] - V{}; }
+
 // All ones in the lanes that are zero, and a bit for each of those lanes.
 template <class V> SD_INLINE Words lanes_of_zeros(V v) { return convert<uint32_t>(v == 0); }
 template <class V> SD_INLINE uint32_t bits_of_zeros(V v) {
@@ -77,9 +97,16 @@ SD_INLINE Vector<double> zero_where(Words dropped, Vector<double> v) {
   return Vector<double>(Vector<int64_t>(v) & convert<int64_t>(dropped == 0));
 }
 
-// Zero in lane i where bit i is set.
-template <class V> SD_INLINE V zero_bits(uint32_t dropped, V v) {
-  return zero_where(dropped & (1u << lane_numbers()), v);
+// Zero in lane i where bit `first + i` is set.
+template <class V> SD_INLINE V zero_bits(uint32_t dropped, V v, int first = 0) {
+  return zero_where(dropped & (1u << first << lane_numbers()), v);
+}
+
+// Zero in half i where bit i is set.
+template <class V> SD_INLINE V zero_halves(uint32_t dropped, V halves) {
+  V bits;
+  for (int half = 0; half < 2 * kLanes; ++half) bits[half] = 1u << half;
+  return halves & V((static_cast<uint16_t>(dropped) & bits) == 0);
 }
 
 // Stores each lane's four words side by side. Lane i goes to place `group_of_lane(i)`, as x86 unpacks.
@@ -152,9 +179,18 @@ SD_INLINE void store(T* to, V v, int count = kLanes) {
   count == kLanes ? store_raw<T>(to, v, kLanes) : store_raw(to, v, count);
 }
 SD_INLINE void store(Float16* to, Floats v, int count = kLanes) { store(&to->bits, to_float16(v), count); }
-// Rounds to even. A NaN here has a low half of zero, so it cannot round to infinity.
+// Each word's high half is its bfloat16, rounded to even. A NaN here has a low half of zero, so it cannot
+// round to infinity.
+SD_INLINE Words round_to_bfloat16(Floats v) { return Words(v) + 0x7FFFu + (Words(v) >> 16 & 1); }
 SD_INLINE void store(BFloat16* to, Floats v, int count = kLanes) {
-  store(&to->bits, narrow_words((Words(v) + 0x7FFFu + (Words(v) >> 16 & 1)) >> 16), count);
+  store(&to->bits, narrow_words(round_to_bfloat16(v) >> 16), count);
+}
+
+// The two halves of a word are widened where they lie, so nothing moves between lanes.
+SD_INLINE Halves scale_bfloat16(Halves halves, float scale) {
+  const Words low = round_to_bfloat16(Floats(Words(halves) << 16) * scale);
+  const Words high = round_to_bfloat16(Floats(Words(halves) & 0xFFFF0000u) * scale);
+  return Halves(low >> 16 | (high & 0xFFFF0000u));
 }
 
 // Sets y to relu(x + residual), and returns that. The sum is rounded as torch's is, and NaN stays NaN.
@@ -179,14 +215,26 @@ template <class T> SD_INLINE void prefetch_groups(const T* first) {
   for (size_t i = 0; i < kLanes * kGroup; i += 64 / sizeof(T)) __builtin_prefetch(first + i, 0, 2);
 }
 
+// Replaces each lane's counter with its random words.
+SD_INLINE void philox_lanes(uint64_t key, Words (&words)[4]) {
+  philox(key, words, [](Words a, uint32_t b, Words& high, Words& low) { multiply_wide(a, b, high, low); });
+}
+
+// The random words of the counters (groups[i], rows[i], plane + planes[i]), as the causal form numbers them.
+SD_INLINE void draw_row_words(uint64_t key, Words groups, Words rows, uint64_t plane, Words planes,
+                              Words (&words)[4]) {
+  words[0] = groups;
+  words[1] = rows;
+  words[2] = static_cast<uint32_t>(plane) + planes;
+  words[3] = static_cast<uint32_t>(plane >> 32) - Words(words[2] < planes);
+  philox_lanes(key, words);
+}
+
 // The random words of the counters (group + groups[i], plane + planes[i]).
 SD_INLINE void draw_words(uint64_t key, uint64_t group, Words groups, uint64_t plane, Words planes,
                           Words (&words)[4]) {
-  words[0] = static_cast<uint32_t>(group) + groups;
-  words[1] = static_cast<uint32_t>(group >> 32) - Words(words[0] < groups);
-  words[2] = static_cast<uint32_t>(plane) + planes;
-  words[3] = static_cast<uint32_t>(plane >> 32) - Words(words[2] < planes);
-  philox(key, words, [](Words a, uint32_t b, Words& high, Words& low) { multiply_wide(a, b, high, low); });
+  const Words low = static_cast<uint32_t>(group) + groups;
+  draw_row_words(key, low, static_cast<uint32_t>(group >> 32) - Words(low < groups), plane, planes, words);
 }
 
 }  // namespace structdrop

@@ -37,7 +37,9 @@ class Tiling {
     const int64_t strips = whole_planes ? divide_up<int64_t>(threads, job.samples) : 1;
     if (job.row || is_narrow(job)) {
       channels = job.row ? std::min(divide_up(job.channels, strips), kMostPlanes) : job.channels;
-      words = whole_planes ? plane_words : std::min(kMostPlanes / channels, plane_words);
+      // Several rows at least, so that few are cut.
+      words = whole_planes ? plane_words
+                           : std::min(std::max(kMostPlanes / channels, words_in(8 * job.row)), plane_words);
     } else if (job.interleaved) {
       channels = divide_up<int64_t>(job.channels, strips * kLanes) * kLanes;
       words = whole_planes ? plane_words : std::clamp<int64_t>(1024 / channels, 1, plane_words);

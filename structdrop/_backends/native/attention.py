@@ -20,7 +20,7 @@ from .binding import Native
 
 
 class Cpu(Native, HasAttention):
-    _has_causal = False  # TEMPORARY
+    _has_causal = True  # TEMPORARY
 
     def attention(self, inputs: Inputs, learns_mask: bool, by_rows: bool) -> AttentionKernels | None:
         """Threads have no way to share the sums of a learned bias's gradient."""

@@ -56,7 +56,8 @@ def cpu(target: str | None = None) -> Recipe:
     flags = (*_COMMON, *_OPTIMISED, *compiling, "-Wno-psabi", *_VECTOR_FLAGS[target])
     kernels = Step("c++", flags)
     bindings = Step("c++", (*_BINDING_FLAGS, "-DSD_CPU"))  # which adds attention
-    sources = (("cpu/backend.cpp", kernels), ("cpu/attention/attention.cpp", kernels), (BINDINGS, bindings))
+    files = ("cpu/backend.cpp", "cpu/causal/causal.cpp", "cpu/attention/attention.cpp")
+    sources = (*((file, kernels) for file in files), (BINDINGS, bindings))
     return Recipe("cpu", target, sources, Step("c++", ("-shared", *linking)))
 
 

@@ -10,7 +10,7 @@ from structdrop._backends.native.attention import Cpu
 from structdrop._backends.native.binding import Native
 from structdrop._commands.comparison import compare
 
-from . import attention_cases, cuda_cases, shim
+from . import attention_cases, cpu_cases, cuda_cases, shim
 from .samples import PATHS, path_input
 from .targets import assert_agrees, standing_in
 
@@ -23,6 +23,11 @@ def run_paths(recipe):
         for layer, shape, dtype in PATHS.values():
             for interleaved in (False, True):
                 assert_agrees(layer, path_input(shape, dtype, "cpu", interleaved))
+
+
+def run_cpu_cases(recipe):
+    with standing_in("cpu", Cpu(build.load(recipe))), sd.use_backend("cpu"):
+        cpu_cases.agree_on_sequences()
 
 
 def run_cuda_cases(recipe):
@@ -55,6 +60,7 @@ if __name__ == "__main__":
     preload = os.environ.pop("LD_PRELOAD")  # the compilers are not under test
     assert "asan" in preload
     run_paths(sanitized_cpu())
+    run_cpu_cases(sanitized_cpu())
     run_attention(sanitized_cpu())
     for reverse, shared_bytes in [("0", "232448"), ("1", "2048")]:
         os.environ |= {"SHIM_REVERSED": reverse, "SHIM_SHARED_BYTES": shared_bytes}

@@ -7,9 +7,10 @@ import torch
 from hypothesis import given, seed, settings
 
 from structdrop._backends.native import build, recipes
-from structdrop._backends.native.binding import Native
+from structdrop._backends.native.attention import Cpu
 from structdrop.functional import drop_block, prob_drop_block
 
+from .cpu_cases import agree_on_sequences
 from .samples import PATHS, STRIDES, path_input, random_case
 from .targets import assert_agrees, channels_last, outcome, standing_in
 
@@ -54,8 +55,9 @@ def test_random_shapes_strides_and_dtypes(on_native_or_gpu, part):
 def test_each_vector_width(target):
     if target not in recipes.cpu_targets()[recipes.cpu_targets().index(recipes.cpu().target) :]:
         pytest.skip(f"this processor lacks {target}")
-    with standing_in("cpu", Native(build.load(recipes.cpu(target)))):
+    with standing_in("cpu", Cpu(build.load(recipes.cpu(target)))):
         agree_on_random_cases("cpu", 150, 100_000)
+        agree_on_sequences()
         for dtype in (torch.float16, torch.bfloat16):
             every_value = torch.arange(-(2**15), 2**15).short().view(dtype).view(1, 64, 32, 32)
             result = assert_agrees(partial(drop_block, p=0.3, rescale="plane"), every_value, every_value)

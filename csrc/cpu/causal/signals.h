@@ -4,6 +4,8 @@
 // so the running mean has the same bits wherever a thread begins, and however long the plane is.
 #pragma once
 
+#include <limits>
+
 #include "../../rates.h"
 #include "../runs.h"
 
@@ -61,9 +63,6 @@ template <class T> class SignalSweep {
     T* y;
     const uint32_t* padding;  // if any
 
-    // Sums up to the chunk's end are taken with this weight, so that they cannot overflow.
-    SD_INLINE W weight() const { return W{1} / static_cast<W>(first + kChunk); }
-
     // Zero for padding.
     template <bool kPadded> SD_INLINE Vector<W> if_real(int64_t i, Vector<W> v) const {
       return kPadded ? zero_bits(padding[i >> 5] >> (i & (kWord - 1)), v) : v;
@@ -75,6 +74,10 @@ template <class T> class SignalSweep {
     double sum;       // of the real ones' magnitudes
     int64_t count;    // of the real ones
     int64_t dropped;  // up to where their blocks reach
+
+    // The next chunk's running sums are taken with this weight. They cannot overflow with it, and a smaller
+    // one would make small values underflow.
+    SD_INLINE W weight() const { return 0.5 / std::max<double>(kChunk, sum / std::numeric_limits<W>::max()); }
   };
 
   SD_STEP void draw(const Chunk chunk, int64_t plane, uint32_t* random) const {
@@ -92,7 +95,7 @@ template <class T> class SignalSweep {
   template <bool kPadded>
   SD_STEP void seeds(const Chunk chunk, const Past& past, const uint32_t* random, uint32_t* bits) const {
     const float threshold = odds_.threshold, bound = static_cast<float>(method_.max_saliency);
-    const W weight = chunk.weight();
+    const W weight = past.weight();
     const Vector<W> ones = Vector<W>{} + 1, past_sum = ones * static_cast<W>(past.sum * weight),
                     past_count = ones * static_cast<W>(past.count);
     Vector<W> sum{}, counted{};  // of the chunk's earlier vectors, in every lane

@@ -1,7 +1,8 @@
-"""Bytes that torch allocates during a call."""
+"""Bytes that torch allocates during a call, and that a process holds."""
 
 from collections.abc import Callable, Iterable
 from itertools import accumulate
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -39,6 +40,12 @@ def is_not_among(tensors: Iterable[Tensor]) -> Callable[[Tensor], bool]:
     """A test for `saved_bytes`: whether a tensor shares no memory with these."""
     addresses = set(map(_address, tensors))
     return lambda tensor: _address(tensor) not in addresses
+
+
+def resident_bytes(field: str) -> int:
+    """On Linux, what this process holds now ("VmRSS") or has held at most ("VmHWM")."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
 
 
 def _address(tensor: Tensor) -> int:

@@ -3,6 +3,7 @@
 A CPU runs float32, and a GPU bfloat16. There are 12 heads of 64, interleaved as a projection leaves them.
 """
 
+import math
 import platform
 import resource
 import statistics
@@ -25,10 +26,11 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import structdrop as sd
 
-from .memory import is_not_among, peak_bytes, saved_bytes
+from .memory import is_not_among, peak_bytes, resident_bytes, saved_bytes
 
 HEADS, HEAD, P = 12, 64, 0.1
 TORCH, PLAIN_STEPS = "torch, dropout_p=0.1", "ProbDropBlock, plain steps"
+NO_DROPOUT = "torch, no dropout"
 
 _KERNELS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention": SDPBackend.FLASH_ATTENTION}
 _DROPOUTS = {f"dropout_p={P}": P, "no dropout": 0.0}
@@ -40,7 +42,8 @@ _ROUNDS = 9
 _ROBERTA = "FacebookAI/roberta-base"
 _LONG = 8192
 
-Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+Attention = Callable[..., Tensor]  # of the query, the key and the value
+Round = dict[str, tuple[float, int]]  # each contender's seconds and page faults
 
 
 def _plain_steps(layer: Callable[[Tensor], Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -52,7 +55,7 @@ def _contenders() -> dict[str, Attention]:
     blocks["BatchDropBlock"] = sd.BatchDropBlock(P, layout=sd.AttentionMap())
     return {
         TORCH: partial(scaled_dot_product_attention, dropout_p=P),
-        "torch, no dropout": scaled_dot_product_attention,
+        NO_DROPOUT: scaled_dot_product_attention,
         PLAIN_STEPS: partial(_plain_steps, blocks["ProbDropBlock"]),
         **{name: partial(sd.fused.attention, layer) for name, layer in blocks.items()},
         "Dropout": partial(sd.fused.attention, sd.Dropout(P)),
@@ -103,25 +106,31 @@ def _seconds_and_faults(step: Callable[[], None], device: str) -> tuple[float, i
     return (time.perf_counter() - start) / calls, resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults
 
 
+def _rounds(
+    config: pytest.Config, contenders: dict[str, Attention], tensors: list[Tensor], device: str
+) -> list[Round]:
+    """Each round times every contender. There are none if timing is off, but each contender still runs."""
+    steps = {name: partial(_forward_and_backward, each, tensors) for name, each in contenders.items()}
+    _, *rounds = (
+        {name: _seconds_and_faults(step, device) for name, step in steps.items()}
+        for _ in range(1 if config.getoption("benchmark_disable") else 1 + _ROUNDS)
+    )
+    return rounds
+
+
+def _times_over(rounds: list[Round], name: str, other: str) -> float:
+    """The median of the ratios within a round."""
+    return round(statistics.median(each[name][0] / each[other][0] for each in rounds), 3)
+
+
 @pytest.mark.parametrize("length", _LENGTHS)
 def test_speed(pytestconfig: pytest.Config, record: Any, device: str, length: int) -> None:
-    """Each round times every contender, and a ratio is the median of those within a round."""
     samples, contenders = _TOKENS[device] // length, _contenders()
     tensors = _tensors(samples, length, device)
     if device == "cuda":
         contenders |= _named_kernels(tensors)
-    steps = {name: partial(_forward_and_backward, each, tensors) for name, each in contenders.items()}
-    for step in steps.values():
-        _seconds_and_faults(step, device)
-    if pytestconfig.getoption("benchmark_disable"):
+    if not (rounds := _rounds(pytestconfig, contenders, tensors, device)):
         return
-    rounds = [
-        {name: _seconds_and_faults(step, device) for name, step in steps.items()} for _ in range(_ROUNDS)
-    ]
-
-    def times_over(name: str, other: str) -> float:
-        return round(statistics.median(each[name][0] / each[other][0] for each in rounds), 3)
-
     for name, attention in contenders.items():
         seconds, faults = zip(*(each[name] for each in rounds), strict=True)
         record(
@@ -129,10 +138,31 @@ def test_speed(pytestconfig: pytest.Config, record: Any, device: str, length: in
             f"{samples} x {length}",
             name,
             median_ms=round(1e3 * statistics.median(seconds), 3),
-            times_torch=times_over(name, TORCH),
-            times_plain_steps=times_over(name, PLAIN_STEPS),
+            times_torch=_times_over(rounds, name, TORCH),
+            times_plain_steps=_times_over(rounds, name, PLAIN_STEPS),
             page_faults=statistics.median(faults),
             saved_bits=round(_saved_bits(attention, tensors), 2),
+        )
+
+
+def test_causal_speed(pytestconfig: pytest.Config, record: Any, device: str) -> None:
+    """On a CPU, ProbDropBlock's target is 1.25 times the time of torch's attention with no dropout."""
+    length = _LENGTHS[-1]
+    samples, plain = _TOKENS[device] // length, _contenders()
+    contenders: dict[str, Attention] = {
+        name: partial(plain[name], is_causal=True) for name in (NO_DROPOUT, "ProbDropBlock", "DropBlock")
+    }
+    visible = torch.ones(length, length, dtype=torch.bool, device=device).tril()
+    contenders["ProbDropBlock, with a boolean mask"] = partial(plain["ProbDropBlock"], attn_mask=visible)
+    if not (rounds := _rounds(pytestconfig, contenders, _tensors(samples, length, device), device)):
+        return
+    for name in contenders:
+        record(
+            "causal attention",
+            f"{samples} x {length}",
+            name,
+            median_ms=round(1e3 * statistics.median(each[name][0] for each in rounds), 3),
+            times_torch=_times_over(rounds, name, NO_DROPOUT),
         )
 
 
@@ -146,7 +176,7 @@ def _saved_bits(attention: Attention, tensors: list[Tensor]) -> float:
     return 8 * size / (query.shape[:3].numel() * key.shape[2])
 
 
-@pytest.mark.parametrize("contender", ["torch, no dropout", "ProbDropBlock", "DropBlock"])
+@pytest.mark.parametrize("contender", [NO_DROPOUT, "ProbDropBlock", "DropBlock"])
 def test_peak_memory_of_a_long_sequence(record: Any, device: str, contender: str) -> None:
     """With the inputs and the gradients. On a CPU it is a new process's growth, so C++ buffers count."""
     if device == "cuda":
@@ -195,26 +225,24 @@ def test_mass_dropped_in_pretrained_roberta(record: Any, device: str, length: in
     text = " ".join(" ".join(topics[name] for name in ("objects", "execmodel", "exceptions")).split())
     chunks = tokenizer(text, max_length=length, truncation=True, return_overflowing_tokens=True)["input_ids"]
     tokens = torch.tensor(chunks[: 2048 // length], device=device)
-    for kind, p in [(sd.ProbDropBlock, P), (sd.ProbDropBlock, 0.01), (sd.DropBlock, P)]:
-        sd.attach(model, kind(p), after=[], attention=True)
+    layers = {
+        f"ProbDropBlock({P})": sd.ProbDropBlock(P),
+        "The same, in the paper's form": sd.ProbDropBlock(P, causal=False, max_saliency=math.inf),
+        f"DropBlock({P})": sd.DropBlock(P),
+    }
+    for name, layer in layers.items():
+        sd.attach(model, layer, after=[], attention=True)
         torch.manual_seed(0)
         with torch.no_grad(), sd.monitor(model) as report:
             model(tokens)
         dropped, mass, _ = (round(statistics.mean(each), 4) for each in zip(*report.values(), strict=True))
-        record(
-            "RoBERTa mass", f"{length} tokens", f"{kind.__name__}({p})", dropped=dropped, mass_dropped=mass
-        )
+        record("RoBERTa mass", f"{length} tokens", name, dropped=dropped, mass_dropped=mass)
         sd.detach(model)
-
-
-def _resident_bytes(field: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
 
 
 if __name__ == "__main__":
     measured = _contenders()[sys.argv[1]]
     _forward_and_backward(measured, _tensors(1, 32, "cpu"))
-    before = _resident_bytes("VmRSS")
+    before = resident_bytes("VmRSS")
     _forward_and_backward(measured, _tensors(1, _LONG, "cpu"))
-    print(_resident_bytes("VmHWM") - before)
+    print(resident_bytes("VmHWM") - before)

@@ -336,6 +336,7 @@ AttentionJob read_attention_job(int threads, Record inputs, Record results) {
   job.value_channels = item(inputs.attr("value").attr("shape"), 3);
   job.softmax_scale = inputs.attr("factor").cast<float>();
   job.causal = flag(inputs, "causal");
+  job.by_rows = flag(results, "by_rows");
   job.query = read_heads(inputs.attr("query"));
   job.key = read_heads(inputs.attr("key"));
   job.value = read_heads(inputs.attr("value"));
@@ -348,23 +349,36 @@ AttentionJob read_attention_job(int threads, Record inputs, Record results) {
   return job;
 }
 
+BlockDraw read_block_draw(Record geometry, Record operands, Record dropped) {
+  BlockDraw draw{};
+  draw.method = with_draw(read_method(py::object(geometry.attr("spec"))), operands);
+  const int64_t queries = item(geometry.attr("map"), 0);
+  const Reach rows = read_reach(geometry, 0);
+  draw.rows = {std::min(rows.before, queries), std::min(rows.after, queries)};
+  draw.columns = read_reach(geometry, 1);
+  for (const Record pass : geometry.attr("passes")) draw.passes.push_back(read_pass(pass));
+  draw.padding = address<uint32_t>(operands, "padding");
+  draw.dropped = static_cast<int64_t*>(read_heads(dropped).data);
+  return draw;
+}
+
+void call_draw_uniform_blocks(int threads, Record job, Record operands, Record dropped) {
+  const py::object geometry = job.attr("geometry"), masks = job.attr("masks"), map = geometry.attr("map");
+  const AttentionPlanes planes{
+      threads,      number(masks, "samples"),         number(masks, "channels"), item(map, 0),
+      item(map, 1), read_heads(operands.attr("mask"))};
+  const BlockDraw draw = read_block_draw(geometry, operands, dropped);
+  const py::gil_scoped_release others_may_run;
+  draw_uniform_blocks(planes, draw);
+}
+
 void call_attend(int threads, Record inputs, Record results, Record salient, Record dropped) {
   const AttentionJob job = read_attention_job(threads, inputs, results);
-  SalientDraw draw{};
-  if (!salient.is_none()) {
-    const py::object geometry = salient.attr("geometry"), operands = salient.attr("operands");
-    const py::object reach = geometry.attr("reaches")[py::int_(0)];
-    draw.key = address<uint64_t>(operands, "key");
-    draw.seed_rate = read_chance(operands, "seed_rate");
-    draw.fraction = flag(geometry.attr("spec"), "fraction");
-    for (const Record pass : geometry.attr("passes")) draw.passes.push_back(read_pass(pass));
-    draw.rows = {std::min(number(reach, "before"), job.queries),
-                 std::min(number(reach, "after"), job.queries)};
-    draw.padding = address<uint32_t>(operands, "padding");
-    draw.dropped = static_cast<int64_t*>(read_heads(dropped).data);
-  }
+  const bool draws = !salient.is_none();
+  const BlockDraw draw =
+      draws ? read_block_draw(salient.attr("geometry"), salient.attr("operands"), dropped) : BlockDraw{};
   const py::gil_scoped_release others_may_run;
-  attend(job, draw.key ? &draw : nullptr);
+  attend(job, draws ? &draw : nullptr);
 }
 
 void call_attend_backward(int threads, Record inputs, Record results, Record d_out, Record record) {
@@ -394,6 +408,7 @@ PYBIND11_MODULE(SD_MODULE, module) {
   module.def("copy_tokens", call_copy_tokens);
   module.def("choose_tokens", call_choose_tokens);
 #ifdef SD_CPU
+  module.def("draw_uniform_blocks", call_draw_uniform_blocks);
   module.def("attend", call_attend);
   module.def("attend_backward", call_attend_backward);
 #endif

@@ -15,6 +15,7 @@ LAYERS = {
     "ProbDropBlock": lambda: sd.ProbDropBlock(0.3, layout=MAP, **PAPER),
     "ProbDropBlock-batch": lambda: sd.ProbDropBlock(0.3, (7, 2), layout=MAP, rescale="batch", **PAPER),
     "ProbDropBlock-seeds": lambda: sd.ProbDropBlock(0.2, 1, layout=MAP, rate="seed", rescale="none", **PAPER),
+    "ProbDropBlock-bounded": lambda: sd.ProbDropBlock(0.3, layout=MAP, causal=False, max_saliency=1.5),
     "causal": lambda: sd.ProbDropBlock(0.3, layout=MAP),
     "causal-unbounded": lambda: sd.ProbDropBlock(0.3, (7, 2), layout=MAP, max_saliency=math.inf),
     "causal-seeds": lambda: sd.ProbDropBlock(0.2, 1, layout=MAP, rate="seed", rescale="none"),

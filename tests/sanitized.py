@@ -40,8 +40,9 @@ def run_attention(recipe):
     cases = [*attention_cases.CASES.values(), attention_cases.Case(1, 2, 203, head=5, padded=True)]
     with standing_in("cpu", Cpu(build.load(recipe))), sd.use_backend("cpu"):
         for case in cases:
-            layer = sd.DropBlock if case.options.get("is_causal") else sd.ProbDropBlock
-            attention_cases.assert_agrees(layer(0.3, (9, 4), layout=sd.AttentionMap()), case.arguments())
+            for layer in ("ProbDropBlock-batch", "causal-unbounded", "DropBlock"):
+                if attention_cases.can_run(layer, case):
+                    attention_cases.assert_agrees(attention_cases.LAYERS[layer](), case.arguments())
 
 
 def sanitized_cpu():

@@ -1,6 +1,7 @@
 """`fused.attention` gives the mask, the output and the gradients of the plain steps, on every path."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from .attention_cases import (
     CASES,
     LAYERS,
     MAP,
+    PAPER,
     Case,
     assert_agrees,
     assert_as_accurate_as_torch,
@@ -47,20 +49,52 @@ def test_the_size_of_a_piece_changes_nothing(layer, piece, monkeypatch):
     assert_agrees(LAYERS[layer](), case.arguments(torch.float64), 1e-12)
 
 
-@pytest.mark.parametrize("block", [1, 4, 9, (30, 3), (75, 1), 500])
+BLOCK_LAYERS = {
+    "causal": sd.ProbDropBlock,
+    "paper": partial(sd.ProbDropBlock, **PAPER),
+    "DropBlock": partial(sd.DropBlock, rescale="plane"),
+    "BatchDropBlock": partial(sd.BatchDropBlock, share="batch"),
+}
+
+
+@pytest.mark.parametrize("layer", BLOCK_LAYERS)
+@pytest.mark.parametrize("block", [1, 4, 9, (30, 3), (75, 1), (2, 90), 500])
 @pytest.mark.parametrize(
     "case", [Case(1, 2, 203, padded=True), Case(1, 2, 290, 64, mask="boolean")], ids=["a", "b"]
 )
-def test_blocks_cross_the_bands_of_the_cpus_kernels(case, block):
-    assert_agrees(sd.ProbDropBlock(0.6, block, layout=MAP), case.arguments())
+def test_blocks_cross_the_bands_of_the_cpus_kernels(case, block, layer):
+    assert_agrees(BLOCK_LAYERS[layer](0.6, block, layout=MAP), case.arguments())
 
 
-def test_causal_bands_skip_only_what_is_hidden():
-    assert_agrees(LAYERS["DropBlock"](), Case(1, 2, 203, options={"is_causal": True}).arguments())
+@pytest.mark.parametrize("layer", BLOCK_LAYERS)
+def test_rows_of_thousands_of_keys(layer):
+    assert_agrees(BLOCK_LAYERS[layer](0.3, layout=MAP), Case(1, 1, 5, 4201).arguments())
+
+
+@pytest.mark.parametrize(
+    ("layer", "hidden"),
+    [
+        *itertools.product(["causal", "DropBlock"], ["is_causal"]),
+        *itertools.product(["causal", "DropBlock", "ProbDropBlock"], ["later", "earlier", "jagged"]),
+    ],
+)
+def test_the_cpus_kernels_skip_only_what_is_hidden(layer, hidden):
+    index = torch.arange(203)
+    ends = {"later": index + 1, "earlier": 203 - index, "jagged": index * 37 % 150 * (index // 99 != 1)}
+    options = {"attn_mask": index < ends[hidden][:, None]} if hidden in ends else {"is_causal": True}
+    assert_agrees(LAYERS[layer](), Case(1, 2, 203, options=options).arguments())
+
+
+@pytest.mark.parametrize("bias", [-65.0, -68.0, -69.0, -75.0])
+def test_a_key_counts_as_seen_down_to_a_probability_of_2_to_the_minus_100(on_hardware, bias):
+    """Two keys share the mass, so the others each have `exp(bias) / 2`. The limit is a bias of -68.6."""
+    arguments = Case().arguments(device=on_hardware.device)
+    arguments["attn_mask"] = torch.tensor([0, 0] + 35 * [bias], device=on_hardware.device)
+    assert_agrees(LAYERS["causal"](), arguments | {"scale": 0.0})
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("layer", ["ProbDropBlock", "DropBlock"])
+@pytest.mark.parametrize("layer", ["ProbDropBlock", "causal", "DropBlock"])
 @pytest.mark.parametrize("mask", [None, "learned"])
 def test_its_error_is_within_twice_torchs(on_hardware, layer, dtype, mask):
     arguments = Case(queries=130, head=64, mask=mask).arguments(dtype, on_hardware.device)
@@ -94,10 +128,25 @@ def test_a_hand_worked_case():
     """Each key gets a quarter. A block covers the whole map, so a plane is kept or dropped as one."""
     query = torch.zeros(1, 200, 4, 2)
     value = torch.tensor([1.0, 2.0, 3.0, 6.0]).view(4, 1).expand(1, 200, 4, 1)
-    out = sd.fused.attention(sd.ProbDropBlock(0.5, 9), query, query, value)
+    out = sd.fused.attention(sd.ProbDropBlock(0.5, 9, **PAPER), query, query, value)
     assert (out == out[:, :, :1]).all()
     assert out.unique().tolist() == [0, 3]
     assert 0.35 < (out == 0).float().mean() < 0.65
+
+
+def test_a_hand_worked_case_of_the_causal_form(on_hardware):
+    """Query `t` gives `1 / (t + 1)` to each key that it sees, so after its own scale a row still sums to 1.
+
+    Every saliency is 1, and the bound halves it. So single elements are dropped with a chance of 0.2.
+    """
+    zeros = torch.zeros(1, 8, 100, 2, device=on_hardware.device)
+    identity = torch.eye(100, device=on_hardware.device)
+    layer = sd.ProbDropBlock(0.4, 1, max_saliency=0.5)
+    weights = sd.fused.attention(layer, zeros, zeros, identity, is_causal=True)
+    kept = weights != 0
+    assert not kept.triu(1).any()
+    torch.testing.assert_close(weights, kept / kept.sum(3, keepdim=True).clamp(min=1))
+    assert kept.sum().item() / (8 * 5050) == pytest.approx(0.8, abs=0.01)
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -111,19 +160,21 @@ def test_a_query_that_sees_no_key_gives_zeros(on_hardware, layer, training):
     assert all(each.isfinite().all() and not each[1].any() for each in results.values())
 
 
-def test_a_nan_stays_in_its_plane_and_stops_its_seeds(on_hardware):
+@pytest.mark.parametrize("layer", ["ProbDropBlock", "causal"])
+def test_a_nan_stays_in_its_row_and_stops_the_seeds_that_share_its_mean(on_hardware, layer):
     query, key, _ = (each.detach() for each in Case(heads=3).arguments(device=on_hardware.device).values())
     query[0, 0, 5] = key[1, 0, 30] = torch.nan
     identity = torch.eye(37, device=on_hardware.device).expand(2, 3, 37, 37)
-    layer = LAYERS["ProbDropBlock"]()
+    layer = LAYERS[layer]()
     torch.manual_seed(1)
     weights = sd.fused.attention(layer, query, key, identity)
     torch.manual_seed(1)
-    torch.testing.assert_close(weights, layer(probabilities(query, key)), equal_nan=True)
-    assert weights[0, 0].all()
+    torch.testing.assert_close(weights, layer(probabilities(query, key)) @ identity, equal_nan=True)
+    assert weights[0, 0].isnan().any(1).tolist() == [row == 5 for row in range(37)]
+    assert weights[0, 0].all() == (layer.causal is False)  # the causal form's other rows have seeds
 
 
-@pytest.mark.parametrize("layer", ["ProbDropBlock", "DropBlock", "Dropout"])
+@pytest.mark.parametrize("layer", ["ProbDropBlock", "causal", "DropBlock", "Dropout"])
 def test_the_ends_of_p(on_hardware, layer):
     layer, arguments = LAYERS[layer](), CASES["padded"].arguments(device=on_hardware.device)
     layer.p = 1
@@ -154,13 +205,14 @@ def test_empty_inputs(samples, heads, queries, keys):
     assert torch.equal(key.grad, torch.zeros_like(key))
 
 
-def test_the_number_of_threads_changes_no_bit():
+@pytest.mark.parametrize("layer", ["ProbDropBlock-batch", "causal", "DropBlock"])
+def test_the_number_of_threads_changes_no_bit(layer):
     arguments, threads = Case(3, 3, 100).arguments(), torch.get_num_threads()
     results = []
     try:
         for count in (1, 3):
             torch.set_num_threads(count)
-            results.append(outcome(sd.fused.attention, LAYERS["ProbDropBlock-batch"](), arguments))
+            results.append(outcome(sd.fused.attention, LAYERS[layer](), arguments))
     finally:
         torch.set_num_threads(threads)
     torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -1,6 +1,9 @@
 """`fused.attention` under torch's other features, within its memory bounds, and on bad arguments."""
 
 import io
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -206,6 +209,27 @@ def test_pieces_stay_within_their_bound(layer, pieces, monkeypatch):
     arguments = Case(1, 2, 512, head=1, padded=True).arguments(torch.float64)
     peak = peak_bytes(lambda: outcome(sd.fused.attention, LAYERS[layer](), arguments), "cpu")
     assert peak < (pieces + 1) * 8 * chunked._CPU_PIECE
+
+
+LONG_PLANE = """
+import torch, structdrop as sd
+from bench.memory import resident_bytes
+layers = [sd.DropBlock(), sd.BatchDropBlock(), sd.ProbDropBlock(causal=False), sd.ProbDropBlock()]
+for tokens in (50, 30_000):
+    x = torch.randn(1, 1, tokens, 1)
+    for layer in layers:
+        sd.fused.attention(layer, x, x, x)
+    print(resident_bytes("VmHWM"))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="a process's peak is read from Linux's /proc")
+def test_one_long_plane_takes_its_mask_and_a_band_of_rows():
+    """In a new process, since torch does not see what C++ allocates."""
+    printed = subprocess.check_output([sys.executable, "-c", LONG_PLANE], cwd=Path(__file__).parents[1])
+    before, after = map(int, printed.split())
+    assert 0.5 < (after - before) / (30_000**2 / 8) < 1.3
 
 
 def test_a_lone_key_head_broadcasts():

@@ -19,6 +19,11 @@ def tables() -> dict[str, str]:
             "attention",
             lambda row: f"{1 / float(row['times_torch']):.2f} ({float(row['median_ms']):.0f} ms)",
         ),
+        "causal": _table(
+            rows,
+            "causal attention",
+            lambda row: f"{float(row['times_torch']):.2f} ({float(row['median_ms']):.0f} ms)",
+        ),
         "bits": _table(rows, "attention", lambda row: f"{float(row['saved_bits']):.2f}"),
         "keeps": _table(
             rows,

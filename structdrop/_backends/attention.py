@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._core.geometry import Geometry
 from .._core.masks import WORD
-from .interface import Backend, Job, Operands
+from .interface import Backend, Job, Launch, Operands
 
 
 class Inputs(NamedTuple):
@@ -107,6 +107,10 @@ class HasAttention(ABC):
     def attention(self, inputs: Inputs, learns_mask: bool, by_rows: bool) -> AttentionKernels | None:
         """The kernels, if they take these inputs. `by_rows` is as `Results` has it."""
 
+    def draw_attention_blocks(self, job: Job) -> Launch | None:
+        """A `draw_mask` for uniform blocks that needs less memory on large planes, if it has one."""
+        return None
+
 
 def kernels_for(
     backend: Backend, inputs: Inputs, learns_mask: bool, by_rows: bool
@@ -146,17 +150,18 @@ def broadcast_strides(tensor: Tensor) -> tuple[int, ...]:
     return tuple(stride * (length > 1) for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-def rescale(results: Results, dropped: Tensor, salient: SalientDraw) -> None:
-    """Fill `scale` from how many elements each plane has `dropped`."""
-    spec, counts = salient.geometry.spec, salient.operands.counts
-    counts = torch.full_like(dropped, salient.job.frame.size) if counts is None else counts[:, None]
+def fill_scale(job: Job, operands: Operands, dropped: Tensor) -> None:
+    """Fill `operands.scale`, from how many elements each plane has `dropped`."""
+    assert job.geometry is not None
+    rescale, counts, scale = job.geometry.spec.rescale, operands.counts, operands.scale
+    counts = torch.full_like(dropped, job.frame.size) if counts is None else counts[:, None]
     kept = counts - dropped
-    if spec.rescale == "plane":
-        results.scale.copy_(counts).div_(kept.clamp(min=1))
-    elif spec.rescale == "batch":
-        results.scale.copy_(counts.expand_as(kept).sum()).div_(kept.sum().clamp(min=1))
+    if rescale == "plane":
+        scale.copy_(counts).div_(kept.clamp(min=1))
+    elif rescale == "batch":
+        scale.copy_(counts.expand_as(kept).sum()).div_(kept.sum().clamp(min=1))
     else:
-        results.scale.fill_(1)
+        scale.fill_(1)
 
 
 class Piece(NamedTuple):

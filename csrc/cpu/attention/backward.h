@@ -14,7 +14,7 @@ class Backward {
   Backward(const AttentionJob& job, const AttentionGradients& gradients)
       : job_(job),
         gradients_(gradients),
-        hidden_(1, job.keys),
+        hidden_(job),
         deltas_(1, job.queries),
         query_(job.queries, job.channels),
         d_query_(job.queries, job.channels),
@@ -28,7 +28,7 @@ class Backward {
         d_scores_(kBand, kTile) {}
 
   void operator()(int64_t index) {
-    const AttentionPlane plane(job_, index, hidden_.data);
+    const AttentionPlane plane(job_, index, hidden_);
     const Matrix d_out = plane.of(gradients_.out);
     for (int64_t row = 0; row < job_.queries; ++row) {
       prefetch_row(d_out, row + kRowsAhead, job_.value_channels);
@@ -38,18 +38,19 @@ class Backward {
         sums += load(d_out.at(row) + i, count) * load(plane.out.at(row) + i, count);
       });
       deltas_.data[row] = sum_lanes(sums);
+      // The scale goes into d_out, from where it reaches both dW and the value's gradient.
+      copy_scaled(d_out.from(row), d_out_.from(row), 1, job_.value_channels,
+                  *job_.scale.at<float>(plane.sample, plane.head, row));
     }
-    // The scale goes into d_out, from where it reaches both dW and the value's gradient.
-    copy_scaled(d_out, d_out_, job_.queries, job_.value_channels,
-                *job_.scale.at<float>(plane.sample, plane.head));
     copy_scaled(plane.query, query_, job_.queries, job_.channels, 1);
     clear(d_query_, job_.queries);
 
+    const int64_t seen = plane.keys_seen(0, job_.queries);
     for (int64_t first = 0; first < job_.keys; first += kTile) {
-      const int64_t keys = std::min(kTile, job_.keys - first), seen = plane.keys_seen(job_.queries) - first;
+      const int64_t keys = std::min(kTile, job_.keys - first);
       clear(d_key_, keys);
       clear(d_value_, keys);
-      if (seen > 0) add_tile(plane, first, std::min(keys, seen));
+      if (first < seen) add_tile(plane, first, std::min(keys, seen - first));
       copy_scaled(d_key_, plane.of(gradients_.key).from(first), keys, job_.channels, job_.softmax_scale);
       copy_scaled(d_value_, plane.of(gradients_.value).from(first), keys, job_.value_channels, 1);
     }
@@ -62,7 +63,12 @@ class Backward {
     copy_scaled(plane.key.from(first), key_, keys, channels, 1);
     copy_transposed(key_, key_transposed_, keys, channels, job_.softmax_scale);
     copy_transposed(plane.value.from(first), value_transposed_, keys, value_channels, 1);
-    for (int64_t row = job_.causal ? first : 0; row < job_.queries; row += kBand) {
+    // A band begins only at a row that may see this tile.
+    const auto next_seeing = [&](int64_t row) {
+      while (row < job_.queries && plane.keys_seen(row, 1) <= first) ++row;
+      return row;
+    };
+    for (int64_t row = next_seeing(0); row < job_.queries; row = next_seeing(row + kBand)) {
       const int64_t rows = std::min(kBand, job_.queries - row);
       multiply(query_.from(row), key_transposed_, weights_, rows, channels, keys, Write::kReplace);
       multiply(d_out_.from(row), value_transposed_, d_scores_, rows, value_channels, keys, Write::kReplace);
@@ -94,7 +100,8 @@ class Backward {
 
   const AttentionJob& job_;
   const AttentionGradients& gradients_;
-  Buffer hidden_, deltas_, query_, d_query_, d_out_;                  // of the whole plane
+  HiddenKeys hidden_;
+  Buffer deltas_, query_, d_query_, d_out_;                           // of the whole plane
   Buffer key_, d_key_, d_value_, key_transposed_, value_transposed_;  // of a tile
   Buffer weights_, d_scores_;                                         // of a band of a tile
 };

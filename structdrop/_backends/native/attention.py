@@ -13,9 +13,10 @@ from ..attention import (
     Results,
     SalientDraw,
     as_bias,
+    fill_scale,
     new_gradients,
-    rescale,
 )
+from ..interface import Job, Launch, Operands
 from .binding import Native
 
 
@@ -23,10 +24,16 @@ class Cpu(Native, HasAttention):
     _has_causal = True  # TEMPORARY
 
     def attention(self, inputs: Inputs, learns_mask: bool, by_rows: bool) -> AttentionKernels | None:
-        """Threads have no way to share the sums of a learned bias's gradient."""
-        return (
-            None if inputs.query.dtype == torch.float64 or learns_mask or by_rows else _Kernels(self._module)
-        )
+        # Threads have no way to share the sums of a learned bias's gradient.
+        return None if inputs.query.dtype == torch.float64 or learns_mask else _Kernels(self._module)
+
+    def draw_attention_blocks(self, job: Job) -> Launch:
+        def launch(operands: Operands) -> None:
+            dropped = operands.mask.new_empty(job.masks, dtype=torch.int64)
+            self._module.draw_uniform_blocks(torch.get_num_threads(), job, operands, dropped)
+            fill_scale(job, operands, dropped)
+
+        return launch
 
 
 class _Kernels(AttentionKernels):
@@ -37,12 +44,13 @@ class _Kernels(AttentionKernels):
         out = results.out
         if out.dtype != torch.float32:
             out = torch.empty_like(out, dtype=torch.float32)
-        dropped = None if salient is None else out.new_empty(inputs.shape[:2], dtype=torch.int64)
+        scales_last = salient is not None and not results.by_rows  # a plane's scale needs its whole mask
+        dropped = out.new_empty(inputs.shape[:2], dtype=torch.int64) if scales_last else None
         self._module.attend(
             torch.get_num_threads(), _in_float32(inputs), results._replace(out=out), salient, dropped
         )
         if salient is not None and dropped is not None:
-            rescale(results, dropped, salient)
+            fill_scale(salient.job, salient.operands, dropped)
             torch.mul(out, results.scale[:, :, None, None], out=results.out)
         elif out is not results.out:
             results.out.copy_(out)

@@ -14,9 +14,9 @@ from ..._backends.attention import (
     Piece,
     Results,
     SalientDraw,
+    fill_scale,
     new_gradients,
     pieces,
-    rescale,
 )
 from ..._backends.interface import Backend
 from ..._core.layouts import AttentionMap
@@ -76,7 +76,7 @@ def _forward_by_planes(
         if salient is not None:
             piece.planes_of(dropped).copy_(_bits_set(piece.planes_of(results.mask)).sum(2))
     if salient is not None:
-        rescale(results, dropped, salient)
+        fill_scale(salient.job, salient.operands, dropped)
     torch.mul(out, results.scale[:, :, None, None], out=results.out)
 
 

@@ -8,7 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._backends.attention import Gradients, Inputs, Results, SalientDraw, kernels_for, new_tokens
+from ..._backends.attention import (
+    Gradients,
+    HasAttention,
+    Inputs,
+    Results,
+    SalientDraw,
+    kernels_for,
+    new_tokens,
+)
 from ..._backends.interface import Backend, Job, Launch, Operands
 from ..._core.frames import Frame, Strides
 from ..._core.geometry import Geometry, geometry_for
@@ -146,7 +154,10 @@ def _prepare(
     if spec == DROPOUT and ELEMENTS._planes(probabilities).dim() != probabilities.dim():
         whole = _prepare(backend, spec, (1, 1, 1, max(math.prod(shape), WORD)), dtype, padded)
         return _Prepared(storage, geometry, job, partial(_as_one_plane, whole, shape))
-    return _Prepared(storage, geometry, job, backend.draw_mask(job))
+    own = (
+        backend.draw_attention_blocks(job) if spec != DROPOUT and isinstance(backend, HasAttention) else None
+    )
+    return _Prepared(storage, geometry, job, own or backend.draw_mask(job))
 
 
 def _as_one_plane(whole: _Prepared, shape: tuple[int, ...], operands: Operands) -> None:

@@ -12,10 +12,13 @@ import torch
 
 from bench.offline.triton_kernels import compiling_nothing
 from structdrop._backends.triton import backend, job_steps, sizes, token_launch, tuning
+from structdrop._backends.triton.causal import launch as causal_launch
+from structdrop._backends.triton.causal import plan as causal_plan
 from structdrop._backends.triton.strips import launch, plan
 from structdrop._commands.comparison import outcome
 
-FILES = {module.__file__ for module in (backend, job_steps, sizes, token_launch, tuning, launch, plan)}
+MODULES = (backend, job_steps, sizes, token_launch, tuning, launch, plan, causal_launch, causal_plan)
+FILES = {module.__file__ for module in MODULES}
 
 
 class Way(NamedTuple):

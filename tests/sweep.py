@@ -31,13 +31,13 @@ MOST_ELEMENTS = 60_000
 
 def random_case(seed):
     pick = random.Random(seed)
-    case = _on_tokens(pick) if pick.random() < 0.2 else _on_maps(pick)
+    case = _on_tokens(pick) if pick.random() < 0.3 else _on_maps(pick)
     return case._replace(
         name=repr(case.layer()), dtype=pick.choice([*DTYPES, torch.bfloat16, torch.bfloat16])
     )
 
 
-def _block_layer(pick, axes, layout):
+def _block_layer(pick, axes, layout, causal=(None, None, False)):
     kind = pick.choice([sd.ProbDropBlock] * 3 + [sd.DropBlock, sd.BatchDropBlock])
     sizes = [pick.randint(1, 9) if pick.random() < 0.85 else pick.randint(10, 120) for _ in range(axes)]
     options = {
@@ -49,6 +49,9 @@ def _block_layer(pick, axes, layout):
     }
     if pick.random() < 0.1:
         options |= {"rate": "seed", "p": 0.02}
+    if kind is sd.ProbDropBlock:
+        options["max_saliency"] = pick.choice([None, None, 1.5, math.inf])
+        options["causal"] = pick.choice(causal)
     if kind is sd.BatchDropBlock:
         options["share"] = pick.choice(["channels", "batch"])
     return partial(kind, **options)
@@ -69,7 +72,7 @@ def _on_maps(pick):
         peers += [sd.compat.torchvision.DropBlock2d] * (min(map) >= 7)
         layer = partial(pick.choice(peers), 0.3, pick.choice([1, 3, 5, 7]))
     else:
-        layer = _block_layer(pick, axes, "NCL" if axes == 1 else None)
+        layer = _block_layer(pick, axes, "NCL" if axes == 1 else None, causal=[False])
     usual = [contiguous, channels_last] * 12 + [unaligned, unaligned_channels_last]
     arrange = pick.choice([*usual, *map_strides()])
     fused = pick.choice([None, None, "add_relu", "add_relu", "relu"])
@@ -87,12 +90,15 @@ def map_strides():
 
 def _on_tokens(pick):
     samples, tokens, heads = pick.randint(1, 5), pick.choice([7, 16, 24, 45, 128, 301]), pick.randint(1, 4)
-    width = heads * pick.choice([1, 5, 8, 20, 64, 128])
-    kind = pick.choice(["heads", "heads", "attention", "grid", "tokens"])
+    width = heads * pick.choice([1, 5, 8, 20, 64, 128, 384])
+    kind = pick.choice(["heads", "heads", "attention", "grid", "signals", "tokens"])
     padded = pick.random() < 0.7
     if kind == "attention":
         side = min(tokens, pick.randint(1, 70))
         return Case("", _block_layer(pick, 2, sd.AttentionMap()), (samples, heads, side, side), padded=padded)
+    if kind == "signals":
+        shape = (samples, heads, tokens * pick.choice([1, 8, 40]))
+        return Case("", _block_layer(pick, 1, "NCL"), shape, padded=padded)
     if kind == "grid":
         grid = sd.TokenGrid((pick.randint(1, 14), pick.randint(1, 14)), pick.randint(0, 2))
         return Case("", _block_layer(pick, 2, grid), (samples, grid.prefix + math.prod(grid.size), width))

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from bench.offline import driver
+from structdrop import ProbDropBlock
 from structdrop._backends.triton import tuning
 from structdrop._backends.triton.strips import launch
 from structdrop._commands.cases import cases
@@ -26,13 +27,21 @@ FIRST_STAGE = next(case for case in CASES if "56x56, bfloat16, channels_last, ad
 # To need 64-bit offsets, these would take too much memory.
 TOO_FAR = [PADDED_ATTENTION]
 TOO_FAR += [case for case in CASES if case.name == "a large map" and case.arrange.__name__ == "channels_last"]
+TOO_FAR += [
+    case
+    for case in CASES
+    if case.name in ("causal attention", "causal, very long rows", "long signals")
+    and case.dtype == torch.bfloat16
+]
 
 
 def kind_of(case):
     """The element size, and the order of the frame."""
     x = case.arrange(torch.empty(case.shape, dtype=case.dtype, device="meta"))
-    layout = type(getattr(case.layer(), "layout", None)).__name__
-    if case.padded or layout in ("Tokens", "AttentionMap") or hasattr(case.layer(), "weight"):
+    layer = case.layer()
+    layout = type(getattr(layer, "layout", None)).__name__
+    causal = isinstance(layer, ProbDropBlock) and layer._call(x).spec.causal
+    if causal or case.padded or layout in ("Tokens", "AttentionMap") or hasattr(layer, "weight"):
         return x.itemsize, "sequence"
     return x.itemsize, "interleaved" if layout == "TokenGrid" or x.stride(1) == 1 else "planar"
 
@@ -48,7 +57,7 @@ def ways_taken():
 @pytest.mark.slow
 def test_the_cases_take_every_branch_both_ways():
     with mock.patch.object(tuning, "FAR", 0):
-        taken = branches.ways_of(PADDED_ATTENTION) | branches.ways_of(CASES[0])
+        taken = set().union(*map(branches.ways_of, [*TOO_FAR, CASES[0]]))
     with mock.patch.object(launch, "_OLDEST", 1000):
         taken |= branches.ways_of(CASES[0])
     with mock.patch.dict(driver.SHARED_BYTES, dict.fromkeys(driver.SHARED_BYTES, driver.SHARED_BYTES[86])):
@@ -199,6 +208,7 @@ INTERPRETED = """
 import torch
 from structdrop._commands import cases, comparison
 names = ("a small map", "a mask for the batch", "blocks of 1, in place", "heads")
+names += ("causal heads", "causal tokens", "causal attention", "causal, tall blocks", "signals")
 for case in cases.cases():
     if case.name in names and case.dtype == torch.float32:
         comparison.compare(case._replace(shape=(1, *case.shape[1:])), "triton", torch.device("cpu"))
@@ -208,4 +218,4 @@ for case in cases.cases():
 
 @pytest.mark.slow
 def test_tritons_interpreter_still_runs_the_kernels():
-    assert len(python("-c", INTERPRETED, TRITON_INTERPRET=1)[0].splitlines()) == 7
+    assert len(python("-c", INTERPRETED, TRITON_INTERPRET=1)[0].splitlines()) == 12

@@ -50,23 +50,37 @@ def test_every_kernel_compiles_for_sm80_with_no_spills_and_small_maps_take_one_l
 @pytest.mark.parametrize(
     "layer",
     [
-        sd.ProbDropBlock(layout=sd.Tokens(12)),
-        sd.ProbDropBlock(layout=sd.Tokens()),
+        sd.ProbDropBlock(layout=sd.Tokens(), causal=False),
+        sd.ProbDropBlock(layout=sd.Tokens(12), causal=False),
         sd.DropBlock(layout=sd.Tokens()),
         sd.ProbDropBlock(layout=sd.AttentionMap()),
+        sd.ProbDropBlock(layout=sd.AttentionMap(), causal=False),
         sd.BatchDropBlock(layout=sd.AttentionMap()),
+        sd.ProbDropBlock(layout="NCL"),
         sd.AttentionDropout(768),
     ],
     ids=repr,
 )
 @pytest.mark.slow
 def test_all_lengths_up_to_512_take_a_dozen_compilations_at_most(layer):
-    on_attention = getattr(layer, "layout", None) == sd.AttentionMap()
+    layout = getattr(layer, "layout", None)
     with compiling_nothing() as kernels:
         for tokens in range(1, 513):
-            shape = (2, 4, tokens, tokens) if on_attention else (2, tokens, 768)
+            shapes = {sd.AttentionMap(): (2, 4, tokens, tokens), "NCL": (2, 64, tokens)}
+            shape = shapes.get(layout, (2, tokens, 768))
             both_ways(layer, torch.empty(shape, dtype=torch.bfloat16), torch.ones(2, tokens))
     assert 0 < len(kernels) <= 12
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("heads", [1, 12])
+def test_causal_tokens_take_one_compilation_each_way_for_all_lengths(heads, padded):
+    layer = sd.ProbDropBlock(layout=sd.Tokens(heads))
+    with compiling_nothing() as kernels:
+        for samples, tokens in itertools.product((1, 2, 16), (1, 2, 7, 16, 33, 512, 1000)):
+            x = torch.empty(samples, tokens, 768, dtype=torch.bfloat16)
+            both_ways(layer, x, torch.ones(samples, tokens) if padded else None)
+    assert len(kernels) == 2
 
 
 def stages(layer, height, width, format):

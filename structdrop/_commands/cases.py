@@ -19,6 +19,7 @@ from .comparison import Arrange, Case, channels_last, contiguous
 
 _PROB = partial(ProbDropBlock, 0.3)
 _PAPER = partial(_PROB, causal=False, max_saliency=math.inf)
+_BOUNDED = partial(_PROB, causal=False, max_saliency=1.5)
 _UNIFORM = partial(DropBlock, 0.3)
 _SHARED = partial(BatchDropBlock, 0.3)
 
@@ -27,6 +28,17 @@ _ELEMENT_SIZES = (torch.bfloat16, torch.float32, torch.float64)
 # Offsets of this many elements are past what the Triton backend keeps in 32 bits.
 _FAR = 2**29
 _FAR_NAME = "64-bit offsets"
+
+
+def unaligned(x: Tensor) -> Tensor:
+    """`x`, beginning one element into its storage."""
+    return x.new_empty(x.numel() + 1).as_strided(x.shape, x.stride(), 1).copy_(x)
+
+
+def triangle(x: Tensor) -> Tensor:
+    """Attention that hides later keys."""
+    return x.tril()
+
 
 _RESNET = [
     Case("ResNet's stage", _PROB, (2, 64, side, side), fused=fused)
@@ -59,7 +71,7 @@ _RARE_MAPS = [
         "strips of odd planes, the last short", partial(_PROB, rescale="none"), (3, 24, 23, 25), fused="relu"
     ),
     Case("float16", _PROB, (2, 64, 4, 4), torch.float16, fused="add_relu"),
-    Case("a volume", partial(_PROB, (2, 3, 11)), (2, 4, 3, 4, 12), torch.float32),
+    Case("a volume", partial(_BOUNDED, (2, 3, 11)), (2, 4, 3, 4, 12), torch.float32),
     Case("threads to spare", _PROB, (2, 3, 3, 5), torch.float32, fused="add_relu"),
     Case("seeds inside the map", partial(DropBlock2d, 0.3, 3), (2, 64, 14, 14)),
 ]
@@ -74,20 +86,60 @@ _AFTER_BATCH_NORM = [
 ]
 
 _SEQUENCES = [
-    Case("heads", partial(_PAPER, layout=Tokens(2)), (5, 24, 128), padded=True),
+    Case("heads", partial(_BOUNDED, layout=Tokens(2)), (5, 24, 128), padded=True),
     Case("attention", partial(_PAPER, layout=AttentionMap()), (5, 2, 24, 24), padded=True),
     Case("Attention Dropout", partial(AttentionDropout, 64, 0.3, prefix=1), (5, 45, 64), padded=True),
     Case("unpadded tokens", partial(AttentionDropout, 7, 0.3, learn=False), (1, 300, 7)),
     Case("unpadded heads", partial(_UNIFORM, 1, layout=Tokens(3)), (2, 171, 39)),
-    Case("long heads", partial(_PAPER, layout=Tokens(2), rescale="batch"), (2, 130, 512), padded=True),
+    Case("long heads", partial(_BOUNDED, layout=Tokens(2), rescale="batch"), (2, 130, 512), padded=True),
     Case("shared by heads", partial(_SHARED, layout=Tokens(2), share="batch"), (2, 24, 128), padded=True),
     Case("odd attention", partial(_SHARED, layout=AttentionMap()), (2, 2, 13, 13), padded=True),
     Case("blocks of 1", partial(_UNIFORM, 1, layout=Tokens(2), rescale="none"), (2, 24, 128), padded=True),
     Case("salient elements", partial(_PAPER, 1, layout=Tokens(2), rescale="none"), (2, 24, 128)),
     Case("scaled by sample", partial(_SHARED, layout=Tokens(2), rescale="plane"), (2, 24, 128)),
-    Case("unscaled", partial(_UNIFORM, (1, 6), layout=AttentionMap(), rescale="none"), (2, 2, 24, 24)),
+    Case("unscaled", partial(_UNIFORM, (1, 6), layout=AttentionMap(), rescale="none"), (4, 2, 13, 13)),
     Case("scaled by head", partial(_UNIFORM, layout=AttentionMap(), rescale="plane"), (2, 2, 24, 24)),
+    Case("shared attention", partial(_SHARED, layout=AttentionMap()), (2, 2, 24, 24)),
     Case("a grid", partial(_PROB, layout=TokenGrid(4, prefix=1)), (2, 17, 64)),
+]
+
+_CAUSAL = [
+    Case("causal heads", partial(_PROB, layout=Tokens(2)), (5, 45, 128), padded=True),
+    Case("causal tokens", partial(_PROB, (5, 19), layout=Tokens()), (2, 21, 768)),
+    Case(
+        "causal attention",
+        partial(_PROB, layout=AttentionMap()),
+        (5, 2, 40, 40),
+        arrange=triangle,
+        padded=True,
+    ),
+    Case(
+        "causal, odd attention",
+        partial(_PROB, 1, layout=AttentionMap(), rescale="none", max_saliency=math.inf),
+        (1, 3, 13, 37),
+    ),
+    Case("causal, tall blocks", partial(_PROB, (33, 1), layout=Tokens(3)), (2, 50, 39)),
+    Case("signals", partial(_PROB, layout="NCL"), (5, 6, 600), padded=True),
+    Case("short signals", partial(_PROB, 2, layout="NCL"), (2, 16, 3)),
+    Case("long signals", partial(_PROB, 70, layout="NCL"), (1, 5, 17001)),
+]
+
+# Other tiles and paths of the causal kernels, and padded NCL. One element size stands for all.
+_RARE_SEQUENCES = [
+    Case(
+        "causal rows of several warps", partial(_PROB, (7, 4), layout=Tokens()), (2, 19, 3072), torch.float16
+    ),
+    Case("causal, very long rows", partial(_PROB, (2, 4), layout=Tokens()), (2, 5, 4200), padded=True),
+    Case(
+        "causal attention, wide blocks",
+        partial(_PROB, (1, 35), layout=AttentionMap()),
+        (4, 1, 72, 72),
+        arrange=triangle,
+        padded=True,
+    ),
+    Case("causal, unaligned", partial(_PROB, layout=Tokens(2)), (2, 24, 48), arrange=unaligned),
+    Case("long, padded signals", partial(_PROB, 600, layout="NCL"), (2, 4, 33000), padded=True),
+    Case("padded signals in the paper's form", partial(_PAPER, layout="NCL"), (5, 6, 75), padded=True),
 ]
 
 # In float64, which few train in, the other cases take all the branches that these do.
@@ -99,6 +151,10 @@ _NOT_IN_FLOAT64 = {
     "heads",
     "shared by heads",
     "odd attention",
+    "shared attention",
+    "causal heads",
+    "causal attention",
+    "short signals",
 }
 
 
@@ -108,11 +164,13 @@ def cases() -> Iterator[Case]:
         yield case._replace(arrange=arrange)
     for dtype in _ELEMENT_SIZES:
         maps = [case._replace(arrange=arrange) for case, arrange in product(_MAPS, orders)]
-        for case in maps + _SEQUENCES:
+        for case in maps + _SEQUENCES + _CAUSAL:
             if dtype != torch.float64 or case.name not in _NOT_IN_FLOAT64:
                 yield case._replace(dtype=dtype)
     for case, arrange in product(_RARE_MAPS, orders):
         yield case._replace(arrange=arrange)
+    yield Case("a narrowed strip", _PROB, (1, 16, 46, 60), torch.float32, channels_last, "add_relu")
+    yield from _RARE_SEQUENCES
     for case in _AFTER_BATCH_NORM:
         yield case._replace(arrange=channels_last, fused="affine_add_relu")
     yield Case("after a BatchNorm", _PROB, (2, 64, 4, 4), fused="affine_add_relu")
@@ -123,6 +181,7 @@ def cases() -> Iterator[Case]:
             yield case._replace(dtype=dtype)
     # Its rows touch every huge page of its gigabytes, so it is not made larger still.
     yield Case(_FAR_NAME, _PROB, (1, 2, 64, 66), arrange=far_channels_last)
+    yield Case(_FAR_NAME, partial(_PROB, layout=Tokens(2)), (1, 45, 128), arrange=far_tokens, padded=True)
 
 
 def _far_cases() -> Iterator[Case]:
@@ -130,11 +189,6 @@ def _far_cases() -> Iterator[Case]:
     yield Case(_FAR_NAME, _PROB, (1, 2, 2, 8), arrange=far)
     yield Case(_FAR_NAME, _PROB, (1, 2, 64, 66), arrange=far)
     yield Case(_FAR_NAME, partial(_PAPER, layout=Tokens(2)), (1, 24, 128), arrange=far_tokens, padded=True)
-
-
-def unaligned(x: Tensor) -> Tensor:
-    """`x`, beginning one element into its storage."""
-    return x.new_empty(x.numel() + 1).as_strided(x.shape, x.stride(), 1).copy_(x)
 
 
 def unaligned_channels_last(x: Tensor) -> Tensor:

@@ -73,7 +73,8 @@ def outcome(case: Case, backend: str, device: torch.device) -> dict[str, Tensor]
         elif case.fused:
             y = fused.add_relu(layer, x, other if case.fused == "add_relu" else None)
         else:
-            y = layer(x, _attention_mask(x, layer)) if case.padded else layer(x)
+            by_token = x.mT if getattr(layer, "layout", None) == "NCL" else x
+            y = layer(x, _attention_mask(by_token)) if case.padded else layer(x)
         learned = {name: each for name, each in layer.named_parameters() if each.requires_grad}
         gradients = torch.autograd.grad(y, [leaf, *learned.values()], other)
     return {"output": y.detach(), **dict(zip(["gradient", *learned], gradients, strict=True))}
@@ -92,9 +93,9 @@ def _exact_affine(x: Tensor) -> Tensor:
     return torch.stack([(-2.0) ** (channel % 3 - 1), channel % 7 / 4 - 0.5])
 
 
-def _attention_mask(x: Tensor, layer: Layer) -> Tensor:
+def _attention_mask(x: Tensor) -> Tensor:
     """Samples are padded in turn on the right, all over, not at all, on the left, and wholly."""
-    token = torch.arange(x.shape[-1 if getattr(layer, "layout", None) == "NCL" else -2], device=x.device)
+    token = torch.arange(x.shape[-2], device=x.device)
     kinds = [token < 0.7 * len(token), token % 5 % 3 == 0, token >= 0, token >= 0.4 * len(token), token < 0]
     return torch.stack([kinds[sample % len(kinds)] for sample in range(len(x))])
 

@@ -8,6 +8,7 @@ from ..attention import AttentionKernels, HasAttention, Inputs
 from ..interface import Backend, Job, Launch, Lottery, Operands, PaddingJob, TokenCopy
 from . import token_launch, tuning
 from .attention import launch as attention
+from .causal import launch as causal
 from .job_steps import JobSteps, Step
 from .launcher import Gpu, chance_arguments, describe
 from .sizes import Sizes
@@ -29,7 +30,8 @@ class Triton(Backend, HasAttention):
         return self._drop(job, applies=False)
 
     def apply_mask(self, job: Job) -> Launch:
-        return _in_turn([self._steps(job).apply_mask()])
+        # A mask's planes may be a sequence's rows, which say nothing of whether maps change their size.
+        return _in_turn([JobSteps(job, self._gpu, self._sizes.was_varying(job.frame)).apply_mask()])
 
     def drop(self, job: Job) -> Launch:
         return self._drop(job, applies=True)
@@ -49,6 +51,12 @@ class Triton(Backend, HasAttention):
     def affine_add_relu(self, job: Job) -> Launch | None:
         step = self._steps(job).affine_layer()
         return None if step is None else _in_turn([step])
+
+    def drop_rows(self, job: Job) -> Launch:
+        return _in_turn(causal.drop_rows(job, self._gpu))
+
+    def drop_signals(self, job: Job) -> Launch:
+        return _in_turn(causal.drop_signals(job, self._gpu))
 
     def find_padding(self, job: PaddingJob) -> None:
         token_launch.find_padding(job, self.device)
@@ -77,6 +85,7 @@ def _in_turn(steps: list[Step]) -> Callable[..., None]:
             "gate_ptr": operands.gate,
             "scale_ptr": operands.scale,
             "padding_ptr": operands.padding,
+            "real_ptr": operands.real,
             "counts_ptr": operands.counts,
             "key_ptr": operands.key,
             "first_plane": operands.first_plane,

@@ -36,13 +36,13 @@ class JobSteps:
 
     def draw_mask(self) -> list[Step]:
         if not tuning.fits_one_program(self.job.frame):
-            return self._scaled(self._stepwise_mask(self.draw_seeds(applies=False)))
+            return self._scaled([self.dilated(self.draw_seeds(applies=False))])
         steps = [self.whole_layer(applies=False)]
         return self._scaled(steps) if self.geometry.spec.rescale == "batch" else steps
 
     def mask_of_seeds(self) -> list[Step]:
         """`draw_mask`, with the seeds drawn by a step that each call brings as its `draw_seeds`."""
-        return self._scaled(self._stepwise_mask([lambda arguments: arguments["draw_seeds"](arguments)]))
+        return self._scaled([self.dilated([lambda arguments: arguments["draw_seeds"](arguments)])])
 
     def _scaled(self, steps: list[Step]) -> list[Step]:
         if self.geometry.spec.counts_drops:
@@ -98,13 +98,13 @@ class JobSteps:
             return tuned
         mask_for, scale_for = _one_for(job.masks, job.frame), _one_for(job.scales, job.frame)
         work = self._work(reads=True, writes=True, may_merge="sample" not in (mask_for, scale_for))
-        grid = tuning.one_step(work, tuning.TUNING.step_groups)
+        grid = tuning.applying(work)
         return self._launcher(
             stepwise.apply_kernel, grid, reads=True, writes=True, MASK_FOR=mask_for, SCALE_FOR=scale_for
         )
 
-    def _stepwise_mask(self, seed_steps: list[Step]) -> list[Step]:
-        """Passes go back and forth between the mask and a spare one, and the last ends in the real one."""
+    def dilated(self, seed_steps: list[Step]) -> Step:
+        """Seeds, then passes, which go back and forth between a spare mask and the real one."""
         dilations = self._dilations()
 
         def draw_and_dilate(arguments: Arguments) -> None:
@@ -118,7 +118,7 @@ class JobSteps:
                 dilate(arguments | {"source_ptr": source, "target_ptr": target})
                 source, target = target, source
 
-        return [draw_and_dilate]
+        return draw_and_dilate
 
     def _dilations(self) -> list[Step]:
         geometry = self.geometry
@@ -127,9 +127,9 @@ class JobSteps:
         steps: list[Step] = []
         for number, each in enumerate(passes, start=1):
             # Only the last pass trims the padding and counts.
-            unused = ["padding_ptr", "dropped_ptr"] if number < len(passes) else []
-            if not geometry.spec.counts_drops:
-                unused.append("dropped_ptr")
+            last = number == len(passes)
+            unused = ["padding_ptr"] * (not last or not self.job.padded)
+            unused += ["dropped_ptr"] * (not last or not geometry.spec.counts_drops)
             launcher = self._launcher(
                 stepwise.dilate_kernel,
                 grid,

@@ -28,3 +28,7 @@ class Sizes:
         seen = self._by_channels[frame.channels]
         close = (varying or 1 / _CLOSE < frame.size / size < _CLOSE for size, varying in list(seen.items()))
         return seen.setdefault(frame.size, any(close))
+
+    def was_varying(self, frame: Frame) -> bool:
+        """`is_varying` for a size that has been seen, and False for a new one, which is not recorded."""
+        return frame.size in self._by_channels.get(frame.channels, ()) and self.is_varying(frame)

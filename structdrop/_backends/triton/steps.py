@@ -35,20 +35,21 @@ def count_of(counts_ptr, sample, size):
 
 
 @triton.jit
-def _magnitude(tile, padding, AT: tl.constexpr):
-    magnitude = tl.abs(widen(tile[AT]))
+def magnitude(tile, padding, AT: tl.constexpr):
+    """|x| of one of a tile's elements, or zero if it is padding."""
+    value = tl.abs(widen(tile[AT]))
     if padding is not None:
-        magnitude = tl.where((padding[AT // 8] & 1 << AT % 8) != 0, 0.0, magnitude)
-    return magnitude
+        value = tl.where((padding[AT // 8] & 1 << AT % 8) != 0, 0.0, value)
+    return value
 
 
 @triton.jit
 def part_of_mean(tile, padding, count):
     """What each group adds to its plane's mean of |x|. Dividing first keeps the sum from overflowing."""
     weight = 1.0 / count.to(tl.float32)
-    total = _magnitude(tile, padding, 0) * weight
+    total = magnitude(tile, padding, 0) * weight
     for i in tl.static_range(1, len(tile)):
-        total += _magnitude(tile, padding, i) * weight
+        total += magnitude(tile, padding, i) * weight
     return total
 
 

@@ -13,11 +13,11 @@ from triton import cdiv, knobs, next_power_of_2
 from ..._core.frames import Frame
 from ..._core.masks import WORD
 
-_GROUP = 8  # elements
-_WARP = 32  # threads
+GROUP = 8  # elements
+WARP = 32  # threads
 _SECTOR = 32  # bytes: the least that memory delivers
 _LINE = 128  # bytes: what one request can
-_WIDEST = 16  # bytes: one access of one thread
+WIDEST = 16  # bytes: one access of one thread
 
 # From here on, offsets take 64 bits. A shift, or a tile's overhang, can reach a few times past the last one.
 FAR = 2**29
@@ -42,6 +42,8 @@ class Tuning(NamedTuple):
     step_groups: int = 4
     # The same for dilation, which reads one bit of each element.
     dilation_groups: int = 16
+    # The planes of a tile, where a mask is applied to a sequence that has many.
+    short_planes: int = 32
 
 
 TUNING = Tuning()
@@ -117,30 +119,40 @@ def whole_layer(work: Work) -> Grid:
 
 def one_step(work: Work, groups_a_thread: int) -> Grid:
     """A program for each tile."""
-    vector = _vector(work, _WIDEST)
+    vector = _vector(work, WIDEST)
     threads = TUNING.step_threads
     # A tile holds whole words of mask.
-    plane = max(next_power_of_2(cdiv(work.size, _GROUP)), WORD // _GROUP)
+    plane = max(next_power_of_2(cdiv(work.size, GROUP)), WORD // GROUP)
     if work.varying:
-        plane = max(plane, TUNING.varying_buckets[1] // _GROUP)
+        plane = max(plane, TUNING.varying_buckets[1] // GROUP)
     if work.sequence:
         strip = math.gcd(work.channels, 4)  # neighbouring heads share cache lines
         groups = TUNING.step_groups * threads // strip
     else:
         if work.interleaved:  # a warp's accesses, or two lines, across the channels
             room = threads * max(vector, groups_a_thread)
-            strip = max(min(_WARP * vector, 2 * _LINE // work.itemsize), room // plane)
+            strip = max(min(WARP * vector, 2 * _LINE // work.itemsize), room // plane)
         else:  # a warp's groups along each plane
             room = threads * min(groups_a_thread, TUNING.step_groups * vector)
-            strip = room // min(plane, _WARP)
+            strip = room // min(plane, WARP)
         strip = min(strip, next_power_of_2(work.channels))
         groups = min(room // strip, plane)
         # Spare threads would load what others hold, even while those overwrite it in place.
         groups_an_access = vector if work.interleaved else 1
-        threads = min(threads, max(strip * groups // groups_an_access, _WARP))
+        threads = min(threads, max(strip * groups // groups_an_access, WARP))
         groups = max(groups, threads * groups_an_access // strip)
-    tiles = cdiv(work.size, _GROUP * groups)
+    tiles = cdiv(work.size, GROUP * groups)
     return _grid(work, _Cut(vector, strip, groups, 1, threads), tiles=tiles, words=0)
+
+
+def applying(work: Work) -> Grid:
+    """`one_step`, to apply a mask. Attention's rows are many and short, and one tile serves all lengths."""
+    if not work.sequence or work.row or work.channels < min(work.size, TUNING.short_planes):
+        return one_step(work, TUNING.step_groups)
+    strip, threads = TUNING.short_planes, TUNING.step_threads
+    cut = _Cut(_vector(work, WIDEST), strip, TUNING.step_groups * threads // strip, 1, threads)
+    grid = _grid(work, cut, tiles=cdiv(work.size, GROUP * cut.groups), words=0)
+    return grid._replace(tiling=planar_tiling(cut.vector, strip, cut.groups, 1, work.far))
 
 
 def _swept_interleaved(work: Work) -> _Cut:
@@ -153,19 +165,19 @@ def _swept_interleaved(work: Work) -> _Cut:
 def _swept_planar(work: Work) -> _Cut:
     """The largest plane of a bucket is eight tiles, so that a last, short tile wastes little."""
     chunks = 2
-    groups = max(_bucket(work) // (8 * _GROUP * chunks), WORD // _GROUP)
-    return _Cut(_vector(work, _WIDEST), TUNING.sweep_threads // groups, groups, chunks, TUNING.sweep_threads)
+    groups = max(_bucket(work) // (8 * GROUP * chunks), WORD // GROUP)
+    return _Cut(_vector(work, WIDEST), TUNING.sweep_threads // groups, groups, chunks, TUNING.sweep_threads)
 
 
 def _swept_sequence(work: Work) -> _Cut:
     """A program takes one head, and a thread one word of its mask or more."""
     threads = min(_bucket(work) // WORD, 2 * TUNING.sweep_threads)
-    return _Cut(_vector(work, _WIDEST), 1, threads, WORD // _GROUP, threads)
+    return _Cut(_vector(work, WIDEST), 1, threads, WORD // GROUP, threads)
 
 
 def _no_wider_than_the_channels(cut: _Cut, work: Work) -> _Cut:
     strip = min(cut.strip, next_power_of_2(work.channels))
-    return cut._replace(strip=strip, threads=max(cut.threads * strip // cut.strip, _WARP))
+    return cut._replace(strip=strip, threads=max(cut.threads * strip // cut.strip, WARP))
 
 
 def _vector(work: Work, most_bytes: int) -> int:
@@ -197,11 +209,30 @@ def _grid(work: Work, cut: _Cut, *, tiles: int, words: int) -> Grid:
         words=words,
         index=tl.int64 if work.far else tl.int32,
         whole_strips=work.channels % cut.strip == 0,
-        whole_groups=work.interleaved and not work.varying and work.size % _GROUP == 0,
+        whole_groups=work.interleaved and not work.varying and work.size % GROUP == 0,
     )
-    if not knobs.runtime.interpret:
-        tiling = Tiling(*map(tl.constexpr, tiling))
     programs = work.samples * cdiv(work.channels, cut.strip) * tiles
     channels = work.channels // cut.vector if work.interleaved else work.channels
     size = work.size if work.interleaved else work.size // cut.vector
-    return Grid(programs, cut.threads // _WARP, tiling, cut.strip, cut.vector, channels, size)
+    return Grid(programs, cut.threads // WARP, _compiled_in(tiling), cut.strip, cut.vector, channels, size)
+
+
+def planar_tiling(vector: int, planes: int, groups: int, chunks: int, far: bool) -> Tiling:
+    """One that serves any number of planes, of any size."""
+    tiling = Tiling(
+        interleaved=False,
+        row=0,
+        vector=vector,
+        planes=planes,
+        groups=groups,
+        chunks=chunks,
+        words=0,
+        index=tl.int64 if far else tl.int32,
+        whole_strips=False,
+        whole_groups=False,
+    )
+    return _compiled_in(tiling)
+
+
+def _compiled_in(tiling: Tiling) -> Tiling:
+    return tiling if knobs.runtime.interpret else Tiling(*map(tl.constexpr, tiling))

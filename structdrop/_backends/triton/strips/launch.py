@@ -20,7 +20,7 @@ def whole_layer(job: Job, gpu: Gpu, applies: bool) -> Launcher | None:
     frame, geometry = job.frame, job.geometry
     assert geometry is not None
     spec = geometry.spec
-    if spec.share != "none" or not _is_in_vectors(job, gpu):
+    if spec.share != "none" or frame.sequence or not _is_in_vectors(job, gpu):
         return None
     reads = applies or spec.salient
     relu = reads and job.source != "x"
@@ -93,11 +93,11 @@ def _division_by(size: int) -> dict[str, int]:
 
 
 def _is_in_vectors(job: Job, gpu: Gpu) -> bool:
-    """Whether the job is on maps that this GPU can move in whole vectors, with offsets of 32 bits."""
+    """Whether the job is on planes that this GPU can move in whole vectors, with offsets of 32 bits."""
     frame = job.frame
     if gpu.capability < _OLDEST or job.dtype not in plan.DTYPES or not job.aligned:
         return False
-    if job.padded or frame.sequence or frame.samples * frame.channels * cdiv(frame.size, WORD) >= tuning.FAR:
+    if job.padded or frame.row or frame.samples * frame.channels * cdiv(frame.size, WORD) >= tuning.FAR:
         return False
     vector = VECTOR // job.dtype.itemsize
     if frame.interleaved:

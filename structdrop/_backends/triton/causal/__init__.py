@@ -1,0 +1,1 @@
+"""ProbDropBlock's causal form: `rows` for `Tokens` and `AttentionMap`, and `signals` for "NCL"."""

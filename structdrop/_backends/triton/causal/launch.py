@@ -1,0 +1,135 @@
+"""Makes the launches of the causal form."""
+
+import math
+from typing import Any
+
+import torch
+from triton import cdiv
+
+from ...._core.frames import Frame, Strides
+from ...._core.geometry import Geometry, geometry_for
+from ...._core.masks import WORD, Planes
+from ...interface import Job
+from .. import tuning
+from ..job_steps import JobSteps, Step
+from ..launcher import Arguments, Gpu, Launcher, bound_of
+from . import plan, rows, signals
+
+
+def drop_rows(job: Job, gpu: Gpu) -> list[Step]:
+    frame, geometry = job.frame, job.geometry
+    assert geometry is not None
+    spec, (tokens, row), (down, across) = geometry.spec, geometry.map, geometry.reaches
+    # How many heads lie side by side, and how many rows each then has.
+    side_by_side = 1 if geometry.attention else frame.channels
+    count = frame.samples * frame.channels * tokens // side_by_side
+    strides = {
+        f"{name}_{axis}_stride": stride
+        for name, each in (("x", frame.x), ("y", frame.y))
+        for axis, stride in zip(("sample", "head", "token"), _row_strides(each, geometry), strict=True)
+    }
+    tile = plan.tile_of_rows(_work(job, row, count * side_by_side, strides, is_fixed=not geometry.attention))
+
+    def launcher(kernel: Any, rows_a_program: int, **fixed: Any) -> Launcher:
+        return Launcher(
+            kernel,
+            gpu.device,
+            side_by_side * cdiv(count, rows_a_program),
+            tile.warps,
+            **{name: stride // tile.vector for name, stride in strides.items()},
+            bound=bound_of(spec),
+            rows=count,
+            tokens=tokens,
+            size=row // tile.vector,
+            FRACTION=spec.fraction,
+            RESCALE="none" if spec.rescale == "none" else "plane",
+            HEADS=frame.channels,
+            ROW=0 if geometry.attention else row,
+            TILING=tile.tiling,
+            **fixed,
+        )
+
+    if plan.is_one_launch(row, spec.block):
+        run = plan.run_of_rows(tile, down.after, count * side_by_side)
+        reach = {"BEFORE": across.before, "AFTER": across.after}
+        reach_down = {"ABOVE": down.after, "SHIFTS": plan.shifts(down.after, tile.rows)}
+        one_tile = plan.tiles_of_a_run(tile, down.after)[1] == 1
+        return [launcher(rows.rows_kernel, run, run=None if one_tile else run, **reach, **reach_down)]
+
+    draw_seeds, finish = (
+        launcher(each, tile.rows) for each in (rows.row_seeds_kernel, rows.row_output_kernel)
+    )
+    draw_blocks = JobSteps(_as_volumes(job, side_by_side), gpu, varying=False).dilated([draw_seeds])
+
+    def in_steps(arguments: Arguments) -> None:
+        blocks = torch.empty_like(arguments["mask_ptr"])
+        draw_blocks(arguments | {"mask_ptr": blocks})
+        finish(arguments | {"blocks_ptr": blocks})
+
+    return [in_steps]
+
+
+def drop_signals(job: Job, gpu: Gpu) -> list[Step]:
+    frame, geometry = job.frame, job.geometry
+    assert geometry is not None
+    planes, block = frame.samples * frame.channels, min(geometry.spec.block[0], frame.size)
+    strides = {
+        "x_sample_stride": frame.x.sample,
+        "x_stride": frame.x.channel,
+        "y_sample_stride": frame.y.sample,
+        "y_stride": frame.y.channel,
+    }
+    tile = plan.tile_of_a_signal(_work(job, frame.size, planes, strides))
+    cut = plan.cut_of_signals(planes, frame.size, block)
+
+    def launcher(kernel: Any, **fixed: Any) -> Launcher:
+        return Launcher(
+            kernel,
+            gpu.device,
+            planes * cut.segments,
+            tile.warps,
+            **{name: stride // tile.vector for name, stride in strides.items()},
+            **cut._asdict(),
+            bound=bound_of(geometry.spec),
+            channels=frame.channels,
+            size=frame.size // tile.vector,
+            block=block,
+            FRACTION=geometry.spec.fraction,
+            TILING=tile.tiling,
+            **fixed,
+        )
+
+    if cut.segments == 1:
+        return [launcher(signals.signal_kernel, sums_ptr=None)]
+
+    def allocate_sums(arguments: Arguments) -> None:
+        arguments["sums_ptr"] = arguments["x_ptr"].new_empty(planes, cut.segments, 2, dtype=torch.float64)
+
+    return [allocate_sums, launcher(signals.signal_sums_kernel), launcher(signals.signal_kernel)]
+
+
+def _work(job: Job, size: int, masks: int, strides: dict[str, int], is_fixed: bool = False) -> plan.Work:
+    return plan.Work(
+        size=size,
+        is_fixed=is_fixed,
+        itemsize=job.dtype.itemsize,
+        alignment=math.gcd(*strides.values()) if job.aligned else 1,
+        far=max(masks * cdiv(size, WORD), size) >= tuning.FAR,
+    )
+
+
+def _row_strides(strides: Strides, geometry: Geometry) -> tuple[int, int, int]:
+    """To the next sample, head and token."""
+    return strides.sample, strides.channel, geometry.map[1] if geometry.attention else strides.step
+
+
+def _as_volumes(job: Job, side_by_side: int) -> Job:
+    """The job of dilating the rows' masks, each sequence's taken as one volume of tokens, heads and bits."""
+    assert job.geometry is not None
+    (tokens, row), (down, across) = job.geometry.map, job.geometry.reaches
+    map = (tokens, side_by_side, cdiv(row, WORD) * WORD)
+    block = (down.after + 1, 1, across.before + across.after + 1)
+    geometry = geometry_for(job.geometry.spec._replace(block=block, rescale="none"), map)
+    volumes, nowhere = Planes(job.frame.samples * job.frame.channels // side_by_side, 1), Strides(0, 0, 1)
+    frame = Frame(*volumes, math.prod(map), interleaved=False, row=0, sequence=True, x=nowhere, y=nowhere)
+    return job._replace(frame=frame, masks=volumes, padded=False, geometry=geometry)

@@ -14,6 +14,10 @@ from .._core.layouts import AttentionMap
 from .._layers.modules import BatchDropBlock, DropBlock, Dropout, Layer, ProbDropBlock
 
 _PROB = partial(ProbDropBlock, 0.3, layout=AttentionMap(), causal=False, max_saliency=math.inf)
+_BOUNDED = partial(_PROB, max_saliency=2)
+_ROWS = partial(ProbDropBlock, 0.3, layout=AttentionMap())
+_ROWS_OF_SEEDS = partial(_ROWS, rate="seed", rescale="none", block_size=(1, 2))
+_ROWS_OF_LARGE_BLOCKS = partial(_ROWS, block_size=(7, 40), max_saliency=math.inf)
 _UNIFORM = partial(DropBlock, 0.3, layout=AttentionMap())
 _SHARED = partial(BatchDropBlock, 0.3, layout=AttentionMap())
 _DROPOUT = partial(Dropout, 0.3)
@@ -36,15 +40,19 @@ class AttentionCase(NamedTuple):
 
 
 ATTENTION_CASES = (
-    AttentionCase("no mask", _PROB, (1, 2, 139, 75), 64),
+    AttentionCase("no mask", _ROWS, (1, 2, 139, 75), 64),
+    AttentionCase("a decoder", _ROWS_OF_LARGE_BLOCKS, (1, 2, 133, 133), 80, torch.float16, causal=True),
+    AttentionCase("masked", _ROWS_OF_SEEDS, (2, 1, 70, 70), 32, attn_mask="boolean"),
+    AttentionCase("every mask", _ROWS, (2, 1, 70, 70), 128, attn_mask="learned", padded=True, causal=True),
+    AttentionCase("the paper's form", _PROB, (1, 2, 139, 75), 64),
     AttentionCase("padded", _PROB, (2, 1, 70, 70), 80, torch.float16, padded=True),
-    AttentionCase("a learned bias", _PROB, (2, 2, 49, 49), 32, attn_mask="learned"),
-    AttentionCase("a decoder", _DROPOUT, (1, 2, 133, 133), 16, torch.float16, causal=True, grouped=True),
+    AttentionCase("a learned bias", _BOUNDED, (2, 2, 49, 49), 32, attn_mask="learned"),
+    AttentionCase("shared keys", _DROPOUT, (1, 2, 133, 133), 16, torch.float16, causal=True, grouped=True),
     AttentionCase("a mask for each sample", _SHARED, (2, 2, 20, 33), 61),
-    AttentionCase("every mask", _UNIFORM, (2, 1, 70, 70), 128, attn_mask="learned", padded=True, causal=True),
     AttentionCase("wide and masked", _PROB, (2, 1, 70, 40), 128, attn_mask="boolean"),
     # On a GPU these go piece by piece, through torch's products and the kernels for maps.
     AttentionCase("padded", _PROB, (2, 2, 37, 37), 16, torch.float32, padded=True),
     AttentionCase("a decoder", _UNIFORM, (2, 2, 37, 37), 16, torch.float32, causal=True, grouped=True),
+    AttentionCase("a padded decoder", _ROWS, (2, 2, 37, 37), 16, torch.float32, padded=True, causal=True),
     AttentionCase("masked", _PROB, (2, 2, 21, 40), 16, torch.float64, attn_mask="boolean"),
 )

@@ -68,7 +68,7 @@ class Triton(Backend, HasAttention):
         token_launch.choose_tokens(lottery, self.device)
 
     def attention(self, inputs: Inputs, learns_mask: bool, by_rows: bool) -> AttentionKernels | None:
-        return None if by_rows else attention.kernels_for(inputs, self.device, self._mask_of_seeds)
+        return attention.kernels_for(inputs, self.device, self._mask_of_seeds)
 
     def _steps(self, job: Job) -> JobSteps:
         return JobSteps(job, self._gpu, self._sizes.is_varying(job.frame))

@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 
 from . import scores
-from .scores import INFINITY
 
 
 @triton.jit(do_not_specialize=scores.INTEGERS)
@@ -28,37 +27,25 @@ def attend_kernel(
     first_row = part * TILE.queries
     columns = tl.arange(0, TILE.keys)
     q = scores.load_tokens(query, first_row, tl.arange(0, TILE.queries), queries, TILE)
-    # Finite, so that a row whose keys are all hidden so far gives no NaN.
-    peak = tl.full((TILE.queries,), -3.4028234663852886e38 if BIASED else -1e38, tl.float32)
-    total = tl.zeros((TILE.queries,), tl.float32)
+    peak, total = scores.start_softmax(BIASED, TILE)
     result = tl.zeros((TILE.queries, TILE.channels), tl.float32)
-    for first in range(0, tl.minimum(keys, first_row + TILE.queries) if CAUSAL else keys, TILE.keys):
+    for first in range(0, scores.keys_in_reach(first_row, keys, CAUSAL, TILE), TILE.keys):
         k = scores.load_tokens(key, first, columns, keys, TILE)
-        real_keys = scores.is_real(real_ptr, sample, first + columns, keys)
-        tile = scores.tile_of_scores(
-            q, k, softmax_scale, bias, real_keys, first_row, first, queries, keys, CAUSAL, False, TILE
-        )
-        new_peak = tl.maximum(peak, tl.max(tile, 1))
-        decay = scores.exp_of_difference(peak, new_peak, True)
-        weights = scores.exp_of_difference(tile, new_peak[:, None], BIASED)
-        total = total * decay + tl.sum(weights, 1)
-        peak = new_peak
+        added = scores.load_bias(bias, first_row, first, queries, keys, TILE)
+        real_keys = scores.load_real(real_ptr, sample, first + columns, keys)
+        tile = scores.tile_of_scores(q, k, softmax_scale, added, False)
+        tile = scores.hide(tile, real_keys, first_row, first, columns, keys, CAUSAL, False, TILE)
+        peak, total, decay, weights = scores.update_softmax(peak, total, tile, BIASED)
         if value is not None:
-            dropped = scores.is_dropped(mask, first_row, first, queries, keys, False, TILE)
+            dropped = scores.is_dropped(mask, first_row, first, queries, keys, False, False, TILE)
             v = scores.load_tokens(value, first, columns, keys, TILE)
             result = tl.dot(tl.where(dropped, 0.0, weights).to(v.dtype), v, result * decay[:, None])
 
     rows = first_row + tl.arange(0, TILE.queries)
-    blind = total == 0  # the query sees no key
-    log_total = tl.where(blind, INFINITY, tl.log(total))
-    if BIASED:
-        tl.store(log_sums_ptr + 2 * plane * queries + rows, peak, rows < queries)
-        tl.store(log_sums_ptr + (2 * plane + 1) * queries + rows, log_total, rows < queries)
-    else:
-        tl.store(log_sums_ptr + plane * queries + rows, peak + log_total, rows < queries)
+    scores.store_log_sums(log_sums_ptr, plane, rows, queries, peak, total, BIASED)
     if value is not None:
         scale = tl.load(scale_ptr + sample * scale_sample + head * scale_head)
-        result *= tl.where(blind, 0.0, scale / total)[:, None]
+        result *= tl.where(total == 0, 0.0, scale / total)[:, None]
         out = scores.output_plane(out_ptr, sample, head, queries, heads, TILE)
         scores.store_tokens(out, first_row, result, queries, TILE)
     else:

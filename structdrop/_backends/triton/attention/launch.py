@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from triton import cdiv
 from triton.runtime import driver
 
+from ...._core.geometry import Geometry
 from ...attention import (
     AttentionKernels,
     Gradients,
@@ -25,9 +26,11 @@ from ...attention import (
     pieces,
 )
 from ...interface import Job
-from ..launcher import Arguments, Launcher
+from ..launcher import Arguments, Launcher, bound_of, chance_arguments
 from . import tuning
 from .backward import key_gradient_kernel, query_gradient_kernel
+from .causal import row_attend_kernel, row_seed_kernel
+from .dilation import row_dilate_kernel, row_passes
 from .forward import attend_kernel
 from .seeds import attention_seed_kernel
 from .tuning import ALIGNMENT
@@ -38,6 +41,8 @@ MaskMaker = Callable[[Job], Callable[..., None]]
 _KERNELS = {
     "attend": attend_kernel,
     "seeds": attention_seed_kernel,
+    "attend by rows": row_attend_kernel,
+    "seeds by rows": row_seed_kernel,
     "query gradient": query_gradient_kernel,
     "key gradient": key_gradient_kernel,
 }
@@ -77,12 +82,16 @@ class _Kernels(AttentionKernels):
 
     def forward(self, inputs: Inputs, results: Results, salient: SalientDraw | None) -> None:
         call = _Launches(self._device, inputs, results)
-        if salient is not None:
-            self._make_mask(salient.job)(salient.operands, draw_seeds=partial(call.draw_seeds, salient))
         out = results.out
         if out.shape[3] != call.head:
             out = new_tokens(out, (*out.shape[:3], call.head))
-        call.launch("attend", out_ptr=out, masses_ptr=None)
+        if salient is not None and results.by_rows:
+            counts = call.draw_row_mask(salient)
+            call.launch("attend by rows", out_ptr=out, counts_ptr=counts)
+        else:
+            if salient is not None:
+                self._make_mask(salient.job)(salient.operands, draw_seeds=partial(call.draw_seeds, salient))
+            call.launch("attend", out_ptr=out, masses_ptr=None)
         if out is not results.out:
             results.out.copy_(out[..., : results.out.shape[3]])
 
@@ -90,9 +99,11 @@ class _Kernels(AttentionKernels):
         call = _Launches(self._device, inputs, results)
         call.add_input("d_out", call.widened(d_out))
         d_query, d_key, d_value, _ = new_gradients(call.inputs)
+        samples, heads, queries, _ = inputs.shape
+        terms = (samples, heads, results.log_sums.shape[2] + 1, queries + -queries % tuning.ROWS_ROUNDED_TO)
         call.tensors |= {
             "out_ptr": call.widened(results.out).transpose(1, 2).contiguous(),
-            "deltas_ptr": d_out.new_empty(d_out.shape[:3], dtype=torch.float32),
+            "terms_ptr": results.log_sums.new_empty(terms),
         }
         d_mask = None
         if learns_mask and inputs.attn_mask is not None:
@@ -124,9 +135,9 @@ class _Launches:
             "scale_ptr": results.scale,
             "log_sums_ptr": results.log_sums,
         }
-        mask_sample, mask_head, _ = broadcast_strides(results.mask)
-        scale_sample, scale_head = broadcast_strides(results.scale)
-        self.numbers = {
+        mask_sample, mask_head, *_ = broadcast_strides(results.mask)
+        scale_sample, scale_head, *_ = broadcast_strides(results.scale)
+        self.numbers: dict[str, Any] = {
             "heads": heads,
             "group": inputs.group,
             "queries": queries,
@@ -135,6 +146,7 @@ class _Launches:
             "mask_head": mask_head,
             "scale_sample": scale_sample,
             "scale_head": scale_head,
+            "BY_ROWS": results.by_rows,
             "CAUSAL": inputs.causal,
         }
         for name, tensor in (("query", query), ("key", key), ("value", value), ("bias", _bias_of(inputs))):
@@ -167,9 +179,39 @@ class _Launches:
         seeds = arguments["mask_ptr"].zero_()
         masses = seeds.new_zeros(self.shape[:2], dtype=torch.float32)
         self.launch("attend", value_ptr=None, mask_ptr=None, scale_ptr=None, out_ptr=None, masses_ptr=masses)
-        self.numbers["FRACTION"] = salient.geometry.spec.fraction
+        spec = salient.geometry.spec
+        self.numbers |= {"FRACTION": spec.fraction, "bound": bound_of(spec)}
         draw = {name: arguments[name] for name in ("counts_ptr", "chance_bits", "chance_ptr")}
         self.launch("seeds", seeds_ptr=seeds, masses_ptr=masses, draw_key_ptr=arguments["key_ptr"], **draw)
+
+    def draw_row_mask(self, salient: SalientDraw) -> Tensor:
+        """Fills the causal form's `mask` and `log_sums`, and returns the rows' counts."""
+        spec, operands = salient.geometry.spec, salient.operands
+        assert operands.key is not None
+        samples, heads, _, _ = self.shape
+        dilations = _dilations(
+            self.device, samples, heads, salient.geometry, self.inputs.causal, self.inputs.real is not None
+        )
+        # Passes go back and forth between the mask and a spare one, and the last ends in the real one.
+        mask, spare = operands.mask, torch.empty_like(operands.mask)
+        source, target = (spare, mask) if len(dilations) % 2 else (mask, spare)
+        counts = torch.empty_like(operands.scale)
+        self.numbers |= {
+            "FRACTION": spec.fraction,
+            "bound": bound_of(spec) or torch.finfo(torch.float32).max,
+            "rescales": int(spec.counts_drops),
+        }
+        self.launch(
+            "seeds by rows",
+            seeds_ptr=source.view(torch.uint8),
+            counts_ptr=counts,
+            draw_key_ptr=operands.key,
+            **chance_arguments(operands.seed_rate, operands.key),
+        )
+        for dilate in dilations:
+            dilate({"source_ptr": source, "target_ptr": target, "real_ptr": self.inputs.real})
+            source, target = target, source
+        return counts
 
     def query_and_bias_gradients(self, d_query: Tensor, bias_shape: tuple[int, ...]) -> Tensor:
         """Planes that share a bias are summed by torch, since atomic sums would differ from run to run."""
@@ -201,7 +243,7 @@ def _launcher(
     head: int,
     biased: bool,
     kinds: object,
-    *numbers: tuple[str, int],
+    *numbers: tuple[str, Any],
 ) -> Launcher:
     fixed = dict(numbers)
     shape, tile = tuning.choose(step, _capability(device), head, biased)
@@ -213,6 +255,35 @@ def _launcher(
     else:
         parts = cdiv(fixed["queries"], shape.queries)
     return Launcher(_KERNELS[step], device, planes * parts, shape.warps, shape.stages, TILE=tile, **fixed)
+
+
+@lru_cache(maxsize=4096)
+def _dilations(
+    device: int, samples: int, heads: int, geometry: Geometry, causal: bool, padded: bool
+) -> list[Launcher]:
+    """`padded` only keeps the launchers apart, since whether `real` is None is compiled in."""
+    queries, keys = geometry.map
+    rows, words, warps = tuning.DILATION
+    passes = row_passes(geometry)
+    return [
+        Launcher(
+            row_dilate_kernel,
+            device,
+            samples * heads * cdiv(queries, rows),
+            warps,
+            heads=heads,
+            queries=queries,
+            keys=keys,
+            DOWN=each.down,
+            ALONG=each.along,
+            NEIGHBOURS=each.neighbours,
+            CAUSAL=causal,
+            ROWS=rows,
+            WORDS=words,
+            **({} if each is passes[-1] else {"real_ptr": None}),
+        )
+        for each in passes
+    ]
 
 
 def _has_aligned_rows(tensor: Tensor) -> bool:

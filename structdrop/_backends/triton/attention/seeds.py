@@ -5,11 +5,10 @@ import triton.language as tl
 
 from .. import steps, tiles
 from . import scores
-from .scores import INFINITY
 
 
 @triton.jit
-def _key_order(TILE: tl.constexpr):
+def key_order(TILE: tl.constexpr):
     """The key in each column of a tile.
 
     Tensor cores leave a thread with 2 adjacent columns of every 8. In this order, its 8 columns of every 32
@@ -20,8 +19,16 @@ def _key_order(TILE: tl.constexpr):
 
 
 @triton.jit
-def _by_element(tile, TILE: tl.constexpr):
-    """From `_key_order`, a `(rows, groups)` tensor for each element of a group, as `steps` takes them."""
+def in_key_order(tile, TILE: tl.constexpr):
+    """A tile with its columns put in `key_order`, or None for None."""
+    if tile is not None:
+        tile = tile.reshape(TILE.queries, TILE.keys // 32, 4, 4, 2).permute(0, 1, 3, 2, 4)
+        return tile.reshape(TILE.queries, TILE.keys)
+
+
+@triton.jit
+def by_element(tile, TILE: tl.constexpr):
+    """From `key_order`, a `(rows, groups)` tensor for each element of a group, as `steps` takes them."""
     tile = tile.reshape(TILE.queries, TILE.keys // 32, 4, 4, 2).permute(0, 1, 3, 2, 4)
     even, odd = tile.reshape(TILE.queries, TILE.keys // 8, 2, 2, 2).split()
     at_0_4, at_2_6 = even.split()
@@ -38,7 +45,7 @@ def attention_seed_kernel(
     query_ptr, query_sample, query_head, query_row, key_ptr, key_sample, key_head, key_row,
     bias_ptr, bias_sample, bias_head, bias_row, real_ptr, heads, group, queries, keys, softmax_scale,
     log_sums_ptr, masses_ptr, counts_ptr, seeds_ptr, draw_key_ptr,
-    chance_bits: tl.int64, chance_ptr, row_step,
+    chance_bits: tl.int64, chance_ptr, bound, row_step,
     FRACTION: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """ORs the seeds into `seeds`, which begins as zeros.
@@ -64,24 +71,25 @@ def attention_seed_kernel(
     rows = first_row + row_offsets
     q = scores.load_tokens(query, first_row, row_offsets, queries, TILE)
     real_rows = scores.is_real(real_ptr, sample, rows, queries)
-    terms = scores.load_log_sums(log_sums_ptr, plane, rows, real_rows, queries, bias is not None)
+    peak, log2_sum = scores.load_log_sums(log_sums_ptr, plane, rows, real_rows, queries, bias is not None)
     early = (first_row & 7) * keys & 7
     first_groups = (rows.to(tl.int64) * keys >> 3).to(tl.uint32)[:, None] + tl.arange(0, TILE.keys // 8).to(
         tl.uint32
     )
-    order = _key_order(TILE)
+    order = key_order(TILE)
     for first in range(-early, keys, TILE.keys):
         k = scores.load_tokens(key, first, order, keys, TILE)
         real_keys = scores.is_real(real_ptr, sample, first + order, keys)
-        tile = tl.dot(q, k.T) * softmax_scale + tl.where(real_keys, 0.0, -INFINITY)[None, :]
+        added = None
         if bias is not None:
             start = bias[0] + first_row.to(tl.int64) * bias[1] + first
             offsets = row_offsets[:, None] * bias[1] + order[None, :]
-            tile += tl.load(start + offsets, real_rows[:, None] & real_keys[None, :], 0.0).to(tl.float32)
+            added = tl.load(start + offsets, real_rows[:, None] & real_keys[None, :], 0.0)
+        tile = scores.log2_probabilities(q, k, softmax_scale, added, peak, log2_sum, False)
         # Not a NaN, which padded tokens may give, and whose sign would decide whether it is a seed.
-        chances = _by_element(tl.maximum(scores.probabilities(tile, terms, False), 0.0), TILE)
+        chances = by_element(tl.where(real_keys[None, :], tl.maximum(tl.exp2(tile), 0.0), 0.0), TILE)
         groups = first_groups + ((first + early) >> 3).to(tl.uint32)
-        chosen = steps.seed_byte(chances, inverse, seed_rate, draw_key, plane, groups, FRACTION, 0)
+        chosen = steps.seed_byte(chances, inverse, seed_rate, draw_key, plane, groups, FRACTION, 0, bound)
         # Two rows may share a word. Few groups have a seed, so few of these are issued.
         wanted = (chosen != 0) & (groups < ((size + 7) >> 3).to(tl.uint32))
         tl.atomic_or(seeds + (groups >> 2), (chosen << 8 * (groups & 3)).to(tl.int32), wanted, sem="relaxed")

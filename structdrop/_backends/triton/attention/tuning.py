@@ -12,7 +12,10 @@ from triton import next_power_of_2
 
 ALIGNMENT = 8  # elements: the rows of every input begin on 16 bytes
 
-Step = Literal["attend", "seeds", "query gradient", "key gradient"]
+# A multiple of the queries in any tile of the key's gradient, and a divisor of those in any of the query's.
+ROWS_ROUNDED_TO = 32
+
+Step = Literal["attend", "seeds", "attend by rows", "seeds by rows", "query gradient", "key gradient"]
 
 
 class Tile(NamedTuple):
@@ -61,6 +64,13 @@ _OTHERS: dict[Step, Shapes] = {
     "query gradient": Shapes(Shape(128, 32, 8, 3), Shape(64, 32, 4, 2), Shape(64, 32, 4, 2), _SMALLEST),
     "key gradient": Shapes(Shape(32, 64, 4, 3), _SMALLEST, _SMALLEST, _SMALLEST),
 }
+
+# The causal form's kernels take the tiles of their counterparts.
+for _table in (_HOPPER, _OTHERS):
+    _table["attend by rows"], _table["seeds by rows"] = _table["attend"], _table["seeds"]
+
+# The rows and words of a tile of the causal form's dilation, and its warps.
+DILATION = (64, 8, 4)
 
 
 @cache

@@ -1,1 +1,1 @@
-"""What the two examples and the study are made of."""
+"""What the recipes and the study are made of."""

@@ -41,7 +41,7 @@ class Recipe(NamedTuple):
 
 # A cool-down of 30 steps, or a tenth if that is more, is what LinearSchedule gives this ResNet by default.
 RECIPES = {
-    ("roberta", "short"): Recipe(320, 600, 12, "--epochs 2 --batch-size 8 --learning-rate 3e-5"),
+    ("roberta", "short"): Recipe(320, 600, 9, "--epochs 2 --batch-size 8 --learning-rate 3e-5"),
     ("resnet", "short"): Recipe(1920, 2000, 64, "--batch-size 16 --learning-rate 1e-3 --cooldown 0.25"),
     ("roberta", "long"): Recipe(4000, 4000, 64, "--epochs 2 --batch-size 32 --learning-rate 2e-5"),
     ("resnet", "long"): Recipe(60_000, 10_000, 128, "--batch-size 64 --learning-rate 1e-3 --cooldown 0.1"),
@@ -66,6 +66,7 @@ def roberta_run(run: Row) -> Row:
     tokenizer = AutoTokenizer.from_pretrained(ROBERTA)
     training, test = (text_data.tokenized(part, tokenizer, options.max_length) for part in sentences(recipe))
     model = text_models.build(Options(**vars(options) | {"method": "none"}), tokenizer, ["bad", "good"])
+    model.get_input_embeddings().requires_grad_(False)  # a third of the weights, of which few would be used
     return run | {"test": tuned_score(model, run["arm"], training, test, options)}
 
 

@@ -8,20 +8,19 @@ from typing import Any
 
 import torch
 from recipes import checkpoints, ranks, text_data, text_models
-from recipes.labelled_csv import tidy
 from recipes.options import LAYERS, Options, add_shared, complete, each_run, flag
+from recipes.text_files import folded
 from recipes.text_models import BARE_BERT
 from recipes.training import Split, accuracy, summary, train
 from torch import Tensor, nn
 from transformers import AutoTokenizer
-
-import structdrop as sd
 
 METHODS = (*LAYERS, "none")
 
 
 def recipe(options: Options) -> dict[str, Any]:
     shared = {"method": "attentiondropout", "p": 0.1, "block_size": 4, "max_length": 128}
+    shared["form"] = "paper" if options.model == BARE_BERT or options.data in text_data.TASKS else "default"
     if options.model == BARE_BERT:
         shape = {"tokenizer": "google-bert/bert-base-uncased", "layers": 6, "hidden_size": 768}
         return shared | shape | {"own_dropout": "off", "epochs": 1, "batch_size": 32, "learning_rate": 5e-5}
@@ -40,7 +39,7 @@ def parse_arguments(argv: list[str] | None) -> Options:
     add("--text-column", help="its name in the header (default: text)")
     add("--label-column", help="its name in the header (default: label)")
     add("--labels", nargs="+", help="the labels that are allowed; by default, any that occurs twice")
-    add("--encoding", help="needed only if the file is in neither Unicode nor Windows-1252")
+    add("--encoding", help="of the file, if the one that is detected is wrong")
     add("--data-root", type=Path, help="a local copy of a task's repository on Hugging Face")
     add("--max-length", type=int, help="tokens, after which a text is cut")
     add = parser.add_argument_group("the model").add_argument
@@ -49,9 +48,10 @@ def parse_arguments(argv: list[str] | None) -> Options:
     add("--layers", type=int, help=f"of {BARE_BERT}, and its heads")
     add("--hidden-size", type=int, help=f"of {BARE_BERT}")
     add("--own-dropout", choices=("keep", "off", "replace"), help="replace puts the layer in place of each")
+    add("--form", choices=("default", "paper"), help="paper: after blocks; ProbDropBlock sees whole planes")
     add("--attention", action="store_true", help="drop attention probabilities with the layer too")
     add("--top", type=int, default=15, help="how many of the most attended tokens to print")
-    add("--save", type=Path, help="a folder for the last run's model, which then loads without structdrop")
+    add("--save", type=Path, help="a new folder for the last run's model, which loads without structdrop")
     add_shared(parser, METHODS)
     options = parser.parse_args(argv)
     unused = (
@@ -67,7 +67,7 @@ def parse_arguments(argv: list[str] | None) -> Options:
         parser.error(f"--attention does not go with --method {options.method}; choose another method")
     if options.own_dropout == "replace" and options.method == "attentiondropout":
         parser.error("--own-dropout replace does not go with --method attentiondropout; use off")
-    if tidy(options.text_column).casefold() == tidy(options.label_column).casefold():
+    if folded(options.text_column) == folded(options.label_column):
         parser.error(f"--text-column and --label-column are both {options.text_column!r}; name two columns")
     return options
 
@@ -120,10 +120,7 @@ def run(options: Options, texts: text_data.Texts) -> float:
         ranks.say("most attended tokens of the held-out texts (1.00 is an even share):")
         ranks.say(*attended_tokens(model, test.some(min(len(texts.test), 2000)), tokenizer, options))
     if options.save and ranks.RANK == 0:
-        if options.method != "none":
-            sd.detach(model)
-        model.save_pretrained(options.save)
-        tokenizer.save_pretrained(options.save)
+        text_models.save(model, tokenizer, options)
     return score
 
 
@@ -131,10 +128,13 @@ def main(argv: list[str] | None = None) -> None:
     options = parse_arguments(argv)
     with ranks.joined(options.device):
         try:
-            for each in each_run(options):
-                checkpoints.check(each)
+            if options.save:
+                text_models.check_vacant(options.save)
             with ranks.one_at_first():
                 texts = text_data.load(options)
+            options.classes = texts.classes
+            for each in each_run(options):
+                checkpoints.check(each, splits_data=options.data not in text_data.TASKS)
         except (OSError, ValueError) as error:
             sys.exit(f"cannot use {options.data}: {error}")
         count = options.train_size or len(texts.train)

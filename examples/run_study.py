@@ -13,7 +13,7 @@ import finetune_text
 import torch
 import train_vision
 from recipes import image_models, study_data, text_data, text_models
-from recipes.image_data import Images
+from recipes.image_data import Images, numbered
 from recipes.options import Options
 from recipes.study_runs import Row, carry_out
 from recipes.training import Split, accuracy, train
@@ -82,7 +82,7 @@ def trained_on_images(data: dict[str, Split], run: Row, flags: str) -> tuple[nn.
     flags = f"{IMAGE_RECIPE} {flags}" + " --method {method} --p {p} --seed {seed}"
     flags += " --block-size {block_size}" * run["method"].endswith("block")
     options = train_vision.parse_arguments(flags.format(**run).split())
-    model = image_models.build(options, Images(data["train"], data["test"], 1, 28, 10))
+    model = image_models.build(options, Images(data["train"], data["test"], 1, 28, numbered(10)))
     train(model, data["train"], options)
     scores = {
         "training": accuracy(model, data["train"], options),

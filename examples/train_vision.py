@@ -86,12 +86,13 @@ def main(argv: list[str] | None = None) -> None:
     methods = [options.method] if options.method else ["none", "probdropblock"]
     with ranks.joined(options.device):
         try:
-            for method in methods:
-                for each in each_run(options, method=method):
-                    checkpoints.check(each)
             with ranks.one_at_first():
                 images = image_data.load(options.data, options.data_root, options.image_size)
             images = images._replace(train=images.train.some(options.train_size))
+            options.classes = images.classes
+            for method in methods:
+                for each in each_run(options, method=method):
+                    checkpoints.check(each)
         except (OSError, ValueError, RuntimeError) as error:
             sys.exit(f"cannot train on {options.data}: {error}")
         ranks.say(

@@ -186,6 +186,16 @@ def test_a_run_that_is_interrupted_and_resumed_equals_the_unbroken_one(tmp_path)
     torch.testing.assert_close(run("broken", "--resume"), run("unbroken"), rtol=0, atol=0)
 
 
+def test_a_run_is_not_resumed_with_other_classes(tmp_path):
+    _folder(tmp_path, "photos")
+    options = f"--data {tmp_path}/photos --method none --epochs 1 --image-size 8 --checkpoints {tmp_path}"
+    train_vision.main([*options.split(), "--device", "cpu"])
+    for part in ("train", "val"):
+        (tmp_path / "photos" / part / "n0").rename(tmp_path / "photos" / part / "n2")
+    with pytest.raises(SystemExit, match="was trained on other classes"):
+        train_vision.main([*options.split(), "--resume"])
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [("--data cifar", "none of digits, cifar10"), ("--train-size 900", "there are only 898")],

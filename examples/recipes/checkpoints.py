@@ -9,15 +9,29 @@ from .options import Options, flag
 from .ranks import RANK
 
 # These may change when a run is resumed.
-_FREE = {"checkpoints", "resume", "runs", "device", "workers", "data_root", "save", "top", "recalibrate"}
+_FREE = {
+    "checkpoints",
+    "resume",
+    "runs",
+    "device",
+    "workers",
+    "data_root",
+    "save",
+    "top",
+    "beams",
+    "recalibrate",
+}
 
 
 def path_of(options: Options) -> Path | None:
     return options.checkpoints and options.checkpoints / f"{options.method}-seed{options.seed}.pt"
 
 
-def check(options: Options) -> None:
-    """Raise if the run would overwrite a checkpoint, or go on from that of another experiment."""
+def check(options: Options, splits_data: bool = False) -> None:
+    """Raise if the run would overwrite a checkpoint, or go on from that of another experiment.
+
+    `options.classes` names the model's outputs. `splits_data` says that the recipe holds out texts itself.
+    """
     if not (path := path_of(options)):
         return
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -26,7 +40,17 @@ def check(options: Options) -> None:
     if not options.resume:
         raise ValueError(f"{path} exists; pass --resume, or another folder as --checkpoints")
     saved = torch.load(path, "cpu", mmap=True)["options"]
+    if splits_data and "classes" not in saved:
+        raise ValueError(
+            f"{path} is from structdrop 0.2.0, which held out other rows, so trained ones would be tested; "
+            "finish it with that release's script, or pass another folder as --checkpoints"
+        )
     for name, value in _settled(options).items():
+        if saved.get(name, value) != value and name == "classes":
+            raise ValueError(
+                f"{path} was trained on other classes or tokens than the data now has; "
+                "restore the data, or pass another folder as --checkpoints"
+            )
         if saved.get(name, value) != value:
             raise ValueError(f"{path} was made with {flag(name)} {saved[name]}, not {value}; pass the same")
 

@@ -23,7 +23,7 @@ class Images(NamedTuple):
     test: Split
     channels: int
     side: int
-    classes: int
+    classes: list[str]
 
 
 def load(name: str, root: Path, side: int) -> Images:
@@ -31,6 +31,10 @@ def load(name: str, root: Path, side: int) -> Images:
     if name == "digits":
         return _digits(side)
     return _download(name, root, side) if name in DOWNLOADS else _folder(Path(name), side)
+
+
+def numbered(count: int) -> list[str]:
+    return list(map(str, range(count)))
 
 
 def _digits(side: int) -> Images:
@@ -43,7 +47,7 @@ def _digits(side: int) -> Images:
     labels = torch.tensor(data.target)
     halves = train_test_split(range(len(labels)), test_size=0.5, stratify=data.target, random_state=0)
     train, test = (Split(TensorDataset(images[half], labels[half])) for half in halves)
-    return Images(train, test, 1, side, 10)
+    return Images(train, test, 1, side, numbered(10))
 
 
 def _download(name: str, root: Path, side: int) -> Images:
@@ -55,7 +59,7 @@ def _download(name: str, root: Path, side: int) -> Images:
         getattr(datasets, kind)(root, is_train, _to_input(*steps), download=True)
         for is_train, steps in [(True, [resize, shift, transforms.RandomHorizontalFlip()]), (False, [resize])]
     )
-    return Images(Split(train), Split(test), channels, side, classes)
+    return Images(Split(train), Split(test), channels, side, numbered(classes))
 
 
 def _folder(folder: Path, side: int) -> Images:
@@ -74,7 +78,7 @@ def _folder(folder: Path, side: int) -> Images:
     )
     if unmatched := sorted(set(train.classes) ^ set(test.classes)):
         raise ValueError(f"only one of train/ and val/ has the classes {unmatched}; give both the same")
-    return Images(Split(train), Split(test), 3, side, len(train.classes))
+    return Images(Split(train), Split(test), 3, side, train.classes)
 
 
 def _is_image(path: str) -> bool:

@@ -35,14 +35,14 @@ def convolution(inputs: int, outputs: int, size: int, stride: int) -> nn.Module:
 
 def small_resnet(images: Images) -> nn.Module:
     blocks = [ResidualBlock(*shape) for shape in [(16, 16, 1), (16, 32, 2), (32, 32, 1), (32, 64, 2)]]
-    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, images.classes)]
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, len(images.classes))]
     return nn.Sequential(convolution(images.channels, 16, 3, 1), nn.ReLU(), *blocks, *head)
 
 
 def resnet50(images: Images) -> nn.Module:
     import torchvision
 
-    model = torchvision.models.resnet50(num_classes=images.classes)
+    model = torchvision.models.resnet50(num_classes=len(images.classes))
     model.conv1 = nn.Conv2d(
         images.channels, 64, 7, 1 if images.side <= SMALL_SIDE else 2, padding=3, bias=False
     )
@@ -65,7 +65,9 @@ def wide_resnet28(images: Images) -> nn.Module:
         "basic": True,
         "bottle_ratio": 1,
     }
-    model = ResNetV2(**shape, num_classes=images.classes, conv_layer=create_conv2d, norm_layer=BatchNormAct2d)
+    model = ResNetV2(
+        **shape, num_classes=len(images.classes), conv_layer=create_conv2d, norm_layer=BatchNormAct2d
+    )
     if images.side <= SMALL_SIDE:
         model.stem = nn.Conv2d(images.channels, 16, 3, padding=1, bias=False)
     return model
@@ -74,7 +76,7 @@ def wide_resnet28(images: Images) -> nn.Module:
 def pvt_v2_b1(images: Images) -> nn.Module:
     import timm
 
-    shared = {"num_classes": images.classes, "in_chans": images.channels}
+    shared = {"num_classes": len(images.classes), "in_chans": images.channels}
     if images.side > SMALL_SIDE:
         return timm.create_model("pvt_v2_b1", **shared)
     # The third stage's usual 5 heads do not divide the paper's 64 channels.

@@ -1,4 +1,4 @@
-"""The command-line options that both examples have. A recipe fills in those that the user leaves out."""
+"""The command-line options that every recipe has. A recipe fills in those that the user leaves out."""
 
 import argparse
 from collections.abc import Sequence
@@ -27,12 +27,14 @@ def title(method: str) -> str:
     return LAYERS[method].__name__ if method in LAYERS else "no dropout"
 
 
-def make_layer(options: Options, hidden_size: int = 1) -> nn.Module:
+def make_layer(options: Options, hidden_size: int = 1, **form: Any) -> nn.Module:
+    """`form` is ProbDropBlock's `causal` and `max_saliency`, which the other layers do not have."""
     if options.method == "attentiondropout":
         return sd.AttentionDropout(hidden_size, options.p, prefix=1)  # the classifier reads the first token
     if options.method == "dropout":
         return sd.Dropout(options.p)
-    return LAYERS[options.method](options.p, options.block_size, rate=options.rate)
+    form = form if options.method == "probdropblock" else {}
+    return LAYERS[options.method](options.p, options.block_size, rate=options.rate, **form)
 
 
 def add_shared(parser: argparse.ArgumentParser, methods: Sequence[str]) -> None:
@@ -90,5 +92,9 @@ def flag(name: str) -> str:
 
 
 def each_run(options: Options, **changes: Any) -> list[Options]:
+    """The options of each seed's run. Only the last one saves its model."""
     seeds = range(options.seed, options.seed + options.runs)
-    return [Options(**vars(options) | changes | {"seed": seed}) for seed in seeds]
+    runs = [Options(**vars(options) | changes | {"seed": seed}) for seed in seeds]
+    for run in runs[:-1]:
+        run.save = None
+    return runs

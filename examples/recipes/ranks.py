@@ -1,6 +1,7 @@
 """The processes of a run under `torchrun`. Without it there is one."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -44,6 +45,16 @@ def share_buffers(model: torch.nn.Module) -> None:
             dist.broadcast(buffer, 0)
 
 
+def merged(ours: dict[str, str]) -> dict[str, str]:
+    """One dictionary of what all the processes have."""
+    parts = [ours] * RANKS
+    if RANKS > 1:
+        dist.all_gather_object(parts, ours)
+    return {key: value for part in parts for key, value in part.items()}
+
+
 def say(*lines: str) -> None:
+    """Print in the first process. A letter that the terminal lacks is escaped, so that it ends no run."""
     if RANK == 0:
-        print(*lines, sep="\n", flush=True)
+        encoding = sys.stdout.encoding or "utf-8"
+        print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), flush=True)

@@ -1,7 +1,5 @@
 """The text data sets: the papers' tasks, through `datasets`, or a user's CSV file."""
 
-import math
-from collections import defaultdict
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import labelled_csv
+from . import labelled_csv, text_files
 from .options import Options
 from .training import Split
 
@@ -69,15 +67,18 @@ def _task(task: Task, root: Path | None) -> Texts:
 
 
 def _csv(options: Options) -> Texts:
-    """Both parts have every class, and are the same for every seed."""
-    content = labelled_csv.decode(Path(options.data), options.encoding)
-    examples = labelled_csv.read_examples(content, options.text_column, options.label_column)
+    """A row's side depends on its text alone: not on the seed, on its label, or on the other rows."""
+    lines = text_files.read_lines(Path(options.data), options.encoding)
+    examples = labelled_csv.read_examples(lines, options.text_column, options.label_column)
     texts = Texts([], [], labelled_csv.check_labels(examples, options.labels))
-    by_label = defaultdict(list)
-    for index in torch.randperm(len(examples), generator=torch.Generator().manual_seed(0)).tolist():
-        by_label[examples[index].label].append(examples[index].text)
-    for number, label in enumerate(texts.classes):
-        for place, text in enumerate(by_label[label]):
-            held_out = place < math.ceil(HELD_OUT * len(by_label[label]))
-            (texts.test if held_out else texts.train).append(((text,), number))
+    numbers = {label: number for number, label in enumerate(texts.classes)}
+    for _, text, label in examples:
+        side = texts.test if text_files.is_held_out(text, HELD_OUT) else texts.train
+        side.append(((text,), numbers[label]))
+    if not texts.test:
+        raise ValueError("about one text in five is held out, and none of these is; add more texts")
+    if untrained := set(numbers.values()) - {number for _, number in texts.train}:
+        raise ValueError(
+            f"each text of the class {texts.classes[min(untrained)]!r} is held out; add more of them"
+        )
     return texts

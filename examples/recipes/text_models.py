@@ -1,5 +1,7 @@
 """The text classifiers: a pretrained encoder, or the Attention Dropout paper's BERT."""
 
+import math
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +13,8 @@ import structdrop as sd
 from .options import Options, make_layer
 
 BARE_BERT = "bert-without-positions"
+# What `save_pretrained` writes or removes, for a model or for its tokenizer.
+SAVED_FILES = ("config.json", "*.safetensors", "pytorch_model*.bin", "tokenizer*.json", "vocab.*")
 
 
 def build(options: Options, tokenizer: Any, classes: list[str]) -> nn.Module:
@@ -32,9 +36,37 @@ def build(options: Options, tokenizer: Any, classes: list[str]) -> nn.Module:
             if isinstance(module, nn.Dropout):
                 module.p = 0.0
     if options.method != "none":
-        layer, replace = make_layer(options, model.config.hidden_size), options.own_dropout == "replace"
-        sd.attach(model, layer, after=nn.Dropout if replace else None, attention=replace or options.attention)
+        _attach(model, options)
     return model.to(options.device)
+
+
+def _attach(model: Any, options: Options) -> None:
+    as_in_paper = options.form == "paper"
+    form = {"causal": False, "max_saliency": math.inf} if as_in_paper else {}
+    layer = make_layer(options, model.config.hidden_size, **form)
+    if options.own_dropout == "replace":
+        sd.attach(model, layer, after=nn.Dropout, attention=True)
+    else:
+        sd.attach(model, layer, attention=options.attention)
+
+
+def check_vacant(folder: Path) -> None:
+    """Raise if saving a model there would overwrite another."""
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"--save {folder} is a file; pass a new folder")
+    if found := [path.name for pattern in SAVED_FILES for path in folder.glob(pattern)]:
+        raise ValueError(
+            f"--save {folder} holds a model's {found[0]}, which would be lost; pass a new folder"
+        )
+
+
+def save(model: Any, tokenizer: Any, options: Options) -> None:
+    """Without the layers, so that it loads without structdrop."""
+    check_vacant(options.save)  # another run may have saved there during this one
+    if options.method != "none":
+        sd.detach(model)
+    model.save_pretrained(options.save)
+    tokenizer.save_pretrained(options.save)
 
 
 def _bare_bert(options: Options, tokenizer: Any, head: dict[str, Any]) -> Any:

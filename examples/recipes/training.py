@@ -45,8 +45,13 @@ class Split(NamedTuple):
         return ((inputs.to(options.device), labels.to(options.device)) for inputs, labels in loader)
 
 
-def train(model: nn.Module, data: Split, options: Options, weight_decay: float = 0.01) -> None:
-    for _ in training_steps(model, data, options, weight_decay):
+Loss = Callable[[Tensor, Tensor], Tensor]  # of the logits and the labels
+
+
+def train(
+    model: nn.Module, data: Split, options: Options, weight_decay: float = 0.01, loss_of: Loss | None = None
+) -> None:
+    for _ in training_steps(model, data, options, weight_decay, loss_of):
         pass
 
 
@@ -70,7 +75,9 @@ def in_turns(runs: list[Iterator[float]], device: str) -> list[list[float]]:
     return [[turn[index] for turn in turns if turn[index] is not None] for index in range(len(runs))]
 
 
-def training_steps(model: nn.Module, data: Split, options: Options, weight_decay: float) -> Iterator[float]:
+def training_steps(
+    model: nn.Module, data: Split, options: Options, weight_decay: float, loss_of: Loss | None = None
+) -> Iterator[float]:
     """Trains as it is iterated over, and yields the time of each step in seconds."""
     sampler = DistributedSampler(data.samples, RANKS, RANK, seed=options.seed * options.epochs)
     size = options.batch_size // RANKS
@@ -81,17 +88,9 @@ def training_steps(model: nn.Module, data: Split, options: Options, weight_decay
         _groups(model), options.learning_rate, weight_decay=weight_decay, fused=True
     )
     scaler = torch.amp.GradScaler(torch.device(options.device).type, enabled=options.precision == "float16")
-    warm = math.ceil(WARM_UP * steps)
-    schedules: dict[str, Any] = {
-        "learning_rate": torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda step: min((step + 1) / warm, (steps - step) / (steps - warm + 1))
-        )
-    }
-    if options.method != "none" and not options.fixed:
-        has_room = round(options.cooldown * steps) < steps and steps > 1  # for a ramp before the cool-down
-        schedules["p"] = sd.LinearSchedule(model, steps, cooldown=options.cooldown if has_room else 0)
-    parts = {"model": model, "optimizer": optimizer, "scaler": scaler, **schedules}
+    parts = {"model": model, "optimizer": optimizer, "scaler": scaler}
     done = checkpoints.load(options, parts)
+    schedules = _schedules(model, optimizer, options, steps, done * batches)
     parallel = nn.parallel.DistributedDataParallel(model) if RANKS > 1 else model
 
     model.train()
@@ -103,13 +102,13 @@ def training_steps(model: nn.Module, data: Split, options: Options, weight_decay
             torch.manual_seed(hash((options.seed, epoch, RANK)))
             for inputs, labels in data.batches(options, list(sampler)[: batches * size]):
                 start = time.perf_counter()
-                with _autocast(options):
-                    loss = F.cross_entropy(_logits(parallel, inputs), labels)
+                with autocast(options):
+                    loss = (loss_of or F.cross_entropy)(_logits(parallel, inputs), labels)
                 optimizer.zero_grad()
                 scaler.scale(loss).backward()
                 scaler.step(optimizer)
                 scaler.update()
-                for schedule in schedules.values():
+                for schedule in schedules:
                     schedule.step()
                 progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)  # item() also waits for a GPU
                 progress.update()
@@ -122,7 +121,7 @@ def accuracy(model: nn.Module, data: Split, options: Options) -> float:
     share_buffers(model.eval())
     hits = torch.zeros((), device=options.device)
     for inputs, labels in data.batches(options, range(RANK, len(data.samples), RANKS)):
-        with _autocast(options):
+        with autocast(options):
             hits += (_logits(model, inputs).argmax(1) == labels).sum()
     if RANKS > 1:
         dist.all_reduce(hits)
@@ -134,13 +133,32 @@ def summary(accuracies: list[float]) -> str:
     return f"{statistics.mean(accuracies):.1%}{spread}"
 
 
+def _schedules(
+    model: nn.Module, optimizer: torch.optim.Optimizer, options: Options, steps: int, done: int
+) -> list[Any]:
+    """Of the learning rate and of `p`, after `done` steps. Not saved, as a resumed run may have more data."""
+    warm = math.ceil(WARM_UP * steps)
+    schedules: list[Any] = [
+        torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: min((step + 1) / warm, (steps - step) / (steps - warm + 1)), done - 1
+        )
+    ]
+    if options.method != "none" and not options.fixed:
+        has_room = round(options.cooldown * steps) < steps and steps > 1  # for a ramp before the cool-down
+        ramp = sd.LinearSchedule(model, steps, cooldown=options.cooldown if has_room else 0)
+        for _ in range(done):
+            ramp.step()
+        schedules.append(ramp)
+    return schedules
+
+
 def _groups(model: nn.Module) -> list[dict[str, Any]]:
     vectors = {layer.weight: None for layer in model.modules() if isinstance(layer, sd.AttentionDropout)}
     weights = [weight for weight in model.parameters() if weight not in vectors]
     return [{"params": weights}, {"params": list(vectors), "lr": VECTOR_LEARNING_RATE}]
 
 
-def _autocast(options: Options) -> AbstractContextManager[Any]:
+def autocast(options: Options) -> AbstractContextManager[Any]:
     mixed = options.precision != "float32"
     dtype = getattr(torch, options.precision) if mixed else None
     return torch.autocast(torch.device(options.device).type, dtype, mixed)

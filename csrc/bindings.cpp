@@ -16,14 +16,6 @@
 namespace py = pybind11;
 using namespace structdrop;
 
-// TEMPORARY
-__attribute__((weak)) int64_t structdrop::drop_rows(const CausalJob&, const Method&, void*) {
-  throw std::logic_error("");
-}
-__attribute__((weak)) void structdrop::drop_signals(const CausalJob&, const Method&) {
-  throw std::logic_error("");
-}
-
 namespace {
 
 using Record = py::handle;

@@ -134,6 +134,7 @@ class Backend(ABC):
         """`add_relu` with `x * affine[0] + affine[1]` for x, by channel. None if no one kernel does that."""
         return None
 
+    @abstractmethod
     def drop_rows(self, job: Job) -> Launch:
         """The causal form of `Tokens` and `AttentionMap`: fill `y`, and each row's mask and scale.
 
@@ -141,22 +142,13 @@ class Backend(ABC):
         from the counter `(g, t, plane)`. A row that is padding gets no bits, and a scale of 1. For
         attention, `padding` has a bit for each padded key.
         """
-        from functools import partial  # TEMPORARY
 
-        from .reference import causal
-
-        return partial(causal.drop_rows, job)
-
+    @abstractmethod
     def drop_signals(self, job: Job) -> Launch:
         """The causal form of "NCL": fill `y` and `mask`. `scale` is given, and `x` is never `y`.
 
         Planes, draws, masks and `padding` are as `drop` has them.
         """
-        from functools import partial  # TEMPORARY
-
-        from .reference import causal
-
-        return partial(causal.drop_signals, job)
 
     @abstractmethod
     def find_padding(self, job: PaddingJob) -> None:

@@ -21,8 +21,6 @@ from .binding import Native
 
 
 class Cpu(Native, HasAttention):
-    _has_causal = True  # TEMPORARY
-
     def attention(self, inputs: Inputs, learns_mask: bool, by_rows: bool) -> AttentionKernels | None:
         # Threads have no way to share the sums of a learned bias's gradient.
         return None if inputs.query.dtype == torch.float64 or learns_mask else _Kernels(self._module)

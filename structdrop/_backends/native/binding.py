@@ -31,16 +31,10 @@ class Native(Backend):
     # The kernels read the job's source, and fill the gate as they write y.
     add_relu = drop
 
-    _has_causal = True  # TEMPORARY
-
     def drop_rows(self, job: Job) -> Launch:
-        if not self._has_causal:
-            return super().drop_rows(job)
         return self._with_workspace(self._module.PreparedCausal(job).drop_rows)
 
     def drop_signals(self, job: Job) -> Launch:
-        if not self._has_causal:
-            return super().drop_signals(job)
         drop_signals = self._module.PreparedCausal(job).drop_signals
         return lambda operands: self._call(drop_signals, operands.x, operands)
 

@@ -82,6 +82,12 @@ SD_INLINE void store_groups(uint32_t* to, const Words (&words)[4]) {
   }
 }
 
+SD_INLINE void store_group_bytes(uint8_t* to, Words bytes) {
+  const __m256i both = __m256i(bytes);
+  const __m128i pairs = _mm256_castsi256_si128(both) | _mm_slli_epi32(_mm256_extracti128_si256(both, 1), 8);
+  _mm_storeu_si64(to, _mm_packus_epi32(pairs, pairs));
+}
+
 // AVX2 cannot convert unsigned words, so a draw is put together from its halves, with one rounding. The two
 // draws of a word share that work.
 SD_INLINE Floats from_halves(Floats high, Floats low) {

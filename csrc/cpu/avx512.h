@@ -56,6 +56,19 @@ SD_INLINE void store_groups(uint32_t* to, const Words (&words)[4]) {
   }
 }
 
+SD_INLINE void store_group_bytes(uint8_t* to, Words bytes) {
+  const __m128i lanes = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
+                   _mm_shuffle_epi8(_mm512_cvtepi32_epi8(__m512i(bytes)), lanes));
+}
+
+SD_INLINE Words group_bits_below(const Words (&words)[4], Words limit) {
+  Words bits{};
+#pragma GCC unroll 8
+  for (int k = 0; k < kGroup; ++k) bits = draw_of(words, k) < limit ? bits | 1u << k : bits;
+  return bits;
+}
+
 SD_INLINE Floats load_draws(const uint32_t* words) {
   const Words halves =
       (lane_numbers() & ~1u) * 0x10001u + ((lane_numbers() & 1) == 0 ? Words{} + 0x10000u : Words{} + 1u);

@@ -36,40 +36,39 @@ template <class Plane> class Planar {
     const W weight = W{1} / job_.count(tile.sample);
     double means[Tiling::kMostPlanes];
     std::fill_n(means, tile.channels, 0);
-    for (int64_t first = 0; first < job_.size; first += span_)
+    alignas(64) T spare[kSpare];
+    for (int64_t first = 0; first < job_.size; first += span_) {
+      const uint32_t* padding = padding_of(job_, tile.sample, first);
       for_planes(tile, std::min(span_, job_.size - first), [&](int64_t c, int64_t size) SD_LAMBDA {
-        means[c] += part_of_mean(input(tile, c), first, size, weight);
+        const Plane x(job_, input_, {tile.sample, tile.channel + c, first, size}, spare);
+        means[c] += part_of_mean(x, padding, size, weight);
       });
+    }
     for (int64_t c = 0; c < tile.channels; ++c) inverses[c] = inverse_mean(static_cast<W>(means[c]));
   }
 
   // `plane` is the first one's number among the draws. With no `inverses`, all elements are alike.
   template <bool kBounded> SD_STEP void seeds(const Tile tile, uint64_t key, int64_t plane, float threshold,
                                               float bound, const W* inverses, uint32_t* bits) const {
+    if (!inverses) return uniform_seeds(tile, key, plane, threshold, bits);
     const Job job = job_;
     const View input = input_;
     alignas(64) uint32_t words[4 * (kMostGroups + 2 * kLanes)];
+    alignas(64) T spare[kSpare];
     for (int64_t done = 0; done < tile.size; done += span_) {
       const int64_t first = tile.first + done, size = std::min(span_, tile.size - done);
-      draw(tile, key, plane, first / kGroup, (tile.channels - 1) * groups_ + divide_up<int64_t>(size, kGroup),
-           words);
+      draw(tile, key, plane, first, size, words);
       for_planes<!kBounded>(tile, size, [&](int64_t c, int64_t size) SD_LAMBDA {
-        const Plane x(job, input, tile.sample, tile.channel + c);
+        const Plane x(job, input, {tile.sample, tile.channel + c, first, size}, spare);
+        const W inverse = inverses[c];
         uint32_t* seeds = bits + c * tile.words + done / kWord;
-        if (kBounded || inverses) {
-          const W inverse = inverses[c];
-          find_seeds(words + 4 * c * groups_, size, seeds, [=](int64_t i, int count) SD_LAMBDA {
-            const Floats saliency = convert<float>(magnitude(x.read(first + i, count)) * inverse);
-            return (kBounded ? at_most(bound, saliency) : saliency) * threshold;
-          });
-        } else {
-          find_seeds(words + 4 * c * groups_, size, seeds,
-                     [=](int64_t, int) SD_LAMBDA { return Floats{} + threshold; });
-        }
-        if (Plane::kPadded)
-          for (int64_t i = 0; i < size; i += kWord) seeds[i / kWord] &= ~x.padding(first + i);
+        find_seeds(words + 4 * c * groups_, size, seeds, [=](int64_t i, int count) SD_LAMBDA {
+          const Floats saliency = convert<float>(magnitude(x.read(i, count)) * inverse);
+          return (kBounded ? at_most(bound, saliency) : saliency) * threshold;
+        });
       });
     }
+    clear_padding(tile, bits);
   }
 
   // Stores the mask, and counts what it drops from each plane. If `gated`, it joins the bits that are there.
@@ -77,12 +76,12 @@ template <class Plane> class Planar {
                          int64_t* dropped) const {
     const View masks = job_.mask;
     const uint32_t last = within_plane(tile.word + tile.words - 1, job_.size);
-    const Plane x = input(tile, 0);
+    const uint32_t* padding = padding_of(job_, tile.sample, tile.first);
     const int64_t step = Plane::kStrided ? masks.step : 1;
     for (int64_t c = 0; c < tile.channels; ++c, bits += tile.words) {
       uint32_t* mask = masks.at<uint32_t>(tile.sample, tile.channel + c, tile.word);
       const auto keep = [=](int64_t w, uint32_t within) SD_LAMBDA {
-        const uint32_t word = (bits[w] | everything) & within & ~x.padding(tile.first + w * kWord);
+        const uint32_t word = (bits[w] | everything) & within & ~(padding ? padding[w] : 0);
         mask[w * step] = gated ? mask[w * step] | word : word;
         return __builtin_popcount(word);
       };
@@ -116,8 +115,7 @@ template <class Plane> class Planar {
     const T* x = job.x.at<T>(tile.sample, tile.channel, tile.first);
     T* y = job.y.at<T>(tile.sample, tile.channel, tile.first);
     const uint32_t* mask = job.mask.at<uint32_t>(tile.sample, tile.channel, tile.word);
-    const uint32_t* padding =
-        Plane::kPadded ? job.padding + tile.sample * words_in(job.size) + tile.word : nullptr;
+    const uint32_t* padding = padding_of(job, tile.sample, tile.first);
     const W* scales = job.scale.at<W>(tile.sample, tile.channel);
     for_planes(tile, tile.size, [&](int64_t c, int64_t size) SD_LAMBDA {
       apply_run(x + c * job.x.channel, y + c * job.y.channel, size, mask + c * job.mask.channel, padding,
@@ -127,6 +125,12 @@ template <class Plane> class Planar {
 
  private:
   static constexpr int64_t kMostGroups = Tiling::kPlanarElements / kGroup;
+  static constexpr int64_t kSpare = Plane::kPadded ? Tiling::kPlanarElements : 1;  // room to gather a span
+
+  // A sample's words of padding from element `first` on, or null.
+  static SD_INLINE const uint32_t* padding_of(const Job& job, int64_t sample, int64_t first) {
+    return Plane::kPadded && job.padding ? job.padding + sample * words_in(job.size) + (first >> 5) : nullptr;
+  }
 
   static int64_t span_for(const Job& job, int64_t planes) {
     return std::min(job.size, Tiling::kMostPlanes / planes * kWord);
@@ -148,7 +152,7 @@ template <class Plane> class Planar {
   // A row of every plane, and then the next row. A row may begin anywhere in a word, and is padding as a
   // whole.
   SD_STEP static void apply_mask_by_rows(const Job job, const Tile tile) {
-    const uint32_t* padding = job.padding ? job.padding + tile.sample * words_in(job.size) : nullptr;
+    const uint32_t* padding = padding_of(job, tile.sample, 0);
     const uint32_t* masks = job.mask.at<uint32_t>(tile.sample, tile.channel);
     const W* scales = job.scale.at<W>(tile.sample, tile.channel);
     const int64_t end = tile.first + tile.size;
@@ -160,6 +164,8 @@ template <class Plane> class Planar {
       T* y = job.y.at<T>(tile.sample, tile.channel, row) + column;
       for (int64_t c = 0; c < tile.channels; ++c, x += job.row, y += job.row) {
         const uint32_t* mask = masks + c * job.mask.channel;
+        __builtin_prefetch(mask + (first >> 5) + kWord, 0,
+                           2);  // too many streams for the processor to follow
         const W scale = is_padding ? 1 : scales[c * job.scale.channel];
         if (first & (kWord - 1)) {
           for_words(size, [=](int64_t word, int length) SD_LAMBDA {
@@ -178,34 +184,79 @@ template <class Plane> class Planar {
     return (words[first >> 5] | uint64_t{words[(first + count - 1) >> 5]} << kWord) >> (first & (kWord - 1));
   }
 
-  SD_INLINE Plane input(const Tile& tile, int64_t c) const {
-    return {job_, input_, tile.sample, tile.channel + c};
-  }
-
-  static SD_INLINE W part_of_mean(const Plane& x, int64_t first, int64_t size, W weight) {
+  static SD_INLINE W part_of_mean(const Plane& x, const uint32_t* padding, int64_t size, W weight) {
+    const auto part = [=](int64_t i, int count) SD_LAMBDA { return magnitude(x.read(i, count)) * weight; };
+    if (!padding) return sum_over(size, part);
     return sum_over(size, [=](int64_t i, int count) SD_LAMBDA {
-      const Vector<W> all = magnitude(x.read(first + i, count));
-      return (Plane::kPadded ? zero_bits(x.padding(first + i), all) : all) * weight;
+      return zero_bits(padding[i >> 5] >> (i & (kWord - 1)), part(i, count));
     });
   }
 
-  SD_STEP void draw(const Tile& tile, uint64_t key, int64_t plane, int64_t group, int64_t groups,
+  SD_INLINE void clear_padding(const Tile& tile, uint32_t* bits) const {
+    if (const uint32_t* padding = padding_of(job_, tile.sample, tile.first))
+      for (int64_t c = 0; c < tile.channels; ++c)
+        for (int64_t w = 0; w < tile.words; ++w) bits[c * tile.words + w] &= ~padding[w];
+  }
+
+  // Where all elements are alike, a group's draws are compared in the lane that made them, and give a byte.
+  SD_STEP void uniform_seeds(const Tile tile, uint64_t key, int64_t plane, float threshold,
+                             uint32_t* bits) const {
+    const Words limit = Words{} + draws_below(threshold);
+    uint8_t bytes[kMostGroups + 2 * kLanes];
+    for (int64_t done = 0; done < tile.size; done += span_) {
+      const int64_t size = std::min(span_, tile.size - done), groups = groups_;
+      const int64_t drawn = for_draws(tile, key, plane, tile.first + done, size,
+                                      [&](int64_t group, const Words(&words)[4]) SD_LAMBDA {
+                                        store_group_bytes(bytes + group, group_bits_below(words, limit));
+                                      });
+      // The last word of a plane may read on past its bytes.
+      std::fill_n(bytes + drawn, sizeof(uint32_t), 0);
+      for_planes(tile, size, [&](int64_t c, int64_t size) SD_LAMBDA {
+        uint32_t* seeds = bits + c * tile.words + done / kWord;
+        for (int64_t w = 0; w < words_in(size); ++w) seeds[w] = word_from(bytes + c * groups + 4 * w);
+      });
+    }
+    clear_padding(tile, bits);
+  }
+
+  static SD_INLINE uint32_t word_from(const uint8_t* bytes) {
+    uint32_t word;
+    std::memcpy(&word, bytes, sizeof word);
+    return __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? word : __builtin_bswap32(word);
+  }
+
+  SD_STEP void draw(const Tile& tile, uint64_t key, int64_t plane, int64_t first, int64_t size,
                     uint32_t* to) const {
-    for (int64_t i = 0; i < groups; i += kLanes) {
+    const int64_t drawn = for_draws(tile, key, plane, first, size,
+                                    [=](int64_t group, const Words(&words)[4])
+                                        SD_LAMBDA { store_groups(to + 4 * group, words); });
+    // The last vector of a plane may read on past its words.
+    store(to + 4 * drawn, Words{});
+  }
+
+  // Calls body(group, words) for each vector of groups in a span of all the tile's planes. Returns how many
+  // groups those vectors hold.
+  template <class Body> SD_INLINE int64_t for_draws(const Tile& tile, uint64_t key, int64_t plane,
+                                                    int64_t first, int64_t size, Body body) const {
+    const int64_t groups = (tile.channels - 1) * groups_ + divide_up<int64_t>(size, kGroup);
+    // Philox leaves memory idle, so fetch meanwhile what comes next: this tile of y, and the next of x.
+    const bool fetches = job_.y.data && !job_.row && !Plane::kStrided;
+    const T* y = fetches ? job_.y.at<T>(tile.sample, tile.channel, first) : nullptr;
+    const T* x =
+        fetches ? job_.x.at<T>(tile.sample, tile.channel, first + tile.channels * tile.size) : nullptr;
+    const T* residual = fetches ? job_.residual_of(x) : nullptr;
+    int64_t i = 0;
+    for (; i < groups; i += kLanes) {
       Words words[4];
-      draw_words(key, group, load(lane_groups_ + i), plane, load(lane_planes_ + i), words);
-      store_groups(to + 4 * i, words);
-      // Philox leaves memory idle, so fetch meanwhile what comes next: this tile of y, and the next of x.
-      if (job_.y.data && !job_.row && !Plane::kStrided) {
-        const int64_t element = (group + i) * kGroup;
-        prefetch_groups(job_.y.at<T>(tile.sample, tile.channel, element));
-        const T* next = job_.x.at<T>(tile.sample, tile.channel, element + tile.channels * tile.size);
-        prefetch_groups(next);
-        if (job_.residual) prefetch_groups(job_.residual_of(next));
+      draw_words(key, first / kGroup, load(lane_groups_ + i), plane, load(lane_planes_ + i), words);
+      body(i, words);
+      if (fetches) {
+        prefetch_groups(y + i * kGroup);
+        prefetch_groups(x + i * kGroup);
+        if (residual) prefetch_groups(residual + i * kGroup);
       }
     }
-    // The last vector of a plane may read on past its words.
-    store(to + 4 * divide_up<int64_t>(groups, kLanes) * kLanes, Words{});
+    return i;
   }
 
   const Job& job_;

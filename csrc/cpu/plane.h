@@ -1,4 +1,4 @@
-// One plane of the input, read a vector at a time. `i` counts its elements in row-major order.
+// A span of one plane of the input, read a vector at a time. `i` counts its elements in row-major order.
 #pragma once
 
 #include "../geometry.h"
@@ -6,16 +6,20 @@
 
 namespace structdrop {
 
+// Some elements of one plane. The first of them begins a word of mask.
+struct Span {
+  int64_t sample, channel, first, size;
+};
+
 template <class Element> class FlatPlane {
  public:
   using T = Element;
   static constexpr bool kPadded = false, kStrided = false;
 
-  FlatPlane(const Job&, const View& view, int64_t sample, int64_t channel)
-      : first_(view.at<T>(sample, channel)) {}
+  FlatPlane(const Job&, const View& view, Span span, T*)
+      : first_(view.at<T>(span.sample, span.channel) + span.first) {}
 
   SD_INLINE Vector<Wide<T>> read(int64_t i, int count) const { return load(first_ + i, count); }
-  SD_INLINE uint32_t padding(int64_t) const { return 0; }
 
  private:
   const T* const first_;
@@ -27,8 +31,8 @@ template <class Element> class StridedPlane {
   using T = Element;
   static constexpr bool kPadded = false, kStrided = true;
 
-  StridedPlane(const Job&, const View& view, int64_t sample, int64_t channel)
-      : first_(view.at<T>(sample, channel)), step_(view.step) {}
+  StridedPlane(const Job&, const View& view, Span span, T*)
+      : first_(view.at<T>(span.sample, span.channel, span.first)), step_(view.step) {}
 
   SD_INLINE Vector<Wide<T>> read(int64_t i, int count) const {
     Vector<std::decay_t<decltype(*bits_of(first_))>> raw{};
@@ -37,56 +41,42 @@ template <class Element> class StridedPlane {
       if (lane < count) raw[lane] = *bits_of(first_ + (i + lane) * step_);
     return widen(raw, T{});
   }
-  SD_INLINE uint32_t padding(int64_t) const { return 0; }
 
  private:
   const T* const first_;
   const int64_t step_;
 };
 
-// Its rows may lie apart, and it may be padded.
+// It may be padded, and its rows may lie apart. Then they are first copied together, into `spare`.
 template <class Element> class SequencePlane {
  public:
   using T = Element;
   static constexpr bool kPadded = true, kStrided = false;
 
-  SequencePlane(const Job& job, const View& view, int64_t sample, int64_t channel)
-      : first_(view.at<T>(sample, channel)),
-        row_(job.row ? job.row : job.size),
-        gap_(job.row ? view.step - job.row : 0),
-        reciprocal_(UINT64_MAX / row_),
-        padding_(job.padding ? job.padding + sample * words_in(job.size) : nullptr) {}
+  SD_INLINE SequencePlane(const Job& job, const View& view, Span span, T* spare)
+      : first_(job.row ? gather(view, job.row, span, spare)
+                       : view.at<T>(span.sample, span.channel) + span.first) {}
 
-  SD_INLINE Vector<Wide<T>> read(int64_t i, int count) const {
-    if (is_one_run(i, count)) return load(at(i), count);
-    T gathered[kLanes];
-    gather(i, count, gathered);
-    return load(gathered, count);
-  }
-
-  // A bit for each element from `i` to the end of its word.
-  SD_INLINE uint32_t padding(uint64_t i) const { return padding_ ? padding_[i / kWord] >> i % kWord : 0; }
+  SD_INLINE Vector<Wide<T>> read(int64_t i, int count) const { return load(first_ + i, count); }
 
  private:
-  // i / row_, by one multiplication.
-  SD_INLINE int64_t row_of(uint64_t i) const { return static_cast<__uint128_t>(i + 1) * reciprocal_ >> 64; }
-  SD_INLINE const T* at(int64_t i) const { return first_ + i + row_of(i) * gap_; }
-  SD_INLINE int64_t left_in_row(int64_t i) const { return (row_of(i) + 1) * row_ - i; }
-  SD_INLINE bool is_one_run(int64_t i, int count) const {
-    return __builtin_expect(count <= left_in_row(i), 1);
-  }
-
-  __attribute__((noinline)) void gather(int64_t i, int count, T* to) const {
-    for (int64_t done = 0, run; done < count; done += run) {
-      run = std::min(left_in_row(i + done), count - done);
-      std::memcpy(to + done, at(i + done), run * sizeof(T));
+  SD_STEP static const T* gather(const View& view, int64_t row, Span span, T* to) {
+    constexpr int64_t kLine = 64 / sizeof(T);
+    const int64_t step = view.step, ahead = (span.size / row + 1) * step;
+    const T* from = view.at<T>(span.sample, span.channel, span.first / row);
+    for (int64_t done = 0, column = span.first % row; done < span.size; from += step, column = 0) {
+      const int64_t end = std::min(row, column + span.size - done);
+      for (; column + kLine <= end; column += kLine, done += kLine) {
+        std::memcpy(to + done, from + column, kLine * sizeof(T));
+        __builtin_prefetch(from + column + ahead, 0, 2);  // the plane's next span
+      }
+      if (column < end) std::memcpy(to + done, from + column, (end - column) * sizeof(T));
+      done += end - column;
     }
+    return to;
   }
 
   const T* const first_;
-  const int64_t row_, gap_;
-  const uint64_t reciprocal_;
-  const uint32_t* const padding_;
 };
 
 }  // namespace structdrop

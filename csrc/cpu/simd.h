@@ -4,6 +4,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <type_traits>
 
@@ -116,6 +117,19 @@ template <class V> SD_INLINE void store_groups(uint32_t* to, const V (&words)[4]
     for (int k = 0; k < 4; ++k) to[4 * group_of_lane(lane) + k] = words[k][lane];
 }
 
+// The same for each lane's lowest byte.
+template <class V> SD_INLINE void store_group_bytes(uint8_t* to, V bytes) {
+  for (int lane = 0; lane < kLanes; ++lane) to[group_of_lane(lane)] = static_cast<uint8_t>(bytes[lane]);
+}
+
+// In each lane, bit k is set where draw k of its group is below the limit.
+template <class V> SD_INLINE V group_bits_below(const V (&words)[4], V limit) {
+  V bits{};
+#pragma GCC unroll 8
+  for (int k = 0; k < kGroup; ++k) bits |= V(draw_of(words, k) < limit) & (1u << k);
+  return bits;
+}
+
 // Draw k of each lane's group, as a float.
 template <class V> SD_INLINE Floats float_draw(const V (&words)[4], int k) {
   return convert<float>(draw_of(words, k));
@@ -213,6 +227,14 @@ template <class Body> SD_INLINE void for_vectors(int64_t length, Body body) {
 // Starts fetching as many elements as one vector of counters serves.
 template <class T> SD_INLINE void prefetch_groups(const T* first) {
   for (size_t i = 0; i < kLanes * kGroup; i += 64 / sizeof(T)) __builtin_prefetch(first + i, 0, 2);
+}
+
+// How many draws are below a threshold once they are rounded to floats, as the definition compares them.
+inline uint32_t draws_below(float threshold) {
+  if (!(threshold > 0)) return 0;
+  threshold = std::min(threshold, 0x1p32f);
+  const uint32_t halfway = std::ceil((double{std::nextafter(threshold, 0.0f)} + threshold) / 2);
+  return halfway + (static_cast<float>(halfway) < threshold);
 }
 
 // Replaces each lane's counter with its random words.

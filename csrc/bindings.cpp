@@ -4,6 +4,7 @@
 // for its address, shape and strides, through Python, so that no binary depends on torch.
 #include <pybind11/pybind11.h>
 
+#include <cmath>
 #include <initializer_list>
 #include <stdexcept>
 #include <string>
@@ -101,6 +102,7 @@ Method read_method(Record spec) {
   method.salient = flag(spec, "salient");
   method.fraction = flag(spec, "fraction");
   method.max_saliency = field(spec, "max_saliency").cast<double>();
+  method.bounded = std::isfinite(method.max_saliency);
   method.rescale = choice<Rescale>(spec, "rescale",
                                    {{"plane", Rescale::kPlane},
                                     {"batch", Rescale::kBatch},

@@ -96,8 +96,8 @@ struct Method {
   const uint64_t* key;
   Chance seed_rate;     // with padding, one for each sample
   int64_t first_plane;  // the number, among the draws, of the job's first plane
-  bool salient, fraction;
-  double max_saliency;  // infinity for no bound
+  bool salient, fraction, bounded;
+  double max_saliency;  // infinity unless bounded
   Rescale rescale;
   Share share;
 

@@ -13,15 +13,6 @@ template <class T, int kWidth> struct Ends {
 
   SD_DEVICE Ends(T* shared, T* global)
       : shared(reinterpret_cast<V*>(shared)), global(reinterpret_cast<V*>(global)) {}
-
-  // The elements are in shared memory after finish_copies().
-  SD_DEVICE void start_load() const {
-    if constexpr (sizeof(V) >= 4) {
-      start_copy(shared, global);
-    } else {
-      *shared = *global;
-    }
-  }
 };
 
 // The walks below give a thread its share of a tile. Each calls visit(first, end, stride, ends_of), which is
@@ -125,11 +116,39 @@ template <class Tile> SD_DEVICE void load_rectified(const Tile& tile) {
   });
 }
 
-template <class Tile> SD_DEVICE void start_copies(const Tile& tile) {
-  walk<true>(tile, tile.job.x, 0, [](int first, int end, int stride, auto ends_of) {
+// A walk's `visit` for copying to shared memory. The copies have landed after finish_copies().
+// Under 4 bytes they must pass through registers, and a thread asks for kInFlight before it waits for any.
+template <int kInFlight, bool kMayBeAsync = true> struct CopyIn {
+  template <class EndsOf> SD_DEVICE void operator()(int first, int end, int stride, EndsOf ends_of) const {
+    using V = typename decltype(ends_of(0))::V;
+    if constexpr (kMayBeAsync && sizeof(V) >= 4) {
 #pragma unroll 1
-    for (int i = first; i < end; i += stride) ends_of(i).start_load();
-  });
+      for (int i = first; i < end; i += stride) start_copy(ends_of(i).shared, ends_of(i).global);
+    } else {
+#pragma unroll 1
+      for (int i = first; i < end; i += kInFlight * stride) {
+        V xs[kInFlight];
+        for (int j = 0; j < kInFlight; ++j)
+          if (i + j * stride < end) xs[j] = *ends_of(i + j * stride).global;
+        for (int j = 0; j < kInFlight; ++j)
+          if (i + j * stride < end) *ends_of(i + j * stride).shared = xs[j];
+      }
+    }
+  }
+};
+
+struct CopyOut {
+  template <class EndsOf> SD_DEVICE void operator()(int first, int end, int stride, EndsOf ends_of) const {
+#pragma unroll 1
+    for (int i = first; i < end; i += stride) {
+      const auto ends = ends_of(i);
+      *ends.global = *ends.shared;
+    }
+  }
+};
+
+template <class Tile> SD_DEVICE void start_copies(const Tile& tile) {
+  walk<true>(tile, tile.job.x, 0, CopyIn<1>{});
 }
 
 // Brings the layer's input to shared memory. Any copies that the thread started earlier land too.
@@ -141,13 +160,7 @@ template <class Tile> SD_DEVICE void load(const Tile& tile) {
 
 template <class Tile> SD_DEVICE void store(const Tile& tile) {
   __syncthreads();
-  walk<true>(tile, tile.job.y, 0, [](int first, int end, int stride, auto ends_of) {
-#pragma unroll 1
-    for (int i = first; i < end; i += stride) {
-      const auto ends = ends_of(i);
-      *ends.global = *ends.shared;
-    }
-  });
+  walk<true>(tile, tile.job.y, 0, CopyOut{});
 }
 
 }  // namespace structdrop

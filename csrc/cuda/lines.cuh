@@ -65,13 +65,7 @@ template <class T, bool kShared> class Lines {
   // Fills the first `count` lines from x, where they are `stride` apart. Zeros complete a line's last group.
   SD_DEVICE void load(T* x, int64_t stride, int count, Index length) const {
     __syncthreads();
-    walk(x, stride, 0, count, length, [](auto ends) {
-      if constexpr (kShared) {
-        ends.start_load();
-      } else {
-        *ends.shared = *ends.global;
-      }
-    });
+    walk(x, stride, 0, count, length, CopyIn<kShared ? 4 : 1, kShared>{});
 #pragma unroll 1
     for (Index i = length + member; i < ((length + kGroup - 1) & -kGroup); i += team)
       *element(slots, i) = T{};
@@ -82,7 +76,7 @@ template <class T, bool kShared> class Lines {
   // Writes out the lines from `first` to `end`. Line 0 would go to y.
   SD_DEVICE void store(T* y, int64_t stride, int first, int end, Index length) const {
     __syncthreads();
-    walk(y, stride, first, end, length, [](auto ends) { *ends.global = *ends.shared; });
+    walk(y, stride, first, end, length, CopyOut{});
   }
 
   // Joins the team's values, in a fixed order. Joining 0 must change nothing. The whole block calls it.
@@ -120,26 +114,28 @@ template <class T, bool kShared> class Lines {
     return reinterpret_cast<T*>(slots[i >> 5].groups) + (i & (kWord - 1));
   }
 
-  // Calls move(ends) with this thread's share of the lines from `first` to `end`.
-  template <class Move>
-  SD_DEVICE void walk(T* tensor, int64_t stride, int first, int end, Index length, Move move) const {
-    tiling_.by_vectors ? walk_by<kAccess / sizeof(T)>(tensor, stride, first, end, length, move)
-                       : walk_by<1>(tensor, stride, first, end, length, move);
+  // Gives a thread its share of the lines from `first` to `end`, as the walks of copies.cuh do for a tile.
+  template <class Visit>
+  SD_DEVICE void walk(T* tensor, int64_t stride, int first, int end, Index length, Visit visit) const {
+    tiling_.by_vectors ? walk_by<kAccess / sizeof(T)>(tensor, stride, first, end, length, visit)
+                       : walk_by<1>(tensor, stride, first, end, length, visit);
   }
 
-  template <int kWidth, class Move>
-  SD_DEVICE void walk_by(T* tensor, int64_t stride, int first, int end, Index length, Move move) const {
+  template <int kWidth, class Visit>
+  SD_DEVICE void walk_by(T* tensor, int64_t stride, int first, int end, Index length, Visit visit) const {
     const int copiers = 1 << tiling_.copiers_log2, at_once = blockDim.x >> tiling_.copiers_log2;
     const Index pitch = static_cast<Index>(tiling_.pitch);
+    // In bytes, so that each address takes one product.
+    const int64_t global_pitch = held(stride * sizeof(T));
     first += threadIdx.x >> tiling_.copiers_log2;
 #pragma unroll 1
     for (Index i = (threadIdx.x & (copiers - 1)) * kWidth; i < length; i += copiers * kWidth) {
-      char* here = reinterpret_cast<char*>(element(reinterpret_cast<Slot<T>*>(memory_), i)) + first * pitch;
-      T* there = tensor + first * stride + i;
-      // Several at a time, since 2-byte elements pass through registers, and each is waited for.
-#pragma unroll kWidth == 1 ? 4 : 1
-      for (int j = first; j < end; j += at_once, here += at_once * pitch, there += at_once * stride)
-        move(Ends<T, kWidth>(reinterpret_cast<T*>(here), there));
+      char* const here = reinterpret_cast<char*>(element(reinterpret_cast<Slot<T>*>(memory_), i));
+      char* const there = reinterpret_cast<char*>(tensor + i);
+      visit(first, end, at_once, [&](int line) {
+        return Ends<T, kWidth>(reinterpret_cast<T*>(here + line * pitch),
+                               reinterpret_cast<T*>(there + static_cast<uint32_t>(line) * global_pitch));
+      });
     }
   }
 

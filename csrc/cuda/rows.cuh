@@ -44,24 +44,9 @@ template <class T, bool kShared> class Row {
     W part = 0;
     Index count = 0;
     lines_.for_own(exists_ ? words_ : 0, [&](Index word, Slot<T>& slot) {
-      uint32_t counted = real(word);
-      if (job_.attention) {
-        uint32_t visible = 0;
-        slot.for_groups(left(word), [&](int first, auto& x) {
-          uint32_t byte = 0;
-          for (int k = 0; k < kGroup; ++k) {
-            if (counted >> first >> k & 1) part += magnitude(x[k]) * weight;
-            if (magnitude(x[k]) >= kLeastVisible) byte |= 1 << k;
-          }
-          visible |= byte << first;
-        });
-        counted &= visible;
-      } else {
-        slot.for_groups(left(word), [&](int, auto& x) {
-          for (const W each : x) part += magnitude(each) * weight;
-        });
-      }
-      count += __popc(slot.counted = counted);
+      part += padding_ ? slot.sum(left(word), padding_[word], weight) : slot.sum(left(word), 0, weight);
+      slot.counted = real(word) & (job_.attention ? slot.visible(left(word)) : ~0u);
+      count += __popc(slot.counted);
     });
     count_ = lines_.sum(count).total;
     return inverse_mean(lines_.sum(part).total) * (count_ * weight);
@@ -72,7 +57,7 @@ template <class T, bool kShared> class Row {
     const uint32_t possible = inverse > 0 ? ~0u : 0;
     lines_.for_own(exists_ ? words_ : 0, [&](Index word, const Slot<T>& slot) {
       uint32_t seeds = 0, group = static_cast<uint32_t>(word * (kWord / kGroup));
-      slot.for_groups(left(word), [&](int first, auto& x) {
+      slot.template for_groups<false>(left(word), [&](int first, auto& x) {
         for (W& each : x) each = magnitude(each) * inverse;
         bound(x, method);
         seeds |= seeds_in_group(key, uint64_t{static_cast<uint32_t>(number_)} << 32 | group++, plane, x, odds)

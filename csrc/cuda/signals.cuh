@@ -24,7 +24,7 @@ template <class T> SD_DEVICE uint32_t seeds_in_signal(const Slot<T>& slot, int s
   const W weight = 1 / static_cast<W>(before.count + kWord);
   W sum = static_cast<W>(before.sum * weight), count = static_cast<W>(before.count);
   uint32_t seeds = 0;
-  slot.for_groups(size, [&](int first, auto& x) {
+  slot.template for_groups<false>(size, [&](int first, auto& x) {
     for (int k = 0; k < kGroup; ++k) {
       if (real >> first >> k & 1) sum += magnitude(x[k]) * weight, ++count;
       // As inverse_mean() has it, but with one division. A sum that is NaN stays so, until fmaxf gives 0.
@@ -62,11 +62,7 @@ signals_kernel(const CausalJob job, const Method method, const LineTiling tiling
     const uint32_t real = lowest(size) & ~padding;
     lines.load(job.x.at<T>(sample, first_channel) + start, job.x.channel, signals, length);
 
-    W part = 0;
-    slot.for_groups(size, [&](int first, auto& x) {
-      for (int k = 0; k < kGroup; ++k)
-        if (real >> first >> k & 1) part += magnitude(x[k]) * (W{1} / kWord);
-    });
+    const W part = slot.sum(size, padding, W{1} / kWord);
     const Scan<double> sums = lines.sum(static_cast<double>(part) * kWord);
     const Scan<int> counts = lines.sum(__popc(real));
     const RunningSum before{passed.sum + sums.before, passed.count + counts.before};

@@ -1,8 +1,6 @@
 // The steps of the definition, on a tile and a mask that are in shared memory.
 #pragma once
 
-#include <cmath>
-
 #include "../rates.h"
 #include "copies.cuh"
 
@@ -97,8 +95,8 @@ template <class Tile> SD_DEVICE void draw_seeds(const Tile& tile, const Method& 
       });
     };
     // Maps mostly have no bound, and get a loop that spends nothing on one.
-    const int next = method.max_saliency < INFINITY ? draw_whole_groups(std::true_type{})
-                                                    : draw_whole_groups(std::false_type{});
+    const int next =
+        method.bounded ? draw_whole_groups(std::true_type{}) : draw_whole_groups(std::false_type{});
     typename Tile::W last[Tile::kWidth];
     if (ends_in_one && next == groups - 1) draw(next, last, std::true_type{});
   } else {

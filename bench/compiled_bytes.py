@@ -22,7 +22,7 @@ from torch._inductor.graph import GraphLowering
 from torchvision.models.resnet import Bottleneck
 
 import structdrop as sd
-from structdrop._attach import norms
+from structdrop._attach.tail import forward
 from structdrop._ops import fusible_mask
 
 SHAPE = (128, 512, 28, 28)  # ResNet-50's second stage
@@ -66,7 +66,7 @@ def fusing_backward_on(*devices: str) -> Iterator[None]:
 
 @contextmanager
 def _as_on_a_gpu() -> Iterator[None]:
-    with fusing_backward_on("cpu"), patch.object(norms, "DEVICES", ("cpu",)):
+    with fusing_backward_on("cpu"), patch.object(forward, "NORM_DEVICES", ("cpu",)):
         yield
 
 

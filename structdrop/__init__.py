@@ -1,7 +1,7 @@
 """Structured dropout for PyTorch at the cost of a copy."""
 
 from . import _stored, compat, functional, fused  # noqa: F401  (the first registers what it holds)
-from ._attach import attach, detach
+from ._attach import Plan, attach, detach, plan
 from ._backends import backend_for, use_backend
 from ._core.layouts import AttentionMap, TokenGrid, Tokens
 from ._layers.modules import AttentionDropout, BatchDropBlock, DropBlock, Dropout, Layer, ProbDropBlock
@@ -23,6 +23,7 @@ __all__ = [
     "Dropout",
     "Layer",
     "LinearSchedule",
+    "Plan",
     "ProbDropBlock",
     "Schedule",
     "TokenGrid",
@@ -36,6 +37,7 @@ __all__ = [
     "fused",
     "monitor",
     "monte_carlo",
+    "plan",
     "probe",
     "recalibrate",
     "use_backend",

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import structdrop as sd
-from structdrop._attach.families import FAMILIES, class_names
+from structdrop._attach.anatomy import class_names
+from structdrop._attach.libraries import Library
 
 from . import attach_models as m
 from .attach_models import HEADS, MASK, WIDTH, Case
@@ -154,8 +155,8 @@ def test_attention_drops_in_each_block_and_is_otherwise_the_models_own(name):
 
 def test_every_block_of_the_table_is_tested():
     with torch.device("meta"):
-        seen = {class_names(module)[0] for case, _ in ALL.values() for module in case.build().modules()}
-    assert {block for family in FAMILIES for block in family.blocks} <= seen
+        seen = {class_names(type(module))[0] for case, _ in ALL.values() for module in case.build().modules()}
+    assert {block for library in Library.__subclasses__() for block in library.families} <= seen
 
 
 @pytest.mark.parametrize(

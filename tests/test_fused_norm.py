@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import structdrop as sd
-from structdrop._attach import norms
+from structdrop._attach.tail import forward
 
 from .targets import needs_gpu
 
@@ -19,7 +19,7 @@ FOLDED, APART = "affine_add_relu", "add_relu"
 
 @pytest.fixture(autouse=True)
 def on_the_cpu_too(monkeypatch):
-    monkeypatch.setattr(norms, "DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr(forward, "NORM_DEVICES", ("cpu", "cuda"))
     torch.compiler.reset()
     torch.manual_seed(0)
 

@@ -1,37 +1,25 @@
-"""What a module's layers and code show of the tensors that pass through it."""
+"""What one module's attributes and code show of it."""
 
 import inspect
 import re
-from collections.abc import Iterator
-from types import CodeType
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import cache
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
-from .._layers.modules import Layer
+from .._core.checks import full_name
 
-CONVOLUTIONS = (
-    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
-    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
-)
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
-_MOVES_AXES = {
-    "einsum",
-    "mT",
-    "moveaxis",
-    "movedim",
-    "nchw_to",
-    "permute",
-    "rearrange",
-    "swapaxes",
-    "transpose",
-}
-_HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads")
+_HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "nhead", "heads")
+_MOVES_AXES = {"einsum", "mT", "moveaxis", "movedim", "permute", "rearrange", "swapaxes", "transpose"}
 
 
 class Weights(NamedTuple):
-    """A layer with weights along one axis, which is therefore the channels'."""
+    """A module whose weights lie along one axis of its input, which is therefore the channels'."""
 
     channels_last: bool
     takes: int  # channels
@@ -45,22 +33,35 @@ def weights_of(module: nn.Module) -> Weights | None:
         return Weights(False, module.in_channels, module.out_channels, map_axes=len(module.kernel_size))
     if isinstance(module, nn.Linear):
         return Weights(True, module.in_features, module.out_features)
-    if isinstance(module, nn.Embedding):
-        return Weights(True, module.embedding_dim, module.embedding_dim)
+    if isinstance(module, (nn.Embedding, nn.MultiheadAttention)):
+        width = module.embedding_dim if isinstance(module, nn.Embedding) else module.embed_dim
+        return Weights(True, width, width)
     if isinstance(module, nn.RNNBase):
         directions = 2 if module.bidirectional else 1
         return Weights(True, module.input_size, (module.proj_size or module.hidden_size) * directions)
-    name, weight = type(module).__name__, getattr(module, "weight", None)
-    if name == "Conv1D" and weight is not None:  # GPT-2's linear layer
-        return Weights(True, *weight.shape)
-    if width := getattr(module, "num_features" if "Norm" in name else "", None):
-        return Weights(False, width, width, is_norm=True)
     if isinstance(module, nn.GroupNorm):
         return Weights(False, module.num_channels, module.num_channels, is_norm=True)
-    if "Norm" in name and isinstance(weight, nn.Parameter) and weight.dim() == 1:
+    name = type(module).__name__
+    if "Norm" not in name:
+        return None
+    if width := getattr(module, "num_features", None):
+        return Weights(False, width, width, is_norm=True)
+    if isinstance(weight := getattr(module, "weight", None), nn.Parameter) and weight.dim() == 1:
         on_maps = re.search("[23]d", name) or getattr(module, "data_format", "") == "channels_first"
         return Weights(not on_maps, len(weight), len(weight), is_norm=True)
     return None
+
+
+def own_heads(module: object) -> int | None:
+    """The number of attention heads that a module or a config states."""
+    counts = (getattr(module, name, None) for name in _HEADS)
+    return next((count for count in counts if type(count) is int and count > 0), None)
+
+
+@cache
+def class_names(kind: type) -> list[str]:
+    """The full names of the class, and then of its bases."""
+    return [full_name(base) for base in kind.__mro__]
 
 
 def has_forward(module: nn.Module) -> bool:
@@ -69,56 +70,88 @@ def has_forward(module: nn.Module) -> bool:
 
 def runs_its_children(module: nn.Module) -> bool:
     """Whether it may run, count or index its children, whatever they are."""
-    walks = names_in_forward(module) & {"_modules", "children", "named_children"}
+    walks = names_in_forward(type(module)) & {"_modules", "children", "named_children"}
     return isinstance(module, CONTAINERS) or bool(walks)
 
 
-def parts(module: nn.Module) -> Iterator[nn.Module]:
-    """The module and all that it holds, short of the insides of layers."""
-    if isinstance(module, Layer):
-        return
-    yield module
-    if not weights_of(module):
-        for child in module.children():
-            yield from parts(child)
+@cache
+def names_in_forward(kind: Any) -> set[str]:
+    """The functions, attributes, keywords and strings that the class's `forward` names."""
+    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+    groups = (each if isinstance(each, tuple) else (each,) for each in getattr(code, "co_consts", ()))
+    strings = {name for group in groups for name in group if isinstance(name, str)}
+    return strings | set(getattr(code, "co_names", ()))
 
 
-def _code(module: nn.Module) -> CodeType | None:
-    return getattr(inspect.unwrap(type(module).forward), "__code__", None)
+def moves_axes(module: nn.Module, helpers: bool = False) -> bool:
+    """Whether its `forward`, or a child that does nothing else, may change the order of the axes.
 
-
-def names_in_forward(module: nn.Module) -> set[str]:
-    """The functions and attributes that its `forward` names."""
-    return set(getattr(_code(module), "co_names", ()))
-
-
-def keywords_in_forward(module: nn.Module) -> set[str]:
-    """The strings in its `forward`, among which are the names of the keyword arguments that it passes."""
-    constants = getattr(_code(module), "co_consts", ())
-    groups = (each if isinstance(each, tuple) else (each,) for each in constants)
-    return {name for group in groups for name in group if isinstance(name, str)}
-
-
-def moves_axes(module: nn.Module) -> bool:
-    """Whether its own code, or a member that does nothing else, may change the order of the axes."""
+    With `helpers`, the functions and methods that those name are read too.
+    """
     bare = [child for child in module.children() if next(child.parameters(), None) is None]
-    codes = (names_in_forward(each) for each in (module, *bare) if not weights_of(each))
-    return any(_MOVES_AXES & names for names in codes)
+    names = _names_with_helpers if helpers else names_in_forward
+    return any(_MOVES_AXES & names(type(each)) for each in (module, *bare) if not weights_of(each))
 
 
-def own_heads(module: object) -> int | None:
-    counts = (getattr(module, name, None) for name in _HEADS)
-    return next((count for count in counts if type(count) is int and count > 0), None)
+@cache
+def _names_with_helpers(kind: Any) -> set[str]:
+    names, waiting, seen = set(), [kind.forward], set()
+    while waiting:
+        function = inspect.unwrap(waiting.pop())
+        if (
+            isinstance(function, FunctionType)
+            and function not in seen
+            and str(function.__module__)[:6] != "torch."
+        ):
+            seen.add(function)
+            named = function.__code__.co_names
+            names.update(named)
+            found = [
+                *map(function.__globals__.get, named),
+                *inspect.getclosurevars(function).nonlocals.values(),
+            ]
+            scopes = [*kind.__mro__, *(each for each in found if isinstance(each, ModuleType))]
+            found += [vars(scope).get(name) for scope in scopes for name in named]
+            waiting += [each for each in found if isinstance(each, (FunctionType, staticmethod))]
+    return names
 
 
-def heads(module: nn.Module) -> int | None:
-    """Of the first attention in the module. Some of transformers' keep the number only in their config."""
-    configs = (getattr(part, "config", None) for part in parts(module))
-    counts = (own_heads(each) for each in (*parts(module), *configs))
-    return next(filter(None, counts), None)
+@cache
+def parameters(kind: Any) -> dict[str, inspect.Parameter]:
+    """The named parameters of the class's `forward`. One with `*args` is taken to hand them to its base's."""
+    found: dict[str, inspect.Parameter] = {}
+    for base in kind.__mro__:
+        if "forward" in vars(base):
+            _, *listed = inspect.signature(vars(base)["forward"]).parameters.values()
+            named = (each for each in listed if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+            found |= {each.name: each for each in named if each.name not in found}
+            if not any(each.kind is each.VAR_POSITIONAL for each in listed):
+                break
+    return found
 
 
-def batch_first(module: nn.Module) -> bool | None:
-    """The flag of the first of torch's attentions or RNNs in the module, if there is one."""
-    kinds = (nn.MultiheadAttention, nn.RNNBase)
-    return next((part.batch_first for part in parts(module) if isinstance(part, kinds)), None)
+def scratch_copy(module: nn.Module, stand_in: Callable[[Tensor], Any]) -> nn.Module:
+    """A copy in eval mode and without hooks, which can be run without changing the module.
+
+    It holds `stand_in(tensor)` in the place of each parameter, buffer and other tensor.
+    """
+    copies: dict[nn.Module, nn.Module] = {each: object.__new__(type(each)) for each in module.modules()}
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, (nn.Module, Tensor)):
+            return stand_in(value) if isinstance(value, Tensor) else copies.get(value, value)
+        if isinstance(value, MethodType):
+            return MethodType(value.__func__, copied(value.__self__))
+        if type(value) is dict:
+            return {key: copied(each) for key, each in value.items()}
+        return [copied(each) for each in value] if type(value) is list else value
+
+    for original, copy in copies.items():
+        nn.Module.__init__(copy)
+        for name, value in vars(original).items():
+            if name in ("_parameters", "_buffers", "_modules"):
+                vars(copy)[name] = copied(dict(value))
+            elif name not in vars(copy) and name not in ("forward", "_compiled_call_impl"):
+                vars(copy)[name] = copied(value)
+        vars(copy)["training"] = False
+    return copies[module]

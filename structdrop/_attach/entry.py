@@ -1,47 +1,56 @@
-"""`attach` and `detach`."""
+"""`attach`, `plan` and `detach`."""
 
 import warnings
-from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import nn
 
-from .._core.checks import check_flag, check_model, full_name
+from .._core.checks import check_choice, check_flag, check_model, full_name
 from .._core.torch_internals import is_compiled
 from .._layers.modules import Layer
-from . import changes
-from .causality import check_causality
-from .discovery import find_blocks, gives_predictions
-from .libraries import check_transformers_version, libraries
-from .places import Place
-from .selection import Selector, distinct, list_repeated, select, select_attention
-from .wiring import Wiring
+from .install import install, uninstall
+from .libraries import library_of
+from .nodes import Node
+from .planning.blocks import find_blocks, gives_predictions
+from .planning.choices import choose
+from .planning.selection import Selectors
+from .planning.table import Plan, attached_rows, choices_in, row_for
+from .planning.wiring import Wiring
+
+_DEFAULTS = {"after": None, "where": None, "exclude": (), "attention": False, "fuse": True}
 
 
 def attach(
     model: nn.Module,
-    layer: nn.Module,
+    layer: nn.Module | Plan | dict[str, Any],
     *,
-    after: Selector | Iterable[Selector] | None = None,
+    after: Selectors | None = None,
+    where: str | None = None,
+    exclude: Selectors = (),
     attention: bool = False,
     fuse: bool = True,
 ) -> list[str]:
-    """Run a copy of `layer` after each block of `model`, which is changed in place.
+    """Run a copy of `layer` in each block of `model`, which is changed in place.
 
     Each copy gets its site's layout and padding mask. Call it again to give other sites another layer. Attach
     before making the optimizer and the schedule, and before `torch.compile` and DDP. After an error the model
-    is as it was.
+    is as it was. `plan` shows what it would do.
 
     Args:
         model: any model. Its blocks are found from its structure, unless `after` is given.
-        layer: a structdrop layer. It is only copied.
-        after: the sites: a module class, a class's name, a name pattern, or a list of those. In a
-            pattern, `*` stands for one part of a dotted name and `**` for any number of parts. `[]` is for
-            attention alone.
+        layer: a structdrop layer, which is only copied. Or a `Plan` or its `to_dict()`, with no keywords.
+        after: the modules whose outputs are the sites: a class, a class's name, a name pattern, or a list of
+            those. In a pattern, `*` stands for one part of a dotted name and `**` for any number of parts.
+            `[]` is for attention alone.
+        where: `"branch"` for each part that a block adds to its input, so that the skip path is never
+            dropped; or `"block"` for the block's output. By default it is the first for transformer blocks,
+            and the second for all others, with `after`, and for `AttentionDropout`.
+        exclude: modules to leave out, with all that they hold. It takes what `after` takes.
         attention: also replace the dropout on the attention probabilities, in the blocks that have a site.
             In training they then run `sd.fused.attention`.
         fuse: in a block that ends in an add and a ReLU, run those and the layer as `sd.fused.add_relu`, which
-            is faster and keeps less for backward. Results are the same. `print(model)` shows where it does.
+            is faster and keeps less for backward. Results are the same.
 
     Returns:
         The sites' names, as in `model.named_modules()`. Those of attention come last.
@@ -51,23 +60,45 @@ def attach(
         >>> len(sd.attach(torchvision.models.resnet18(), sd.ProbDropBlock(0.1)))
         8
     """
-    _check_layer(layer)
-    assert isinstance(layer, Layer)
-    _check_model(model, layer)
-    check_flag("attention", attention)
-    check_flag("fuse", fuse)
-    root = Place(model)
-    sites = _find_sites(root, after, layer)
-    if not sites and not attention:
-        raise ValueError("no site found: after= is empty; name a module in it, or pass attention=True")
-    blocks = select_attention(root, sites) if attention else []
-    check_causality(root, sites or blocks, layer)
-    with changes.all_or_nothing(model):
-        wiring = Wiring(root, layer, fuse)
-        wiring.add_after(sites)
-        names = [site.name for site in sites] + [wiring.add_to_attention(block) for block in blocks]
-        _warn(model, layer, sites)
+    wiring = _prepare(model, layer, after=after, where=where, exclude=exclude, attention=attention, fuse=fuse)
+    names = [name for name, *_ in wiring.sites]
+    install(model, wiring.changes)
     return names
+
+
+def plan(
+    model: nn.Module,
+    layer: nn.Module | Plan | dict[str, Any] | None = None,
+    *,
+    after: Selectors | None = None,
+    where: str | None = None,
+    exclude: Selectors = (),
+    attention: bool = False,
+    fuse: bool = True,
+) -> Plan:
+    """What `attach` would do with these arguments; or with no `layer`, what is attached now.
+
+    It changes nothing, and raises what `attach` would.
+
+    Args:
+        model, layer, after, where, exclude, attention, fuse: as in `attach`.
+
+    Returns:
+        A `Plan`, which prints as a table. Its rates are yours, whatever a schedule has set.
+
+    Example:
+        >>> import torchvision
+        >>> model = torchvision.models.resnet18()
+        >>> branches = sd.plan(model, sd.DropBlock(0.1), where="branch")
+        >>> sd.attach(model, branches)[:2]
+        ['layer1.0.bn2', 'layer1.1.bn2']
+    """
+    options = {"after": after, "where": where, "exclude": exclude, "attention": attention, "fuse": fuse}
+    if layer is None:
+        _check_no_options(options, "with no layer, plan describes what is attached")
+        return Plan(list(attached_rows(check_model(model))))
+    with torch.random.fork_rng([]):
+        return Plan([row_for(*site) for site in _prepare(model, layer, **options).sites])
 
 
 def detach(model: nn.Module) -> None:
@@ -82,43 +113,45 @@ def detach(model: nn.Module) -> None:
         >>> sites = sd.attach(model, sd.Dropout(0.1))
         >>> sd.detach(model)
     """
-    if not changes.undo_all(check_model(model)):
+    if not uninstall(check_model(model)):
         raise ValueError(
             f"nothing is attached to this {type(model).__name__}; pass the model given to attach"
         )
 
 
-def _find_sites(root: Place, after: Selector | Iterable[Selector] | None, layer: Layer) -> list[Place]:
-    found = find_blocks(root)  # which also marks the blocks, for sites that `after` names
-    if after is not None:
-        return select(root, after)
-    if not found:
-        check_causality(root, [root], layer)  # the better advice, since no after= would help
-        raise ValueError(
-            f"no site found: {root} has no block that attach knows; "
-            "pass after=, with the class or the names of its blocks" + list_repeated(root)
-        )
-    return distinct(found)
-
-
-def _warn(model: nn.Module, layer: Layer, sites: list[Place]) -> None:
-    for site in sites:
-        if gives_predictions(site):
+def _prepare(model: nn.Module, layer: Any, **options: Any) -> Wiring:
+    root = Node(check_model(model), library_of)
+    _check_model(root)
+    blocks = find_blocks(root)  # which also marks them, for sites that are named
+    if isinstance(layer, (Plan, dict)):
+        _check_no_options(options, "a plan has settled its sites")
+        if not (choices := choices_in(layer)):
+            raise ValueError("no site found: the plan is empty")
+        for choice in choices:
+            _check_layer(choice.layer)
+    else:
+        _check_layer(layer)
+        if options["where"] is not None:
+            check_choice("where", options["where"], ("branch", "block"), ", or None")
+        check_flag("attention", options["attention"])
+        fuse = check_flag("fuse", options.pop("fuse"))
+        choices = [choice._replace(fuse=fuse) for choice in choose(root, blocks, layer, **options)]
+    wiring = Wiring(root, choices, are_default=isinstance(layer, Layer) and options["after"] is None)
+    for node in (root.by_name[choice.name] for choice in choices if choice.at == "output"):
+        if options["after"] is not None and gives_predictions(node):
             warnings.warn(
-                f"site {site} ends the model, so the layer may drop its predictions (logits); "
-                "leave it out of after=",
+                f"site {node} ends the model, so the layer may drop its predictions (logits); "
+                "leave it out with exclude=",
                 stacklevel=3,
             )
-    if _learns(layer) and hasattr(model, "peft_config"):
-        warnings.warn(
-            "peft will leave the layer vectors out of the adapter that it saves; attach before "
-            "get_peft_model, and pass modules_to_save=['structdrop'] in its config",
-            stacklevel=3,
-        )
+    if any(weight.requires_grad for choice in choices for weight in choice.layer.parameters()):
+        _check_vectors_can_learn(root)
+    return wiring
 
 
-def _learns(layer: Layer) -> bool:
-    return any(weight.requires_grad for weight in layer.parameters())
+def _check_no_options(options: dict[str, Any], why: str) -> None:
+    if given := [name for name, value in options.items() if value != _DEFAULTS[name]]:
+        raise TypeError(f"{why}; leave out {given[0]}=")
 
 
 def _check_layer(layer: object) -> None:
@@ -129,17 +162,23 @@ def _check_layer(layer: object) -> None:
         raise ValueError("inplace=True would overwrite outputs that backward needs; pass inplace=False")
 
 
-def _check_model(model: nn.Module, layer: Layer) -> None:
-    check_model(model)
-    if any("transformers" in libraries(module) for module in model.modules()):
-        check_transformers_version()
-    for name, module in model.named_modules():
-        where = repr(name) if name else "the model"
-        if isinstance(module, torch.jit.ScriptModule):
+def _check_model(root: Node) -> None:
+    for library in {node.library for node in root.downwards}:
+        library.check_version()
+    for node in root.downwards:
+        where = repr(node.name) if node.name else "the model"
+        if isinstance(node.module, torch.jit.ScriptModule):
             raise ValueError(f"{where} is TorchScript, which runs no hooks; attach to the original model")
-        if is_compiled(module):
+        if is_compiled(node.module):
             raise ValueError(f"{where} is compiled, and would ignore new layers; attach before torch.compile")
-        if _learns(layer) and isinstance(module, nn.parallel.DistributedDataParallel):
-            raise ValueError(
-                "DDP would never average the new layer vectors; attach before wrapping the model"
-            )
+
+
+def _check_vectors_can_learn(root: Node) -> None:
+    if any(isinstance(node.module, nn.parallel.DistributedDataParallel) for node in root.downwards):
+        raise ValueError("DDP would never average the new layer vectors; attach before wrapping the model")
+    if hasattr(root.module, "peft_config"):
+        warnings.warn(
+            "peft will leave the layer vectors out of the adapter that it saves; attach before "
+            "get_peft_model, and pass modules_to_save=['structdrop'] in its config",
+            stacklevel=4,
+        )

@@ -141,6 +141,37 @@ def hooks_of(module: nn.Module) -> list[Any]:
     return hooks
 
 
+def forward_hooks(module: nn.Module) -> list[Any]:
+    """The module's own forward pre-hooks, and then its forward hooks."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def first_forward_hook(module: nn.Module) -> Any:
+    """The hook that is the first to see the module's output, or None."""
+    hooks = [*nn.modules.module._global_forward_hooks.values(), *module._forward_hooks.values()]
+    return hooks[0] if hooks else None
+
+
+def remove_forward_hooks(module: nn.Module, is_unwanted: Callable[[Any], bool]) -> None:
+    """Remove forward hooks and pre-hooks without their handles, which do not follow a hook that is moved."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if is_unwanted(hook)]:
+            del hooks[key]
+            module._forward_pre_hooks_with_kwargs.pop(key, None)
+            module._forward_hooks_with_kwargs.pop(key, None)
+            module._forward_hooks_always_called.pop(key, None)
+
+
+def replace_call(module: nn.Module, function: Callable[..., Any]) -> None:
+    """Make `module(...)` run the function and no hook. `module.forward` stays as it is."""
+    vars(module)["_call_impl"] = function
+
+
+def assert_without_waiting(condition: Tensor, message: str) -> None:
+    """An assertion that a compiled or captured graph can hold."""
+    torch._assert_async(condition, message)
+
+
 def call_with_passing_effects(function: Callable[[], Any]) -> Any:
     """Call a function that undoes its own side effects, which the compiler would refuse in a checkpoint."""
     if torch.compiler.is_dynamo_compiling():

@@ -3,6 +3,6 @@
 None of those libraries need be installed.
 """
 
-from . import _first_operator, dropblock, timm, torchvision  # noqa: F401  (the first registers itself)
+from . import dropblock, timm, torchvision
 
 __all__ = ["dropblock", "timm", "torchvision"]

@@ -1,0 +1,103 @@
+"""What `attach` asks of a library. Each answer here is the one for a library that has nothing to add."""
+
+import re
+from typing import Any, ClassVar, NamedTuple
+
+from torch import nn
+
+from ..anatomy import Weights, class_names, moves_axes, weights_of
+from ..nodes import Node
+from ..runtime.arguments import Padding, Source
+from ..runtime.site import Site
+
+# What a block returns, beside the layouts that are strings: (N, T, C), as a sequence or as patches.
+SEQUENCE = "sequence"
+PATCHES = "patches"
+
+
+class Family(NamedTuple):
+    """Blocks that are built alike. A path is a dotted attribute name, and starts at the block."""
+
+    output: str = "NCHW"  # "NCHW", "NHWC", SEQUENCE or PATCHES
+    mixed: bool = False  # whether maps of both orders occur in and between the blocks
+    padding: str | None = None  # the argument with the padding; a SEQUENCE without one uses its model's
+    marks: str = "real"  # as in `Padding`
+    idle: str | None = None  # the path to an nn.Dropout that fused attention never calls
+    probabilities: str | None = None  # the path to an nn.Dropout that is always given attention's
+
+
+class Library:
+    package: ClassVar[str]  # as it is imported
+    # Whether it keeps to habits: its lists of modules hold blocks, and a block returns the order it takes.
+    is_regular: ClassVar[bool] = True
+    is_for_images: ClassVar[bool] = False
+
+    # These hold classes by their full names.
+    families: ClassVar[dict[str, Family]] = {}  # blocks whose structure would tell too little
+    whole_blocks: ClassVar[set[str]] = set()  # blocks of NCHW, whose insides see the map cut into pieces
+    off_the_grid: ClassVar[set[str]] = set()  # blocks whose patches are out of order, or are not the last
+    batch_second: ClassVar[set[str]] = set()  # blocks that return (T, N, C), with no flag that says so
+
+    def family_of(self, kind: type) -> Family | None:
+        return next((self.families[name] for name in class_names(kind) if name in self.families), None)
+
+    def check_version(self) -> None:
+        """Raise if the installed release is too old."""
+
+    def weights_of(self, module: nn.Module) -> Weights | None:
+        """For a layer that has weights along the channels."""
+        return weights_of(module)
+
+    def moves_axes(self, module: nn.Module) -> bool:
+        """Whether the module's own code may change the order of the axes."""
+        return moves_axes(module)
+
+    def is_model(self, module: nn.Module) -> bool:
+        """Whether it is a whole model or one tower of it, and not a lesser part."""
+        return False
+
+    def is_block(self, module: nn.Module) -> bool:
+        """Whether the library marks it as a block."""
+        return False
+
+    def is_for_text(self, model: Node) -> bool:
+        """Whether all that passes through the model is `(N, T, C)`, in sequence."""
+        return False
+
+    def is_causal(self, node: Node) -> bool | None:
+        """Whether the module says that no token in it sees a later one. None if it says nothing."""
+        flags = [vars(node.module).get(name) for name in ("is_causal", "is_decoder", "causal")]
+        return any(flags) if any(isinstance(flag, bool) for flag in flags) else None
+
+    def class_tokens(self, model: Node) -> int:
+        """How many tokens the model puts before its input, or else reads its answer from."""
+        names = re.compile(r"(^|\.)(cls|class|(cls|class|dist\w*|reg\w*)_(tokens?|embedding))$")
+        found = [weight for name, weight in model.module.named_parameters() if names.search(name)]
+        return sum(weight.numel() // weight.shape[-1] for weight in found)
+
+    def padding(self, holder: Node, site: Node) -> Padding | None:
+        """The argument of `holder` that marks the padding of a site in it. A family's is found without."""
+        return None
+
+    def runs_in_chunks(self, block: nn.Module) -> bool:
+        """Whether the block may run its parts on a few tokens at a time."""
+        return False
+
+    def carrier(self, node: Node) -> Any:
+        """For a module that checkpoints itself: a class of pre-hook, as `transformers.py` has."""
+        return None
+
+    def fixed_grid(self, embedding: nn.Module) -> Source | None:
+        """The grid of a patch embedding that takes images of one size only."""
+        return None
+
+    def drops_patches(self, model: nn.Module) -> bool:
+        return False
+
+    def attention_site(self, node: Node) -> Site | None:
+        """A site on the module's attention probabilities, if it computes any and the site can serve it."""
+        return None
+
+
+def is_among(node: Node, classes: set[str]) -> bool:
+    return not classes.isdisjoint(class_names(type(node.module)))

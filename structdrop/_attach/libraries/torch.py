@@ -1,0 +1,97 @@
+"""torch.nn's modules, and so the models that users write by hand."""
+
+import inspect
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..._layers import attention
+from ..anatomy import moves_axes, names_in_forward, parameters
+from ..nodes import Node
+from ..runtime.arguments import Padding
+from ..runtime.attention import AttentionSite, real_keys
+from .base import SEQUENCE, Family, Library
+
+_LAYER = "torch.nn.modules.transformer.Transformer{}Layer"
+_MASKS = ("attention_mask", "tgt_key_padding_mask", "src_key_padding_mask", "key_padding_mask")
+_ARGUMENTS = list(inspect.signature(F.multi_head_attention_forward).parameters)
+
+
+class Torch(Library):
+    package = "torch"
+    is_regular = False
+    families = {
+        _LAYER.format("Encoder"): Family(SEQUENCE, padding="src_key_padding_mask", marks="padded"),
+        _LAYER.format("Decoder"): Family(SEQUENCE, padding="tgt_key_padding_mask", marks="padded"),
+    }
+
+    def moves_axes(self, module: nn.Module) -> bool:
+        return moves_axes(module) or moves_axes(module, helpers=True)
+
+    def is_causal(self, node: Node) -> bool | None:
+        if isinstance(node.module, (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)):
+            return isinstance(node.module, nn.TransformerDecoderLayer)
+        return super().is_causal(node)
+
+    def padding(self, holder: Node, site: Node) -> Padding | None:
+        name = next((name for name in _MASKS if name in parameters(type(holder.module))), None)
+        marks = "real" if name == "attention_mask" else "padded"
+        return Padding.of(holder.module, name, marks=marks) if name else None
+
+    def attention_site(self, node: Node) -> AttentionSite | None:
+        module = node.module
+        if isinstance(module, nn.MultiheadAttention):
+            adds_keys = module.bias_k is not None or module.add_zero_attn
+            return None if adds_keys else MultiheadSite(node.name)
+        calls_torchs = "scaled_dot_product_attention" in names_in_forward(type(module))
+        return AttentionSite(node.name) if calls_torchs else None
+
+
+class MultiheadSite(AttentionSite):
+    """`nn.MultiheadAttention` does all its work in one function, so this does the projections too."""
+
+    def function(self) -> Any:
+        return F.multi_head_attention_forward
+
+    def attend(self, layer: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+        given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
+        is_batched, heads = given["query"].dim() == 3, given["num_heads"]
+        query, key, value = _projected(given)
+        mask, padding = given.get("attn_mask"), given.get("key_padding_mask")
+        # As in torch, the flag is only a promise that the mask is causal.
+        causal = bool(given.get("is_causal")) and mask is not None and padding is None
+        if mask is not None and mask.dim() == 3:
+            mask = mask.unflatten(0, (-1, heads))
+        if padding is not None:
+            padding = padding.reshape(-1, 1, 1, key.shape[2])
+        terms = [_as_scores(each, query) for each in (None if causal else mask, padding) if each is not None]
+        real = real_keys(layer, query, key, terms[-1]) if padding is not None and self.reads_padding else None
+        scores = sum(terms[1:], terms[0]) if terms else None
+        inputs = attention.checked_inputs(query, key, value, scores, real, causal, None, False)
+        if given.get("need_weights", True):
+            out, weights = attention.attend_in_steps(layer, inputs)
+            weights = weights.mean(1) if given.get("average_attn_weights", True) else weights
+        else:
+            out, weights = attention.attend(layer, inputs), None
+        out = F.linear(out.permute(2, 0, 1, 3).flatten(2), given["out_proj_weight"], given["out_proj_bias"])
+        return (out, weights) if is_batched else (out[:, 0], None if weights is None else weights[0])
+
+
+def _projected(given: dict[str, Any]) -> list[Tensor]:
+    """The query, key and value as `(N, heads, T, C / heads)`, from `(T, N, C)` or `(T, C)`."""
+    if given.get("use_separate_proj_weight"):
+        weights = [given[f"{name}_proj_weight"] for name in "qkv"]
+    else:
+        weights = given["in_proj_weight"].chunk(3)
+    biases = [None] * 3 if given["in_proj_bias"] is None else given["in_proj_bias"].chunk(3)
+    made = map(F.linear, (given["query"], given["key"], given["value"]), weights, biases)
+    made = (each if each.dim() == 3 else each[:, None] for each in made)
+    return [each.unflatten(2, (given["num_heads"], -1)).permute(1, 2, 0, 3) for each in made]
+
+
+def _as_scores(mask: Tensor, like: Tensor) -> Tensor:
+    """torch.nn's boolean masks are true where a key is hidden."""
+    return mask if mask.is_floating_point() else torch.where(mask, -math.inf, 0.0).to(like.dtype)

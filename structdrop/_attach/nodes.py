@@ -1,0 +1,130 @@
+"""A model as a tree that can be walked both ways. What is asked of a node twice is worked out once."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from .._layers.modules import Layer
+from .anatomy import Weights, own_heads
+
+if TYPE_CHECKING:
+    from .libraries.base import Library
+
+
+class Node:
+    """A module, and where it lies in the model. structdrop's own layers are no nodes."""
+
+    def __init__(
+        self, module: Any, library_of: Callable[[type], "Library"], name: str = "", parent: Any = None
+    ) -> None:
+        self.module = module
+        self.name = name
+        self.parent: Node | None = parent
+        self.kind = type(module).__name__
+        self.key = name.rpartition(".")[2]
+        self.library = library_of(type(module))
+        self.family = self.library.family_of(type(module))
+        self.own_weights = self.library.weights_of(module)
+        self.is_block = False  # until `planning.blocks` marks it
+        self.root: Node = parent.root if parent else self
+        # The library's model that this lies in, such as one tower of CLIP. Beyond it are other inputs' masks.
+        self.tower: Node = self if parent is None or self.library.is_model(module) else parent.tower
+        self.by_name: dict[str, Node] = parent.by_name if parent else {}  # all of the model's nodes
+        self.order = len(self.by_name)
+        self.by_name[name] = self
+        self.children = [
+            Node(child, library_of, f"{name}.{key}" if name else key, self)
+            for key, child in module.named_children()
+            if not isinstance(child, Layer)
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.name!r} ({self.kind})" if self.name else self.kind
+
+    def upwards(self, last: "Node | None" = None) -> Iterator["Node"]:
+        """This node, and then those that hold it, as far as `last`."""
+        node: Node | None = self
+        while node:
+            yield node
+            node = None if node is last else node.parent
+
+    def path_from(self, holder: "Node") -> str:
+        return self.name.removeprefix(holder.name).lstrip(".")
+
+    def find(self, path: str | None) -> "Node | None":
+        return self.by_name.get(f"{self.name}.{path}".lstrip(".")) if path else None
+
+    @cached_property
+    def downwards(self) -> list["Node"]:
+        """This node, and then all that it holds, in the order in which they were made."""
+        return [self, *(each for child in self.children for each in child.downwards)]
+
+    @cached_property
+    def uses(self) -> Counter[nn.Module]:
+        """How many names each module has in this one."""
+        return Counter(module for _, module in self.module.named_modules(remove_duplicate=False))
+
+    @cached_property
+    def weighted(self) -> list["Node"]:
+        """The convolutions, linear layers, norms and the like that this is or holds."""
+        return [self] if self.own_weights else [each for child in self.children for each in child.weighted]
+
+    @cached_property
+    def weights(self) -> list[Weights]:
+        return [node.own_weights for node in self.weighted if node.own_weights]
+
+    @cached_property
+    def depth(self) -> int:
+        """How many of its layers with weights are not norms."""
+        return sum(not each.is_norm for each in self.weights)
+
+    @cached_property
+    def map_axes(self) -> set[int]:
+        """Of its convolutions."""
+        return {each.map_axes for each in self.weights} - {0}
+
+    @cached_property
+    def width(self) -> int | None:
+        """Of its tokens. A block adds to its input, so that is as many channels as its first layer takes."""
+        return next((each.takes for each in self.weights if each.channels_last), None)
+
+    @cached_property
+    def heads(self) -> int | None:
+        """Of its first attention. Some keep the number only in their config."""
+        modules = [node.module for node in self.downwards]
+        counts = map(own_heads, (*modules, *(vars(each).get("config") for each in modules)))
+        return next(filter(None, counts), None)
+
+    @cached_property
+    def batch_first(self) -> bool | None:
+        """The flag of its first `nn.MultiheadAttention` or RNN, if it has one."""
+        flagged = (
+            n.module for n in self.weighted if isinstance(n.module, (nn.MultiheadAttention, nn.RNNBase))
+        )
+        return next((module.batch_first for module in flagged), None)
+
+    @cached_property
+    def is_for_text(self) -> bool:
+        return self.library.is_for_text(self)
+
+    @cached_property
+    def class_tokens(self) -> int:
+        return self.library.class_tokens(self)
+
+    @cached_property
+    def blocks(self) -> list["Node"]:
+        return [node for node in self.downwards if node.is_block]
+
+    @property
+    def block(self) -> "Node | None":
+        """The block that this is, or lies in."""
+        return next((node for node in self.upwards() if node.is_block), None)
+
+    @property
+    def nearest_block(self) -> "Node | None":
+        """`block`, or else the first block of the nearest holder that a library wrote."""
+        holders = (node for node in self.upwards(self.tower) if node.library.is_regular)
+        return self.block or next((node.blocks[0] for node in holders if node.blocks), None)

@@ -1,0 +1,105 @@
+"""Turns the arguments of `attach` into a list of sites."""
+
+import copy
+from collections.abc import Iterator
+
+from ..._layers.modules import AttentionDropout, Layer
+from ..libraries.base import SEQUENCE, is_among
+from ..nodes import Node
+from .blocks import is_transformer
+from .branches import find_branches
+from .outputs import output_of_branch
+from .selection import Selectors, list_repeated, select
+from .table import Choice
+
+
+def choose(
+    root: Node,
+    blocks: list[Node],
+    layer: Layer,
+    after: Selectors | None,
+    where: str | None,
+    exclude: Selectors,
+    attention: bool,
+) -> list[Choice]:
+    """`blocks` are the model's own. Sites in attention come last."""
+    named = blocks if after is None else select(root, after, "after")
+    if not named and after is None:
+        raise ValueError(
+            f"no site found: {root} has no block that attach knows; "
+            "pass after=, with the class or the names of its blocks" + list_repeated(root)
+        )
+    if not named and not attention:
+        raise ValueError("no site found: after= is empty; name a module in it, or pass attention=True")
+    excluded = {each.module for node in select(root, exclude, "exclude") for each in node.downwards}
+    kept = [node for node in named if node.module not in excluded]
+    # AttentionDropout's sites are in stored state_dicts.
+    is_free = where is None and after is None and not isinstance(layer, AttentionDropout)
+    found = []
+    for node in kept:
+        on_branches = where == "branch" or (is_free and is_transformer(node))
+        found += _on_branches(node, layer, is_free) if on_branches else [(node, "output", "")]
+    if attention and (kept or not named):
+        found += [(node, "attention", "") for node in _attentions(kept or [root], excluded)]
+    # A module that the model holds twice is one site.
+    first = {(node.module, at == "attention"): (node, at, note) for node, at, note in reversed(found)}
+    found = [each for each in dict.fromkeys(found) if first[each[0].module, each[1] == "attention"] == each]
+    found = [each for each in found if each[0].module not in excluded]
+    if not found:
+        raise ValueError("no site found: exclude= leaves out every one")
+    _check_hidden_size(layer, [node for node, _, _ in found])
+    return [Choice(node.name, at, _sparing_class_tokens(layer, node), note=note) for node, at, note in found]
+
+
+def _on_branches(block: Node, layer: Layer, is_free: bool) -> list[tuple[Node, str, str]]:
+    """Each site, with what it is at and its note."""
+    branches = {} if is_among(block, block.library.whole_blocks) else find_branches(block)
+    outputs = [output_of_branch(node) for node in branches]
+    layout = getattr(layer, "layout", None)
+    if not branches:
+        note = "no branch was found"
+    elif not all(output.knows_batch for output in outputs):
+        note = "its branches may have the batch second"
+    elif is_free and isinstance(layout, str) and any(output.kind != layout for output in outputs):
+        note = "its branches may not have the layer's layout"
+    else:
+        return [
+            (node, "branch", "" if always else "not every call runs it") for node, always in branches.items()
+        ]
+    return [(block, "output", f"on the block's output, since {note}")]
+
+
+def _attentions(sites: list[Node], excluded: set[object]) -> Iterator[Node]:
+    """Those in the blocks that are, hold or lie in one of the sites; or else those in the sites."""
+    blocks = [block for site in sites for block in ([site.block] if site.block else site.blocks)]
+    served = {
+        block: [node for node in block.downwards if node.library.attention_site(node)]
+        for block in blocks or sites
+        if block.module not in excluded
+    }
+    for block, nodes in served.items():
+        # A convolutional stem has no attention to miss.
+        attends = block.family.output == SEQUENCE if block.family else block.heads is not None
+        if not nodes and (attends or not any(served.values())):
+            raise ValueError(
+                f"attention=True found no attention that it can replace in {block}; "
+                "leave it out, or see docs/models.md for the attentions that it serves"
+            )
+        yield from nodes
+
+
+def _sparing_class_tokens(layer: Layer, node: Node) -> Layer:
+    if isinstance(layer, AttentionDropout) and not layer.prefix and node.tower.class_tokens:
+        layer = copy.deepcopy(layer)
+        layer.prefix = node.tower.class_tokens
+    return layer
+
+
+def _check_hidden_size(layer: Layer, nodes: list[Node]) -> None:
+    """Stages may differ in width, so one site of the layer's width is enough."""
+    widths = sorted({node.width for node in nodes if node.is_block and node.width})
+    if isinstance(layer, AttentionDropout) and widths and layer.hidden_size not in widths:
+        raise ValueError(
+            f"hidden_size={layer.hidden_size}, but the model's tokens have {' or '.join(map(str, widths))} "
+            f"channels; pass AttentionDropout({widths[0]})"
+        )

@@ -1,0 +1,147 @@
+"""Finds where a site's padding mask and grid come from, and which hooks must bring them."""
+
+import math
+import re
+from functools import cache
+from typing import Any
+
+from torch import nn
+
+from ..anatomy import parameters
+from ..libraries.base import is_among
+from ..nodes import Node
+from ..runtime.arguments import Argument, Padding, Shape, Sides, Source
+from ..runtime.calls import Enclosing, EnclosingFlag
+from ..runtime.grids import PatchGrid
+from .changes import Changes
+
+_GRID = ("feat_size", "input_dimensions", "grid_size", "hw_shape", "thw", "x_size", "size")
+_SIDES = (("height", "width"), ("H", "W"))
+# Names that do not tell how an argument marks padding. A decoder's own tokens are its target.
+_UNKNOWN = (
+    "tgt_mask",
+    "trg_mask",
+    "mask",
+    "masks",
+    "pad_mask",
+    "padding_mask",
+    "src_mask",
+    "attn_mask",
+    "lengths",
+)
+
+
+class Sources:
+    """For one call of `attach`. Sites that need the same thing share its hooks."""
+
+    def __init__(self, changes: Changes) -> None:
+        self._changes = changes
+        self._made: dict[tuple[Node, str], Any] = {}
+        self._earlier_layers = cache(_layers_outside_blocks)
+
+    def padding(self, node: Node, is_branch: bool, on_grid: bool, mask: str | None) -> Source | None:
+        """From the nearest call whose mask has a known form, or else from the nearest that has any.
+
+        A branch has the padding of what it is added to. Beyond its block, a grid has none.
+        """
+        holders = list(node.upwards((on_grid and node.block) or node.tower))[is_branch:]
+        found = [(holder, known) for holder in holders if (known := _known_padding(holder, node))][:1] or [
+            (holder, Padding.of(holder.module, name, marks="unknown"))
+            for holder in holders
+            for name in _UNKNOWN
+            if not holder.library.is_regular and not holder.family and name in parameters(type(holder.module))
+        ]
+        if mask not in (None, "none") and not found:
+            raise ValueError(f"the plan gives {node} mask={mask!r}, but no call around it takes a mask")
+        if mask == "none" or not found:
+            return None
+        holder, argument = found[0]
+        argument.marks = mask or argument.marks
+        return self._bring(argument, holder, node)
+
+    def grid(self, node: Node, is_branch: bool) -> Source | None:
+        """From the arguments of the site's block, or else from the convolution that cut its patches."""
+        block = node.block or node
+        if is_among(block, block.library.off_the_grid):
+            return None
+        if argument := _grid_argument(block, is_branch):
+            return self._bring(argument, block, node)
+        convolution = self._patch_convolution(block)
+        if convolution is None or convolution.parent is None:
+            return None
+        if fixed := convolution.parent.library.fixed_grid(convolution.parent.module):
+            return fixed
+        if (grid := self._made.get((convolution, "cut"))) is None:
+            model = next(each for each in block.upwards() if each in convolution.upwards())
+            grid = self._made[convolution, "cut"] = PatchGrid(_key(model, "grid"))
+            self._changes.add_hooks(convolution.module, after=grid.note)
+            self._changes.add_hooks(model.module, grid.enter, grid.leave, always=True)
+        if (block, "grid") not in self._made:
+            self._made[block, "grid"] = grid
+            self._changes.add_hooks(block.module, grid.follow)
+        if node is not block:
+            self._carry(block, node)
+        return grid
+
+    def flag(self, node: Node, name: str) -> Source:
+        """A keyword of the model around a site."""
+        return self._bring(Argument.of(node.tower.module, name), node.tower, node, EnclosingFlag)
+
+    def _bring(self, argument: Argument, holder: Node, node: Node, kind: Any = Enclosing) -> Source:
+        if holder is node:
+            return argument
+        what = f"{argument.name}_{type(argument).__name__}_{getattr(argument, 'marks', '')}"
+        if (source := self._made.get((holder, what))) is None:
+            source = self._made[holder, what] = kind(argument, _key(holder, what))
+            self._changes.add_hooks(holder.module, source.enter, source.leave, always=True)
+        self._carry(holder, node)
+        return source
+
+    def _carry(self, holder: Node, node: Node) -> None:
+        """Let `holder`'s call reach the site through any module that checkpoints itself."""
+        for between in node.upwards(holder):
+            if kind := between.library.carrier(between):
+                if (carrier := self._made.get((holder, "carrier"))) is None:
+                    carrier = self._made[holder, "carrier"] = kind([])
+                    self._changes.add_hooks(holder.module, carrier)
+                if (path := between.path_from(holder)) not in carrier.paths:
+                    carrier.paths.append(path)
+
+    def _patch_convolution(self, block: Node) -> Node | None:
+        """The last convolution before the block, if it makes as many channels as the block takes."""
+        for holder in list(block.upwards())[1:]:
+            earlier = [each for each in self._earlier_layers(holder) if each.order < block.order]
+            if convolutions := [each for each in earlier if each.map_axes]:
+                last = convolutions[-1]
+                cuts = math.prod(last.module.stride) > 1 or "patch" in last.name
+                return last if cuts and last.weights[0].gives == block.width else None
+            if earlier:
+                break  # a tower for text
+        return None
+
+
+def _layers_outside_blocks(holder: Node) -> list[Node]:
+    """Its embeddings and its convolutions of images. Another tower's are for another input."""
+    kinds = (nn.Conv2d, nn.Conv3d, nn.Embedding)
+    found = (each for each in holder.weighted if isinstance(each.module, kinds) and not each.block)
+    return [each for each in found if holder in each.upwards(each.tower)]
+
+
+def _key(holder: Node, what: str) -> str:
+    return re.sub(r"\W", "_", f"{holder.kind}_{len(list(holder.upwards()))}_{what}")
+
+
+def _known_padding(holder: Node, node: Node) -> Padding | None:
+    if family := holder.family:
+        return Padding.of(holder.module, family.padding, marks=family.marks) if family.padding else None
+    return holder.library.padding(holder, node)
+
+
+def _grid_argument(block: Node, is_branch: bool) -> Argument | None:
+    module, names = block.module, parameters(type(block.module))
+    for height, width in _SIDES:
+        if height in names and width in names:
+            return Sides.of(module, height, width=Argument.of(module, width))
+    if is_branch and block.family and block.family.output == "NHWC":
+        return Shape.of(module, next(iter(names)))
+    return next((Argument.of(module, name) for name in _GRID if name in names), None)

@@ -1,0 +1,248 @@
+"""Prepares each site of a plan: a copy of the layer that suits it, and the hooks that will run that."""
+
+import copy
+
+from torch import nn
+
+from ..._core.layouts import AttentionMap, LayoutOption, TokenGrid, Tokens, check_layout
+from ..._layers.modules import AttentionDropout, BlockLayer, Layer
+from ..anatomy import own_heads
+from ..libraries.base import PATCHES, SEQUENCE
+from ..nodes import Node
+from ..runtime.hooks import replace
+from ..runtime.keeper import Keeper
+from ..runtime.reading import Reading
+from ..runtime.site import OutputSite, Site, sites_on
+from ..tail.forward import FusedForward, can_fuse
+from .blocks import is_like_a_head
+from .changes import Changes
+from .leaks import Leaks
+from .outputs import Output, is_unclear, output_of, output_of_branch
+from .selection import why_idle
+from .sources import Sources
+from .table import Choice
+
+
+class Wiring:
+    def __init__(self, root: Node, choices: list[Choice], are_default: bool) -> None:
+        """`are_default` says that attach picked the modules, and not the user."""
+        self.changes = Changes()
+        self.sites: list[tuple[str, Site, Layer, bool]] = []  # the arguments of `table.row_for`
+        self._sources, self._leaks = Sources(self.changes), Leaks(self.changes)
+        self._keepers: dict[Node, Keeper] = {}
+        self._taken: set[tuple[nn.Module, bool]] = set()
+        for choice in choices:
+            if (node := root.by_name.get(choice.name)) is None:
+                raise ValueError(f"the plan has a site {choice.name!r}, but {root} has no such module")
+            if choice.at == "attention":
+                self._add_to_attention(node, choice)
+            else:
+                self._add_to_output(node, choice, are_default)
+
+    def _add_to_output(self, named: Node, choice: Choice, is_default: bool) -> None:
+        if why := why_idle(named):
+            raise ValueError(f"the plan has the site {named}, which {why}")
+        node, is_branch = _end_of(named), choice.at == "branch" and named.parent is not None
+        output = output_of_branch(named) if is_branch else output_of(node)
+        layer, site = _copy(choice.layer, node), OutputSite(node.name, at=choice.at, mask=choice.mask)
+        site.levels_up = len(list(node.upwards(named))) - 1
+        if isinstance(layer, BlockLayer):
+            site.chose_layout = layer.layout is None
+            layer.layout = _layout_for(node, output, layer.layout, is_branch)
+            if layer.layout is not None or output.kind == PATCHES:
+                check_layout(layer.layout or "NCHW", layer._spec(layer.layout).block)
+        elif isinstance(layer, AttentionDropout):
+            _fit_vector(layer, node, output, node.block if is_branch else node)
+        if _needs_reading(layer, output):
+            self._connect(site, node, layer, output)
+        self._leaks.check(node, layer, site.reading)
+        site.path = self.changes.add_layer(node.module, layer)
+        fuses = choice.fuse and can_fuse(node.module, layer) and "forward" not in vars(node.module)
+        self._add(site, node, layer, choice, fuses, is_expected=not named.is_block and not choice.note)
+        if fuses:
+            self.changes.add(FusedForward(node.module, site).put_on, node.module)
+        if is_default and not is_branch and node.parent and is_like_a_head(named):
+            self._keeper(node.root).like_heads.append(site)
+
+    def _add_to_attention(self, node: Node, choice: Choice) -> None:
+        if isinstance(choice.layer, AttentionDropout):
+            raise ValueError(
+                "AttentionDropout drops tokens, not attention probabilities; leave out attention=True"
+            )
+        if (site := node.library.attention_site(node)) is None:
+            raise ValueError(f"{node} has no attention that attach can replace")
+        layer = _copy(choice.layer, node)
+        if isinstance(layer, BlockLayer):
+            layer.layout, site.chose_layout = AttentionMap(), True
+            check_layout(layer.layout, layer._spec(layer.layout).block)
+        # In a decoder's block, an attention after the first has the encoder's tokens for keys.
+        earlier = (each for each in (node.block or node).downwards if each.order < node.order)
+        is_own = not any(each.library.attention_site(each) for each in earlier)
+        site.reads_padding, site.mask = site.reads_padding and is_own and choice.mask != "none", choice.mask
+        if site.model_flag:
+            site.flag = self._sources.flag(node, site.model_flag)
+        self._leaks.check(node, layer, None)
+        if dropout := node.find(site.dropout):
+            self._claim(dropout, False)
+            helper = OutputSite(
+                dropout.name, self.changes.add_layer(dropout.module, layer), at="probabilities"
+            )
+            if isinstance(layer, BlockLayer) and site.reads_padding:
+                self._connect(helper, dropout, layer, Output())
+            site.path = f"{site.dropout}.{helper.path}"
+            self.changes.add(helper.put_on, dropout.module)
+            self.changes.add(replace, dropout.module, "p", 0.0)
+        else:
+            site.path = self.changes.add_layer(node.module, layer)
+        self._add(site, node, layer, choice, True, is_expected=is_own and not dropout)
+
+    def _add(
+        self, site: Site, node: Node, layer: Layer, choice: Choice, fuses: bool, is_expected: bool
+    ) -> None:
+        self._claim(node, site.at == "attention")
+        site.fuse, site.note = choice.fuse, choice.note
+        self.changes.add(site.put_on, node.module)
+        self.sites.append((choice.name, site, layer, fuses))
+        if node.parent:
+            self._keeper(node.parent.tower).sites.append((node.path_from(node.parent.tower), site))
+            if is_expected:
+                self._keeper(node.parent.block or node.root).expected.append(site)
+
+    def _claim(self, node: Node, in_attention: bool) -> None:
+        there = any((site.at == "attention") == in_attention for site in sites_on(node.module))
+        if there or (node.module, in_attention) in self._taken:
+            where = repr(node.name) if node.name else "the model"
+            raise ValueError(
+                f"a layer is already attached, at {where}; call detach(model), or name other sites"
+            )
+        self._taken.add((node.module, in_attention))
+
+    def _keeper(self, node: Node) -> Keeper:
+        if node not in self._keepers:
+            self._keepers[node] = Keeper([], [], [])
+            self.changes.add(self._keepers[node].put_on, node.module)
+        return self._keepers[node]
+
+    def _connect(self, site: OutputSite, node: Node, layer: Layer, output: Output) -> None:
+        """Give the site what its layer needs on each call: a way to read its output, a grid and padding."""
+        layout, is_branch, block = getattr(layer, "layout", None), site.at == "branch", node.block
+        reading = site.reading = Reading(node.name, heads=output.heads, channels_last=layout != "NCL")
+        if isinstance(layer, BlockLayer) and layout is None:
+            if output.widths is not None:
+                reading.finds_layout, reading.convolves = True, bool((block or node).map_axes)
+                reading.widths, reading.channels_last = output.widths, output.channels_last
+            self._find_grid(site, reading, node, output, getattr(layer, "causal", None) is True)
+        reading.on_grid = site.grid is not None or isinstance(layout, TokenGrid)
+        site.padding = self._sources.padding(node, is_branch, reading.on_grid, site.mask)
+        near = node.nearest_block
+        if site.padding is None and site.mask is None and output.kind == SEQUENCE and near and near.family:
+            raise ValueError(f"the padding mask of {node} is passed further up; attach to the whole model")
+        reading.in_chunks = (
+            block is not None and block is not node and block.library.runs_in_chunks(block.module)
+        )
+        if isinstance(layout, AttentionMap):
+            return
+        if (
+            isinstance(layer, BlockLayer)
+            and isinstance(node.module, nn.Dropout)
+            and node.parent
+            and not is_branch
+        ):
+            reading.attention_heads = own_heads(node.parent.module)
+        # A layout that the user gave describes the output as it is, unless more is known.
+        if output.kind == SEQUENCE or is_branch or (layout is None and output.knows_batch):
+            reading.batch_first = output.batch_first is not False
+        elif reading.finds_layout:
+            reading.batch_first = None
+        if output.kind == SEQUENCE:
+            # Two axes are a sequence without a batch in torch.nn, and a pooled token in transformers.
+            if output.batch_first is not None:
+                reading.missing_axis = 0
+            elif not isinstance(layer, AttentionDropout):  # dropping a sample's only token is never meant
+                reading.missing_axis = 1
+
+    def _find_grid(
+        self, site: OutputSite, reading: Reading, node: Node, output: Output, causal: bool
+    ) -> None:
+        tower = node.tower
+        dropper = next((n for n in node.upwards(tower) if n.library.drops_patches(n.module)), None)
+        if dropper and output.kind == PATCHES and not causal:
+            raise ValueError(f"{dropper} drops patches, which leaves no grid; pass layout=Tokens(heads)")
+        if not dropper and not causal and (node.block or node).width:
+            site.grid = self._sources.grid(node, site.at == "branch")
+        if site.grid is None and output.kind == PATCHES:
+            if not causal and not tower.library.is_model(tower.module):
+                raise ValueError(
+                    f"attach cannot find the grid of {node}; attach to the whole model, or pass "
+                    "layout=TokenGrid(size)"
+                )
+            reading.finds_layout = True
+        of_images = site.grid is not None or bool(tower.map_axes - {1}) or tower.library.is_for_images
+        reading.expects_grid = of_images and not causal
+        reading.spared = tower.class_tokens if site.grid is None else 0
+
+
+def _end_of(node: Node) -> Node:
+    """A Sequential's last module, since checkpointing often runs the members and never the whole."""
+    members = list(node.module.children())
+    if type(node.module).forward is not nn.Sequential.forward or not node.children:
+        return node
+    is_shared = any(node.root.uses[member] > 1 for member in members)
+    return node if is_shared or node.children[-1].module is not members[-1] else _end_of(node.children[-1])
+
+
+def _copy(layer: Layer, node: Node) -> Layer:
+    layer = copy.deepcopy(layer).train(node.module.training)
+    layer._settle_beside(holder.module for holder in node.upwards())
+    return layer
+
+
+def _needs_reading(layer: Layer, output: Output) -> bool:
+    """Otherwise the layer has a layout for maps, or is Dropout, and needs nothing but the output."""
+    if not isinstance(layer, BlockLayer):
+        return isinstance(layer, AttentionDropout)
+    if layer.layout is None:
+        return output.kind == PATCHES or output.widths is not None
+    return layer.layout == "NCL" or not isinstance(layer.layout, str)
+
+
+def _layout_for(node: Node, output: Output, given: LayoutOption, is_branch: bool) -> LayoutOption:
+    """None where it is known only with each call, as a grid of patches is."""
+    if given is None:
+        if not is_branch and (block := is_unclear(node)):
+            raise ValueError(
+                f"attach cannot tell the order of the axes that {node} returns; give the layer a layout=, "
+                f"or name blocks such as {block.name!r} in after="
+            )
+        return Tokens(output.heads) if output.kind == SEQUENCE else output.kind if output.is_map else None
+    # Only a library's block is sure to return what attach has found. Elsewhere the user knows best.
+    block = node.block if is_branch else node
+    if output.kind is None or not (block and block.is_block and (block.family or block.library.is_regular)):
+        return given
+    if not (given == output.kind if output.is_map else isinstance(given, (Tokens, TokenGrid))):
+        returns = output.kind if output.is_map else "(N, T, C)"
+        raise ValueError(f"layout={given!r} would misread {node}, which returns {returns}; leave layout= out")
+    if isinstance(given, Tokens) and (block.width or 0) % given.heads:
+        raise ValueError(
+            f"layout={given!r} cannot split the {block.width} channels of {node}; pass heads that divide them"
+        )
+    return given
+
+
+def _fit_vector(layer: AttentionDropout, node: Node, output: Output, as_wide: Node | None) -> None:
+    block = node.block
+    probabilities = block and block.family and node is block.find(block.family.probabilities)
+    if output.is_map or probabilities:
+        returns = "attention probabilities" if probabilities else output.kind
+        raise ValueError(
+            f"AttentionDropout drops tokens of (N, T, C), but {node} returns {returns}; use a block layer"
+        )
+    if as_wide and as_wide.is_block and as_wide.width and as_wide.width != layer.hidden_size:
+        layer.hidden_size = as_wide.width
+        layer.weight = nn.Parameter(layer.weight.new_empty(as_wide.width), layer.weight.requires_grad)
+        layer.reset_parameters()
+    # Quantized weights, in integers or 8-bit floats, say nothing of the activations' dtype.
+    weights = (weight for holder in node.upwards() for weight in holder.module.parameters())
+    like = next((weight for weight in weights if weight.is_floating_point() and weight.itemsize > 1), None)
+    if like is not None:
+        layer.to(like)

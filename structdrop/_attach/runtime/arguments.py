@@ -1,0 +1,181 @@
+"""Reads padding and grids from the arguments of a module's call."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ..._core.torch_internals import call_with_passing_effects
+from ..anatomy import parameters
+from .hooks import Stored
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+_Argument = TypeVar("_Argument", bound="Argument")
+
+# Additive masks hide a key with -1e4, the dtype's least value or -inf. A learned bias is far above this.
+HIDDEN = -1e3
+
+
+class Source(Protocol):
+    """Gives a site its padding or its grid, from the arguments of the site's own call or from elsewhere."""
+
+    def read(self, args: Args, kwargs: Kwargs) -> Any: ...
+
+
+@dataclass(eq=False)
+class Argument(Stored):
+    """One argument of a module's `forward`, whether it is passed by name or by position."""
+
+    name: str
+    index: int | None
+    owner: str = ""  # the name of the module's class
+
+    @classmethod
+    def of(cls: type[_Argument], module: nn.Module, name: str, **options: Any) -> _Argument:
+        names = list(parameters(type(module)))
+        return cls(name, names.index(name) if name in names else None, type(module).__name__, **options)
+
+    def __str__(self) -> str:
+        return f"{self.name} of {self.owner}" if self.owner else self.name
+
+    def given(self, args: Args, kwargs: Kwargs) -> Any:
+        if self.name in kwargs or self.index is None or self.index >= len(args):
+            return kwargs.get(self.name)
+        return args[self.index]
+
+    def read(self, args: Args, kwargs: Kwargs) -> Any:
+        return self.given(args, kwargs)
+
+
+@dataclass(eq=False)
+class Sides(Argument):
+    """A grid that is passed as two arguments: this one is its height."""
+
+    width: Any = None  # an Argument
+
+    def read(self, args: Args, kwargs: Kwargs) -> Any:
+        return self.given(args, kwargs), self.width.given(args, kwargs)
+
+
+class Shape(Argument):
+    """The input of a block that is given a map, and flattens it to tokens for a branch."""
+
+    def read(self, args: Args, kwargs: Kwargs) -> Any:
+        return getattr(self.given(args, kwargs), "shape", None)
+
+
+@dataclass(eq=False)
+class Padding(Argument):
+    """An argument that marks padding."""
+
+    # What it holds: nonzero for a "real" token or for a "padded" one, each sample's "lengths", or "unknown".
+    # But a float is added to the scores, unless the mask is (N, T) and "real", or it is "binary".
+    marks: str = "real"
+
+    def read(self, args: Args, kwargs: Kwargs) -> "Mask | None":
+        value = self.given(args, kwargs)
+        if value is None:
+            return None
+        others = (
+            each for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and each is not value
+        )
+        return Mask(self, value, next((each.shape[1] for each in others if each.dim() > 1), None), {})
+
+    def real_keys(self, mask: Tensor, length: int, new: int | None) -> Tensor | None:
+        """Returns `(N, T)`, nonzero for a real token, or None if the mask holds no padding.
+
+        Args:
+            length: of the site's output.
+            new: how many tokens the call was given, if the mask may also cover earlier ones in a cache.
+        """
+        if self.marks == "lengths":
+            return torch.arange(length, device=mask.device) < mask[:, None]
+        if self.marks == "unknown" and not self._is_additive(mask, length):
+            return None
+        if self.marks == "padded":
+            return may_attend(mask) if mask.is_floating_point() else mask == 0
+        if mask.dim() < 3 and not self.name.endswith("attn_mask"):
+            real = mask if mask.is_floating_point() else mask != 0  # the layer refuses an additive one
+            return real if new is None else real[..., -new:]
+        mask = mask[:, None] if mask.dim() == 3 and not self.name.endswith("attn_mask") else mask
+        allowed = may_attend(
+            (mask != 0 if self.marks == "binary" else mask)[(None,) * (4 - mask.dim())][:, 0]
+        )
+        queries = new if allowed.shape[1] == 1 and new is not None else allowed.shape[1]
+        seen = allowed.any(1)  # padding is what no query may see
+        return seen if queries in (1, seen.shape[1]) and new is None else _of_queries(seen, allowed, queries)
+
+    def _is_additive(self, mask: Tensor, length: int) -> bool:
+        """For a mask of unknown form. False if it cannot hold this site's padding, and an error if it may."""
+        is_square = mask.dim() > 1 and mask.shape[-2] == mask.shape[-1]
+        if (mask.dim() > 1 and mask.shape[-1] < length) or (is_square and mask.shape[:-2].numel() == 1):
+            return False
+        if can_look() and mask.dim() > 2 and mask.is_floating_point() and not (mask > 0).any():
+            return True
+        if can_look() and mask.dim() > 2 and is_square and (mask == mask[:1]).all():
+            return False  # one pattern for all samples, such as a causal one
+        raise self.unreadable()
+
+    def unreadable(self) -> ValueError:
+        return ValueError(
+            f"attach cannot tell how the argument {self} marks padding; call it attention_mask if it is "
+            "nonzero for a real token, or key_padding_mask if it is true for padding, or attach a plan whose "
+            'sites have "mask" set to "real", "padded", "lengths" or "none"'
+        )
+
+
+class Mask(NamedTuple):
+    """The padding of one call. It is decoded only by a site that drops."""
+
+    argument: Padding
+    value: Any
+    tokens: int | None  # the length of the call's input
+    served: dict[str, int]  # for each site that is run a chunk at a time, where its next chunk begins
+
+    def real_tokens(self, site: str, length: int, in_chunks: bool) -> Tensor | None:
+        """`(N, T)`, for the site's output of that length. The caller checks that it fits."""
+        mask = self.value
+        if not isinstance(mask, Tensor):
+            raise (
+                self.argument.unreadable()
+                if self.argument.marks == "unknown"
+                else TypeError(
+                    f"attach cannot read padding from {self.argument}, a {type(mask).__name__}; pass a tensor, "
+                    "or load the model with attn_implementation='sdpa'"
+                )
+            )
+        tokens = self.tokens or length
+        in_chunks = in_chunks and length < tokens and tokens % length == 0
+        has_cache = self.tokens is not None and (in_chunks or length == tokens) and tokens < mask.shape[-1]
+        real = self.argument.real_keys(mask, tokens if in_chunks else length, tokens if has_cache else None)
+        if real is None or not in_chunks or real.shape[-1] != tokens:
+            return real
+        start = self.served.get(site, 0)
+        call_with_passing_effects(lambda: self.served.update({site: (start + length) % tokens}))
+        return real[:, start : start + length]
+
+
+def may_attend(mask: Tensor) -> Tensor:
+    """Of a mask that is either added to the scores or nonzero where attention is allowed."""
+    return mask > HIDDEN if mask.is_floating_point() else mask != 0
+
+
+def can_look() -> bool:
+    """Whether Python may branch on a tensor's values."""
+    if torch.compiler.is_compiling():
+        return False
+    return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def _of_queries(seen: Tensor, allowed: Tensor, queries: int) -> Tensor:
+    """The flags of those keys that are the queries themselves, where a cache holds more keys.
+
+    They need not be the last, since a static cache has room to spare. They begin as far in as a query can
+    see beyond its own row.
+    """
+    keys, rows = (torch.arange(size, device=seen.device) for size in (seen.shape[1], queries))
+    last_seen = (allowed * keys).amax(2).expand(-1, queries)
+    first = (last_seen - (rows if allowed.shape[1] > 1 else queries - 1)).max().clamp(0, len(keys) - queries)
+    return seen[:, first + rows]

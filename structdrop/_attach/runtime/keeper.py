@@ -1,0 +1,91 @@
+"""Checks, as the model trains, that its sites are still there and do what the plan says."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..._core.torch_internals import is_compiled, remove_forward_hooks
+from ..._layers.modules import Layer
+from .hooks import Stored, replace
+from .site import OutputSite, Site, first_tensor
+
+
+@dataclass(eq=False)
+class Keeper(Stored):
+    """The hooks of a module that holds sites. Other tools may swap or wrap those sites' modules."""
+
+    sites: list[tuple[str, Site]]  # each with the path from this module to its own
+    expected: list[Site]  # those that each call should run
+    like_heads: list[OutputSite]  # sites of attach's own choice, whose output may be the predictions
+
+    def put_on(self, module: nn.Module) -> None:
+        if self.sites:
+            module.register_forward_pre_hook(self.before)
+        if self.expected or self.like_heads:
+            module.register_forward_hook(self.after)
+
+    def before(self, module: nn.Module, *call: Any) -> None:
+        """A forward pre-hook."""
+        if not module.training:
+            return
+        for path, site in self.sites:
+            found = descend(module, path)  # a module that is gone needs no site
+            if found is not None and not site.is_on(found) and not site.is_detached:
+                _mend(site, found)
+
+    def after(self, module: nn.Module, args: Any, *rest: Any) -> None:
+        """A forward hook. It compares the plan with the first eager call in training."""
+        if torch.compiler.is_compiling() or not module.training or not (self.expected or self.like_heads):
+            return
+        if isinstance(output := first_tensor(rest[-1]), torch.fx.Proxy):
+            return
+        for head in self.like_heads:
+            if head.seen and head.seen[0] == getattr(output, "shape", None) and not head.is_detached:
+                raise ValueError(
+                    f"site {head.name!r} ends the model, so its layer drops the predictions (logits); "
+                    f"call detach(model), and attach again with exclude={head.name!r}"
+                )
+        idle = [site for site in self.expected if not site.has_run and not site.is_detached]
+        self.expected, self.like_heads = [], []
+        # Compiled code keeps no record of having run.
+        for site in idle if idle and not any(map(is_compiled, module.modules())) else ():
+            warnings.warn(
+                f"site {site.name!r} dropped nothing, since {type(module).__name__} did not call it; "
+                "if it never does, leave it out with exclude=",
+                stacklevel=1,
+            )
+
+
+def descend(module: Any, path: str) -> Any:
+    """`get_submodule`, but quicker, and None if there is no such module."""
+    for name in path.split(".") if path else ():
+        module = module._modules.get(name) if module is not None else None
+    return module
+
+
+def _mend(site: Site, module: nn.Module) -> None:
+    """Put the site on the module that now stands in the place of its own, or raise."""
+    paths = [site.path, site.path.partition(".")[2]]
+    wrapped = [(name, inner) for name, inner in module.named_modules() if name and site.is_on(inner)]
+    if wrapped:
+        name, inner = wrapped[0]
+        # A wrapper with weights of its own, such as an adapter, adds to the output. Others hand it on.
+        adds = "." not in name and len(list(module.parameters())) > len(list(inner.parameters()))
+        if not adds or not isinstance(site, OutputSite):
+            return
+        paths = [f"{name}.{site.path}"]
+    path = next((path for path in paths if path and isinstance(descend(module, path), Layer)), None)
+    if path is None or torch.compiler.is_compiling():
+        raise RuntimeError(
+            f"the module of site {site.name!r} has been replaced since attach, so nothing would be dropped "
+            "there; call detach(model), and attach again after the tool that replaced it"
+        )
+    for _, inner in wrapped[:1]:
+        remove_forward_hooks(inner, lambda hook: hook is site)
+    site.path = path
+    if "." not in path:
+        replace(module, path, descend(module, path))  # so that `detach` finds the layer
+    site.put_on(module)

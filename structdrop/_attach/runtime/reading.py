@@ -1,0 +1,169 @@
+"""How a site's output is shown to its layer on each call: the order of its axes, its layout, its padding."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._core.layouts import AttentionMap, LayoutOption, TokenGrid, Tokens
+from .arguments import Mask, Padding, can_look
+from .hooks import Stored
+
+CHANNELS_FIRST = {3: "NCL", 4: "NCHW", 5: "NCDHW"}
+
+# Class, distillation and register tokens are few. Any more may not all come before the patches.
+MOST_PREFIX = 16
+
+
+class View(NamedTuple):
+    """A layer's arguments."""
+
+    x: Tensor
+    padding: Tensor | None = None
+    layout: LayoutOption = None  # None leaves the layer its own
+    back: tuple[int, ...] | None = None  # the permutation that restores the site's order
+
+
+@dataclass(eq=False)
+class Reading(Stored):
+    """What the plan found out about a site's output. Each call's shape settles the rest."""
+
+    site: str  # its name, for errors
+    # Whether the order of the axes is worked out here. Otherwise the layer's own layout says what it is.
+    finds_layout: bool = False
+    # The numbers of channels to expect. The first group that fits only one end of the shape decides.
+    widths: tuple[tuple[int, ...], ...] = ()
+    channels_last: bool | None = True  # for a shape that they leave open; None makes that an error
+    convolves: bool = False  # whether channels come first in a shape that they fit at neither end
+    batch_first: bool | None = True  # of tokens; None makes tokens an error
+    missing_axis: int | None = None  # which of N and T an output of two axes lacks
+    heads: int = 1
+    on_grid: bool = False  # whether tokens are patches, whose grid cannot hold padding
+    expects_grid: bool = False  # whether a warning is due if they turn out to have none
+    spared: int = 0  # class tokens, at the start of a sequence of patches that has no grid
+    in_chunks: bool = False  # whether the site may be run on a few tokens at a time
+    attention_heads: int | None = None  # of a module that may return attention probabilities
+
+    def is_map(self, x: Tensor) -> bool:
+        """Whether `x` needs neither padding nor a grid."""
+        return self.finds_layout and x.dim() > 3 and self.attention_heads is None
+
+    def leave_the_grid(self) -> None:
+        """From now on, read patches as a sequence."""
+        self.on_grid, self.expects_grid, self.finds_layout = False, False, True
+
+    def view(self, x: Tensor, mask: Mask | None, grid: Any) -> View:
+        if self._is_attention(x):
+            return View(x, self._fit(mask, x, 2) if x.shape[2] == x.shape[3] else None, AttentionMap())
+        if x.dim() == 2 and self.missing_axis is not None:
+            return self._tokens(x.unsqueeze(self.missing_axis), None if self.missing_axis else mask, None)
+        if self.finds_layout and x.dim() not in CHANNELS_FIRST:
+            raise self._unfit(x, "which is neither a map nor a sequence")
+        if not self._is_channels_last(x):
+            # A convolution with a stride or without padding changes the length, and no mask follows that.
+            is_plain = (
+                mask is not None and type(mask.argument) is Padding and mask.argument.marks != "unknown"
+            )
+            real = (
+                mask.real_tokens(self.site, x.shape[2], False) if mask and is_plain and x.dim() == 3 else None
+            )
+            fits = real is not None and real.shape == (x.shape[0], x.shape[2])
+            return View(x, real if fits else None, CHANNELS_FIRST[x.dim()] if self.finds_layout else None)
+        if self.finds_layout and x.dim() > 3:
+            return (
+                View(x, None, "NHWC")
+                if x.dim() == 4
+                else View(x.movedim(4, 1), None, "NCDHW", (0, 2, 3, 4, 1))
+            )
+        if self.batch_first is None:
+            raise ValueError(
+                f"attach cannot tell whether site {self.site!r} returns (N, T, C) or (T, N, C); "
+                "for the first, give the layer layout=Tokens(heads)"
+            )
+        if self.batch_first:
+            return self._tokens(x, mask, grid)
+        return self._tokens(x.transpose(0, 1), mask, grid, (1, 0, 2))
+
+    def _is_attention(self, x: Tensor) -> bool:
+        if x.dim() != 4 or x.shape[1] != self.attention_heads:
+            return False
+        return x.shape[2] == x.shape[3] or not any(_is_among(x.shape[3], group) for group in self.widths)
+
+    def _is_channels_last(self, x: Tensor) -> bool:
+        for widths in self.widths:
+            fits_last = _is_among(x.shape[-1], widths)
+            if fits_last != _is_among(x.shape[1], widths):
+                return fits_last
+        if self.convolves and self.channels_last is None and not _is_among(x.shape[-1], self.widths[0]):
+            return False
+        if self.channels_last is None:
+            raise ValueError(
+                f"attach cannot tell which axis of {tuple(x.shape)}, from site {self.site!r}, holds the "
+                "channels; give the layer a layout="
+            )
+        return self.channels_last
+
+    def _tokens(self, x: Tensor, mask: Mask | None, grid: Any, back: tuple[int, ...] | None = None) -> View:
+        real = self._fit(mask, x, x.dim() - 2) if x.dim() > 2 else None
+        layout = self._grid_layout(x, tuple(grid)) if grid is not None and self.on_grid else None
+        if layout is not None or (self.on_grid and not self.finds_layout):
+            if real is not None and can_look() and not real.all():
+                raise ValueError(
+                    f"site {self.site!r} got padding, which no grid holds; attach with layout=Tokens()"
+                )
+            return View(x, None, layout, back)
+        if self.spared:  # the layer leaves padding as it is
+            later = torch.arange(x.shape[1], device=x.device).expand(x.shape[0], -1) >= self.spared
+            real = later if real is None else later & (real != 0)
+        if not self.finds_layout:
+            return View(x, real, None, back)
+        if not torch.compiler.is_compiling() and self.expects_grid:
+            self.expects_grid = False  # once is enough
+            warnings.warn(
+                "attach found no grid for some of this image model's tokens, so blocks lie along their "
+                "sequence; to choose, give the layer layout=TokenGrid(size, prefix) or layout=Tokens(heads)",
+                stacklevel=1,
+            )
+        return View(x, real, Tokens(1 if x.shape[2] % self.heads else self.heads), back)
+
+    def _grid_layout(self, x: Tensor, grid: tuple[int, ...]) -> TokenGrid | None:
+        """A grid of four sides is the shape of the map that was flattened to tokens."""
+        if len(grid) == 4:
+            grid = grid[1:3] if grid[3] == x.shape[2] else grid[2:]
+        prefix = x.shape[1] - math.prod(grid) if x.dim() == 3 else -1
+        if self.finds_layout:  # the grid was found by a rule, and holds only if the tokens bear it out
+            return TokenGrid(grid, prefix) if 0 <= prefix <= MOST_PREFIX else None
+        if prefix < 0:
+            raise self._unfit(x, f"which does not fill the model's grid of patches, {grid}")
+        return TokenGrid(grid, prefix)
+
+    def _fit(self, mask: Mask | None, x: Tensor, axis: int) -> Tensor | None:
+        """The mask as `(N, T)`, for an output that has its tokens on that axis."""
+        real = None if mask is None else mask.real_tokens(self.site, x.shape[axis], self.in_chunks)
+        if real is None:
+            return None
+        real = real[None] if real.dim() == 1 else real
+        if real.dim() != 2 or real.shape[0] not in (1, x.shape[0]) or real.shape[1] != x.shape[axis]:
+            raise self._unfit(x, f"so the padding mask of {tuple(real.shape)} is not its own")
+        return real.to(x.device).expand(x.shape[0], -1)
+
+    def _unfit(self, x: Tensor, why: str) -> ValueError:
+        return ValueError(
+            f"site {self.site!r} returns {tuple(x.shape)}, {why}; detach, and attach again with "
+            f"exclude={self.site!r}"
+        )
+
+
+def restore(y: Tensor, back: tuple[int, ...] | None, like: Tensor) -> Tensor:
+    """A layer's output, with the axes of the site's own output."""
+    if back is not None:
+        return y.permute(back)
+    return y if y.dim() == like.dim() else y.reshape(like.shape)
+
+
+def _is_among(size: int, widths: tuple[int, ...]) -> bool:
+    """Not `in`, which the compiler cannot follow for a size that varies."""
+    return any(size == width for width in widths)

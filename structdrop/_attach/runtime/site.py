@@ -1,0 +1,206 @@
+"""A site: a place in the model where a layer runs. This file has the sites on a module's output."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Proxy
+
+from ..._core.layouts import LayoutOption
+from ..._core.torch_internals import BatchNorm
+from ..._layers.fusion import layer_after_add_relu
+from ..._ops.add_relu import plain_add_relu
+from ..._ops.norm_add_relu import Norm
+from .arguments import Args, Argument, Kwargs, Mask, Source
+from .calls import Enclosing
+from .hooks import Stored, left_on, replace
+from .reading import Reading, View, restore
+
+# The keyword by which a block's pre-hook tells its `forward` to run the layer, and the site's hook not to.
+FUSED = "_structdrop_fused_block"
+
+
+@dataclass(eq=False)
+class Site(Stored):
+    # A keyword of the model around the site, which `flag` then reads. Many models do not hand theirs on.
+    model_flag: ClassVar[str | None] = None
+
+    name: str  # of its module, in the model that was given to `attach`
+    path: str = ""  # from the module to the layer; a reference would not follow DataParallel's replicas
+    padding: Source | None = None
+    flag: Source | None = None
+    reads_padding: bool = True  # for attention: whether the keys are the queries, and a mask may pad them
+    dropout: str | None = None  # for attention: the child that gets the probabilities, if they are formed
+    has_run: bool = False
+    is_detached: bool = False
+    # The rest is for `plan`, and is as in a `Choice`.
+    at: str = "output"
+    fuse: bool = True
+    mask: str | None = None
+    note: str = ""
+    levels_up: int = 0  # from the module to the Sequential that it ends, if the plan named that
+    chose_layout: bool = False  # whether the layer's layout is the plan's, and not the user's
+
+    def put_on(self, module: nn.Module) -> None:
+        """Make the module run the layer."""
+        raise NotImplementedError
+
+    def is_on(self, module: nn.Module) -> bool:
+        raise NotImplementedError
+
+    def note_run(self) -> None:
+        if not torch.compiler.is_compiling():
+            self.has_run = True
+
+
+def sites_on(module: nn.Module) -> list[Site]:
+    found = (getattr(each, "site", each) for each in left_on(module))
+    return list({each: None for each in found if isinstance(each, Site)})
+
+
+@dataclass(eq=False)
+class OutputSite(Site):
+    """A forward hook that passes a module's output through a layer."""
+
+    reading: Reading | None = None  # None if the layer takes the output as it is
+    grid: Source | None = None
+    seen: tuple[tuple[int, ...], LayoutOption] | None = None  # the shape and layout in the latest eager call
+
+    def put_on(self, module: nn.Module) -> None:
+        # First, so that hooks that collect outputs see what the next module does.
+        module.register_forward_hook(self, prepend=True, with_kwargs=True)
+        if isinstance(self.padding, Enclosing) and type(module).__module__.startswith("torch.nn"):
+            # By this attribute torch.fx would take the module for a leaf, and trace away the call around it.
+            replace(module, "__module__", "structdrop")
+
+    def is_on(self, module: nn.Module) -> bool:
+        return any(isinstance(hook, OutputSite) for hook in module._forward_hooks.values())
+
+    def __call__(self, module: nn.Module, args: Args, *rest: Any) -> Any:
+        if len(rest) == 1:  # a tool has copied the hook to another module; the `Keeper` sees to the site
+            return None
+        kwargs, output = rest
+        return None if FUSED in kwargs else self.finish(module, args, kwargs, output)
+
+    def finish(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
+        """The module's output, after the layer."""
+        layer = module.get_submodule(self.path)
+        key = _first_key(output)
+        x = output if key is None else output[key]
+        if isinstance(x, Proxy):
+            y = self._trace(module, layer, x, args, kwargs)
+        elif layer.training:
+            y = self._drop(layer, x, args, kwargs, _returned_grid(output))
+        else:
+            return output
+        return y if key is None else _replaced(output, key, y)
+
+    def finish_sum(
+        self, module: nn.Module, args: Args, kwargs: Kwargs, x: Tensor, residual: Any, norm: Norm | None
+    ) -> Tensor:
+        """`finish`, in training, of the output `relu(x + residual)`, which is never formed if it is a map."""
+        layer = module.get_submodule(self.path)
+        view = self._view(layer, x, args, kwargs, None)
+        if view.x is not x or view.padding is not None:
+            return self.finish(module, args, kwargs, plain_add_relu(x, residual))
+        return layer_after_add_relu(layer, x, residual, view.layout, norm)
+
+    def _drop(self, layer: nn.Module, x: Any, args: Args, kwargs: Kwargs, new_grid: Any) -> Tensor:
+        if not isinstance(x, Tensor):
+            raise TypeError(
+                f"site {self.name!r} returns a {type(x).__name__}; "
+                "name in after= a module that returns a tensor, or a tuple or dict that holds one first"
+            )
+        if x.is_nested:
+            return _drop_nested(layer, x, padded=self.reading is not None)
+        view = self._view(layer, x, args, kwargs, new_grid)
+        inputs = (view.x,) if view.padding is None else (view.x, view.padding)
+        y = layer(*inputs) if view.layout is None else layer(*inputs, _layout=view.layout)
+        return restore(y, view.back, x)
+
+    def _view(self, layer: nn.Module, x: Tensor, args: Args, kwargs: Kwargs, new_grid: Any) -> View:
+        view = View(x)
+        if self.reading is not None:
+            has_tokens = not self.reading.is_map(x)
+            mask = self.padding.read(args, kwargs) if self.padding and has_tokens else None
+            grid = (new_grid or self.grid.read(args, kwargs)) if self.grid and has_tokens else None
+            view = self.reading.view(x, mask, grid)
+        if not torch.compiler.is_compiling():
+            self.has_run, self.seen = True, (tuple(x.shape), view.layout)
+        return view
+
+    def _trace(self, module: nn.Module, layer: Any, x: Any, args: Args, kwargs: Kwargs) -> Any:
+        """`_drop` for torch.fx. The layer is a leaf in either mode, and shapes are read when it runs."""
+        if self.reading is None:
+            return layer(x)
+        if "__module__" in vars(module) and isinstance(module, (nn.Dropout, BatchNorm)):
+            raise TypeError(
+                f"torch.fx cannot both follow the mode of {self.name!r} and bring it {self.padding}; "
+                'attach with where="block", or have the tracer take the block as a leaf'
+            )
+        layer._site = self  # a graph can name modules, but no other objects
+        mask = self.padding.read(args, kwargs) if self.padding else None
+        grid = self.grid.read(args, kwargs) if isinstance(self.grid, (Argument, Enclosing)) else None
+        view: Any = view_in_graph(layer, x, mask and mask.value, grid)
+        options = {"_layout": view[2]} if hasattr(layer, "layout") else {}
+        return restore(layer(view[0], view[1], **options), view[3], x)
+
+
+def view_in_graph(layer: Any, x: Tensor, mask: Any, grid: Any) -> View:
+    if not layer.training:
+        return View(x)
+    site = layer._site
+    if grid is None and site.grid and not site.reading.is_map(x):
+        grid = site.grid.read((x,), {})
+    argument: Any = getattr(site.padding, "argument", site.padding)
+    return site.reading.view(x, None if mask is None else Mask(argument, mask, None, {}), grid)
+
+
+torch.fx.wrap("view_in_graph")
+torch.fx.wrap("restore")
+
+
+def _first_key(output: Any) -> Any:
+    """Where the tensor is in an output of several things: first, as libraries have it."""
+    if isinstance(output, (tuple, list)) and output:
+        return 0
+    if isinstance(output, dict):
+        return next((key for key, value in output.items() if _is_feature(value)), None)
+    return None
+
+
+def first_tensor(output: Any) -> Any:
+    return output if (key := _first_key(output)) is None else output[key]
+
+
+def _is_feature(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.is_floating_point() and value.dim() > 0
+    return isinstance(value, Proxy)
+
+
+def _returned_grid(output: Any) -> Any:
+    """A block that pools its tokens returns their new grid after them."""
+    grid = output[1] if isinstance(output, tuple) and len(output) == 2 else None
+    is_grid = isinstance(grid, (tuple, list)) and all(isinstance(side, (int, torch.SymInt)) for side in grid)
+    return grid if is_grid else None
+
+
+def _replaced(output: Any, key: Any, y: Any) -> Any:
+    if isinstance(output, dict):
+        output = copy.copy(output)
+        output[key] = y
+        return output
+    items = [y, *output[1:]]
+    return type(output)(*items) if hasattr(output, "_fields") else type(output)(items)
+
+
+def _drop_nested(layer: nn.Module, x: Tensor, padded: bool) -> Tensor:
+    """torch's encoder makes a nested tensor of a padded batch, when it infers."""
+    lengths = [len(sample) for sample in x.unbind()]
+    batch = x.to_padded_tensor(0.0)
+    real = torch.arange(batch.shape[1], device=x.device) < torch.tensor(lengths, device=x.device)[:, None]
+    y = layer(batch, real) if padded else layer(batch)
+    return torch.nested.as_nested_tensor([y[index, :length] for index, length in enumerate(lengths)])

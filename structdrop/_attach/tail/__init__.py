@@ -1,0 +1,1 @@
+"""Fuses a layer with the add and the ReLU in which its block ends."""

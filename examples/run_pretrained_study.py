@@ -54,7 +54,7 @@ def attach(model: nn.Module, arm: str) -> None:
     if arm in ("default", "block"):
         sd.attach(model, sd.ProbDropBlock(P, BLOCK_SIZE))
     elif arm == "branch":
-        sd.attach(model, sd.ProbDropBlock(P, BLOCK_SIZE), after="layer*.*.bn2")
+        sd.attach(model, sd.ProbDropBlock(P, BLOCK_SIZE), where="branch")
     elif arm == "paper":
         layer = sd.ProbDropBlock(P, BLOCK_SIZE, causal=False, max_saliency=math.inf)
         sd.attach(model, layer, after="**.output.dropout")

@@ -59,13 +59,13 @@ class PermutesInAHelper(nn.Module):
 @pytest.mark.parametrize("side", [8, 12])
 def test_a_permute_in_a_helper_is_not_taken_for_nchw(side):
     model = nn.Sequential(PermutesInAHelper(), PermutesInAHelper(), nn.Flatten(), nn.Linear(8 * side**2, 2))
-    try:
-        sd.attach(model, sd.DropBlock(0.3, 3))
-        calls = calls_in(model, lambda model: model(torch.randn(2, side, side, 8)))
-    except ValueError as error:
-        assert "layout=" in str(error)
+    sd.attach(model, sd.DropBlock(0.3, 3))
+    x = torch.randn(2, side, side, 8)
+    if side == 8:  # either axis might hold the channels
+        with pytest.raises(ValueError, match="layout="):
+            model(x)
     else:
-        assert [call.layout for call in calls] == ["NHWC", "NHWC"]
+        assert [call.layout for call in calls_in(model, lambda model: model(x))] == ["NHWC", "NHWC"]
 
 
 @pytest.mark.parametrize("name", ["ResBlockSE", "SEResBlock", "AttentionResBlock", "ConvMLPBlock"])
@@ -119,13 +119,11 @@ class LinearPatches(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore:.*sequence")
-def test_a_class_token_is_spared_or_the_plan_shows_a_sequence():
+def test_a_class_token_is_spared_without_a_grid():
     model = LinearPatches()
     sd.attach(model, sd.DropBlock(0.6, 2))
     calls = calls_in(model, on_images)
-    assert calls
-    if not all(torch.equal(call.x[:, 0], call.y[:, 0]) for call in calls):
-        assert "Tokens(" in str(sd.plan(model))
+    assert [torch.equal(call.x[:, 0], call.y[:, 0]) and dropped(call) > 0.3 for call in calls] == [True] * 4
 
 
 class Denoiser(nn.Module):
@@ -141,8 +139,8 @@ class Denoiser(nn.Module):
 
 def test_an_error_at_one_site_says_how_to_leave_it_out():
     model = Denoiser()
+    sd.attach(model, sd.DropBlock(0.3), after=nn.Dropout)
     with pytest.raises(ValueError, match=r"exclude=.*time\.1"):
-        sd.attach(model, sd.DropBlock(0.3), after=nn.Dropout)
         on_images(model)
     model = Denoiser()
     assert sd.attach(model, sd.DropBlock(0.3), after=nn.Dropout, exclude="time.1") == ["body.1"]
@@ -174,8 +172,8 @@ def test_fx_does_not_lose_the_padding():
     """Only the traced model takes the mask."""
     model = Tagger()
     sd.attach(model, sd.DropBlock(0.5, 2), after="blocks.1")
-    with pytest.raises(REFUSALS, match="fx"):
-        torch.fx.symbolic_trace(model)(tokens(), MASK)
+    with pytest.raises(TypeError, match=r"torch\.fx .*attention_mask"):
+        torch.fx.symbolic_trace(model)
 
 
 # What other tools do to a model
@@ -186,8 +184,9 @@ def assert_drops_or_refuses(model, run):
     try:
         first, second = run(model.train()), run(model)
     except REFUSALS as error:
-        assert "attach" in str(error)
-        return
+        if "attach again" in str(error):
+            return
+        raise
     assert not torch.equal(first, second)
     weighted(first).backward()
     assert any(each.grad is not None and each.grad.any() for each in model.parameters())

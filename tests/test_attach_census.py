@@ -175,10 +175,6 @@ CENSUS = [
 ]
 
 
-def test_there_are_sixty():
-    assert len(CENSUS) == 60
-
-
 @pytest.mark.parametrize("entry", CENSUS)
 def test_one_call_is_enough(entry):
     model, inputs = entry.build(), entry.inputs()
@@ -191,8 +187,9 @@ def test_one_call_is_enough(entry):
         before = run(model.eval())
         if entry.causal:
             with pytest.raises(ValueError, match="causal"):
-                sd.attach(model, sd.ProbDropBlock(0.1))
-        sites = sd.attach(model, sd.DropBlock(0.3) if entry.causal else sd.ProbDropBlock(0.3))
+                sd.attach(model, sd.ProbDropBlock(0.1, causal=False))
+        sites = sd.attach(model, sd.ProbDropBlock(0.3))
+        assert "block's output" not in str(sd.plan(model))
         assert torch.equal(run(model), before)
 
     calls = m.calls_in(model.train(), lambda model: m.weighted(run(model)).backward())

@@ -140,14 +140,14 @@ def test_an_activation_has_the_order_of_the_layer_before_it():
 
 def test_channels_last_video():
     model = nn.Sequential(m.Mixer(), m.Mixer())
-    sd.attach(model, BLOCK)
+    sd.attach(model, BLOCK, where="block")
     y = model(torch.randn(2, 6, 6, 6, WIDTH))
     assert {axis for axis in (1, 2, 3, 4) if runs_along(m.Call("", y, y, None, None), axis)} == {1, 2, 3}
 
 
 def test_a_users_transformer_gets_its_grid_or_its_padding():
     model = m.Patches()
-    assert sd.attach(model, BLOCK) == ["blocks.0", "blocks.1"]
+    assert sd.attach(model, BLOCK) == ["blocks.0.feed", "blocks.1.feed"]
     assert layouts(model, m.on_images) == [sd.TokenGrid((4, 6), 1)] * 2
 
     blocks = nn.ModuleList([m.Mixer(), m.Mixer()])
@@ -167,13 +167,22 @@ def test_tokens_that_are_off_the_grid_are_warned_of():
         assert layouts(model, m.on_images) == [sd.Tokens(HEADS)] * 2
 
 
-def test_a_mask_of_unknown_form_is_warned_of():
+@pytest.mark.parametrize(("form", "mask"), [("real", MASK), ("padded", MASK == 0)])
+def test_a_mask_of_unknown_form_is_an_error_until_the_plan_names_its_form(form, mask):
     class Masked(m.Tagger):
         def forward(self, x, mask):
             return self.blocks(x)
 
-    with pytest.warns(UserWarning, match="argument mask of Masked.*attention_mask"):
-        sd.attach(Masked(), sd.DropBlock(layout=sd.Tokens()), after="blocks.0")
+    model = Masked()
+    plan = sd.plan(model, sd.DropBlock(layout=sd.Tokens()), after="blocks.0").to_dict()
+    sd.attach(model, plan)
+    with pytest.raises(ValueError, match=r"argument mask of Masked.*attention_mask"):
+        model(m.tokens(), mask)
+    sd.detach(model)
+    plan["sites"][0]["mask"] = form
+    sd.attach(model, plan)
+    (call,) = m.calls_in(model, lambda model: model(m.tokens(), mask))
+    assert torch.equal(call.mask, MASK.bool())
 
 
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
@@ -204,13 +213,13 @@ def test_a_model_that_pads_further_and_a_cache():
     sd.attach(model, BLOCK)
     assert [call.mask.tolist() for call in m.calls_in(model, m.on_text)] == [
         nn.functional.pad(MASK, (0, 6)).bool().tolist()
-    ] * 2
+    ] * 4
 
     model = m.transformer("llama", num_key_value_heads=1)
     sd.attach(model, BLOCK)
     cache = model(IDS[:, :2], MASK[:, :2]).past_key_values
     calls = m.calls_in(model, lambda model: model(IDS[:, 2:], MASK, past_key_values=cache))
-    assert [call.mask.tolist() for call in calls] == [MASK[:, 2:].bool().tolist()] * 2
+    assert [call.mask.tolist() for call in calls] == [MASK[:, 2:].bool().tolist()] * 4
 
 
 @pytest.mark.parametrize("after", ["BasicBlock", "resnet.BasicBlock", "timm.models.resnet.BasicBlock"])

@@ -53,7 +53,7 @@ def with_flash_attention():
     return model
 
 
-BLOCK, SALIENT, RANKED = sd.DropBlock(), sd.ProbDropBlock(), sd.AttentionDropout(WIDTH)
+BLOCK, SALIENT, RANKED = sd.DropBlock(), sd.ProbDropBlock(causal=False), sd.AttentionDropout(WIDTH)
 REFUSALS = [
     (lambda: nn.Linear(2, 2), BLOCK, {}, "no site found: Linear has no block.*after="),
     (mlp, BLOCK, {}, r"no site found.*classes that repeat are Residual \(3\), Linear \(6\)$"),
@@ -67,10 +67,10 @@ REFUSALS = [
     (bert, BLOCK, {"after": "encoder.layer"}, r"has no forward.*'encoder\.layer\.\*'"),
     (bert, BLOCK, {"after": "**.self.dropout"}, "never calls; pass attention=True"),
     (m.torch_encoder, BLOCK, {"after": "**.out_proj"}, "never calls"),
-    (attached, BLOCK, {}, "already attached, at 'layers.1'; call detach"),
+    (attached, BLOCK, {}, "already attached, at 'layers.1.dropout1'; call detach"),
     (lambda: torch.compile(m.torch_encoder(), backend="eager"), BLOCK, {}, "attach before torch.compile"),
     (m.timm_resnet, sd.DropBlock(inplace=True), {}, "inplace=False"),
-    (lambda: bert(is_decoder=True), SALIENT, {}, "ProbDropBlock .* causal; use DropBlock"),
+    (lambda: bert(is_decoder=True), SALIENT, {}, "ProbDropBlock .* causal; leave out causal=False"),
     (lambda: bert(is_decoder=True), RANKED, {}, "AttentionDropout .* causal"),
     (lambda: bert(is_decoder=True), SALIENT, {"after": [], "attention": True}, "causal"),
     (gpt2, SALIENT, {}, "causal"),
@@ -78,9 +78,11 @@ REFUSALS = [
     (gpt2, RANKED, {"after": "transformer.drop"}, "causal"),
     (decoder, RANKED, {"after": "**.linear2"}, "causal"),
     (m.timm_resnet, BLOCK, {"attention": True}, "no attention that it can replace"),
-    (m.torch_encoder, BLOCK, {"attention": True}, "no attention that it can replace in 'layers.0'"),
+    (m.Patches, BLOCK, {"attention": True}, "no attention that it can replace in 'blocks.0'"),
     (lambda: m.transformer("gemma2"), BLOCK, {"attention": True}, "no attention .* .Gemma2DecoderLayer"),
-    (lambda: m.transformer("t5", d_ff=WIDTH), BLOCK, {"attention": True}, "no attention .* .T5Block"),
+    (bert, BLOCK, {"where": "branches"}, "where='branches'"),
+    (bert, BLOCK, {"exclude": "encoder.layer.2"}, "exclude='encoder.layer.2' matches nothing"),
+    (bert, BLOCK, {"exclude": "encoder"}, "exclude= leaves out every one"),
     (with_flash_attention, BLOCK, {"attention": True}, "'flash_attention_2'.*set_attn_implementation"),
     (bert, RANKED, {"attention": True}, "leave out attention=True"),
     (bert, sd.AttentionDropout(768), {}, r"hidden_size=768.*AttentionDropout\(16\)"),
@@ -127,7 +129,7 @@ def test_detach_needs_something_attached_and_allows_attaching_again():
     sd.detach(model)
     with pytest.raises(ValueError, match="nothing is attached"):
         sd.detach(model)
-    assert sd.attach(model, BLOCK) == ["layers.0", "layers.1"]
+    assert sd.attach(model, BLOCK, where="block") == ["layers.0", "layers.1"]
 
 
 FUTURE = torch.ones(10, 10, dtype=torch.bool).triu(1)
@@ -158,7 +160,7 @@ def test_a_mask_that_is_not_causal_is_served():
     model = m.torch_encoder()
     sd.attach(model, SALIENT)
     far = FUTURE.triu(3) | FUTURE.triu(3).T
-    assert len(m.calls_in(model, lambda model: model(m.tokens(), far))) == 2
+    assert len(m.calls_in(model, lambda model: model(m.tokens(), far))) == 4
 
 
 def test_padding_on_a_grid_is_refused():
@@ -193,7 +195,7 @@ def test_a_causal_mask_of_four_axes_is_refused(implementation, additive):
         run(padding & ~FUTURE)
     one_real_token = (torch.arange(10) == 0).expand(3, 1, 10, 10)
     for allowed in (padding, one_real_token):
-        assert len(m.calls_in(model, lambda _, allowed=allowed: run(allowed))) == 2
+        assert len(m.calls_in(model, lambda _, allowed=allowed: run(allowed))) == 4
 
 
 def _clip():
@@ -204,16 +206,16 @@ def _clip():
 
 
 @pytest.mark.parametrize(
-    ("build", "after"),
-    [(m.bart, ["encoder.layers.*"]), (_clip, ["vision_model.encoder.layers.*"])],
+    ("build", "causal", "other"),
+    [(m.bart, "decoder", "encoder"), (_clip, "text_model", "vision_model.encoder")],
     ids=["bart", "clip"],
 )
-def test_the_error_for_a_causal_part_names_the_after_that_leaves_it_out(build, after):
+def test_a_causal_part_is_named_and_can_be_left_out(build, causal, other):
     model = build()
-    with pytest.raises(ValueError, match="causal") as error:
+    with pytest.raises(ValueError, match=f"in '{causal}.*causal.*exclude="):
         sd.attach(model, SALIENT)
-    assert str(error.value).endswith(f"after={after}")
-    assert sd.attach(model, SALIENT, after=after) == [after[0].replace("*", index) for index in "01"]
+    sites = sd.attach(model, SALIENT, where="block", exclude=causal)
+    assert sites == [f"{other}.layers.0", f"{other}.layers.1"]
 
 
 @pytest.mark.parametrize("version", ["4.57.1", "5.0.0", "5.12.1"])

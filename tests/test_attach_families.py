@@ -93,11 +93,11 @@ ALL = WITHOUT_ATTENTION | WITH_ATTENTION
 
 
 @pytest.mark.parametrize("name", ALL)
-def test_each_site_drops_and_eval_and_detach_change_nothing(name):
+def test_each_block_drops_and_eval_and_detach_change_nothing(name):
     (build, run), layouts = ALL[name]
     model = build().eval()
     before, keys, expected = m.fingerprint(model), list(model.state_dict()), run(model)
-    sites = sd.attach(model, sd.ProbDropBlock(0.3, 2))
+    sites = sd.attach(model, sd.ProbDropBlock(0.3, 2), where="block")
     assert list(model.state_dict()) == keys
     assert torch.equal(run(model), expected)
 
@@ -121,6 +121,32 @@ def test_each_site_drops_and_eval_and_detach_change_nothing(name):
         hook.remove()
     sd.detach(model)
     assert m.fingerprint(model) == before
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_by_default_transformers_drop_on_both_branches_and_spare_the_stream(name):
+    (build, run), layouts = ALL[name]
+    model = build()
+    by_default, on_branches = (sd.plan(model, sd.DropBlock(), where=each) for each in (None, "branch"))
+    is_transformer = layouts[0] != "NCHW"
+    assert (by_default == on_branches) == is_transformer
+
+    sd.attach(model, sd.ProbDropBlock(0.3, 2), where="branch")
+    calls = m.calls_in(model, lambda model: run(model).square().sum().backward())
+    assert len(calls) == len(layouts) * (2 if is_transformer else 1)
+    for call, layout in zip(calls[:: 2 if is_transformer else 1], layouts, strict=True):
+        assert call.layout == layout or name in ("timm-convnext", "timm-swin", "timm-swinv2")
+        assert not call.x.any() or 0.1 < m.dropped(call) < 0.8  # some branches start at zero
+        assert not isinstance(layout, sd.Tokens) or torch.equal(call.mask, MASK.bool())
+
+    # With every branch dropped whole, the input still reaches the last block's output.
+    blocks = sd.plan(build(), sd.DropBlock(), where="block").sites
+    outputs = []
+    model.get_submodule(blocks[-1]).register_forward_hook(lambda *call: outputs.append(call[2]))
+    for layer in m.layers(model).values():
+        layer.p = 1
+    run(model)
+    assert (outputs[-1][0] if isinstance(outputs[-1], tuple) else outputs[-1]).any()
 
 
 @pytest.mark.parametrize("name", WITH_ATTENTION)
@@ -156,6 +182,7 @@ def test_attention_drops_in_each_block_and_is_otherwise_the_models_own(name):
 def test_every_block_of_the_table_is_tested():
     with torch.device("meta"):
         seen = {class_names(type(module))[0] for case, _ in ALL.values() for module in case.build().modules()}
+    seen.add(class_names(nn.TransformerDecoderLayer)[0])  # in test_attach_cases.py
     assert {block for library in Library.__subclasses__() for block in library.families} <= seen
 
 
@@ -198,7 +225,7 @@ def test_the_grid_follows_each_batch(build, options):
     for height, width in [(4, 6), (6, 4), (3, 3)]:
         batch = m.images(16 * height, 16 * width)
         calls = m.calls_in(model, lambda _, batch=batch: forward(batch, **options))
-        assert [call.layout for call in calls] == [sd.TokenGrid((height, width), 1)] * 2
+        assert [call.layout for call in calls] == [sd.TokenGrid((height, width), 1)] * 4
 
 
 def test_a_subclass_of_a_known_block_is_known():
@@ -207,6 +234,6 @@ def test_a_subclass_of_a_known_block_is_known():
             return super().forward(*args, **kwargs)
 
     model = Mine(WIDTH, HEADS, batch_first=True)
-    assert sd.attach(model, sd.DropBlock(0.3)) == [""]
-    (call,) = m.calls_in(model, lambda model: model(m.tokens(), None, MASK == 0))
-    assert torch.equal(call.mask, MASK.bool())
+    assert sd.attach(model, sd.DropBlock(0.3)) == ["dropout1", "dropout2"]
+    calls = m.calls_in(model, lambda model: model(m.tokens(), None, MASK == 0))
+    assert [torch.equal(call.mask, MASK.bool()) for call in calls] == [True] * 2

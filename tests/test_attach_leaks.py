@@ -157,9 +157,13 @@ def test_attention_dropout_is_refused_in_causal_models(name):
     """At the latest, by the first call in training."""
     build, run = ON_TOKENS[name]
     model = build()
-    with pytest.raises((ValueError, RuntimeError), match="causal"):
+
+    def attach_and_run():
         sd.attach(model, sd.AttentionDropout(WIDTH, 0.3))
         run(model, two_texts()[0])
+
+    with pytest.raises(ValueError, match="causal"):
+        attach_and_run()
 
 
 def test_attention_dropout_serves_a_hand_written_encoder():

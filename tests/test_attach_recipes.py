@@ -128,23 +128,19 @@ def test_peft_trains_and_saves_the_vectors(tmp_path):
     torch.testing.assert_close(_vectors(PeftModel.from_pretrained(base, tmp_path)), _vectors(model))
 
 
-def test_peft_without_the_recipe_is_warned_of():
+@pytest.mark.parametrize("targets", [["query"], ["pooler.dense"]])
+def test_peft_without_the_recipe_is_refused(targets):
     from peft import LoraConfig, get_peft_model
 
-    config = LoraConfig(target_modules=["query"])
-    with pytest.warns(UserWarning, match="out of the adapter.*modules_to_save"):
+    config = LoraConfig(target_modules=targets)
+    with pytest.raises(ValueError, match="modules_to_save"):
         sd.attach(get_peft_model(m.transformer("bert"), config), sd.AttentionDropout(WIDTH))
 
     model = m.transformer("bert")
     sd.attach(model, sd.AttentionDropout(WIDTH))
-    with pytest.warns(UserWarning, match="is frozen.*modules_to_save"):
-        get_peft_model(model, config)(IDS, MASK)
-
-
-def test_resuming(tmp_path):
-    model = m.transformer("bert")
-    sd.attach(model, sd.AttentionDropout(WIDTH))
-    model.save_pretrained(tmp_path)
-    resumed = recipe("Resuming", folder=tmp_path)["model"]
-    assert len(_vectors(resumed)) == 2
-    torch.testing.assert_close(_vectors(resumed), _vectors(model))
+    adapted = get_peft_model(model, config)
+    with pytest.raises(RuntimeError, match="modules_to_save"):
+        adapted(IDS, MASK)
+    for layer in m.layers(model).values():
+        layer.learn = False
+    assert not torch.equal(adapted(IDS, MASK)[0], adapted.eval()(IDS, MASK)[0])

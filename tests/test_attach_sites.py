@@ -18,7 +18,7 @@ class Residual(nn.Sequential):
 class Tagger(nn.Module):
     def __init__(self):
         super().__init__()
-        self.rnn = nn.GRU(WIDTH, WIDTH, batch_first=True)
+        self.rnn = nn.GRU(WIDTH, WIDTH // 2, batch_first=True, bidirectional=True)
 
     def forward(self, x, attention_mask=None):
         return self.rnn(x)[0]
@@ -117,16 +117,18 @@ def test_a_mask_of_four_axes(form):
     assert [torch.equal(call.mask, MASK.bool()) for call in calls] == [True] * 7
 
 
-@pytest.mark.parametrize("after", [None, "**.linear2"])
-def test_torch_layers_with_the_batch_second_or_absent(after):
+@pytest.mark.parametrize(
+    ("options", "sites"), [({}, 2), ({"where": "block"}, 1), ({"after": "**.linear2"}, 1)]
+)
+def test_torch_layers_with_the_batch_second_or_absent(options, sites):
     model = m.torch_encoder(batch_first=False)
-    sd.attach(model, sd.DropBlock(0.3), after=after)
+    sd.attach(model, sd.DropBlock(0.3), **options)
     x, padding = m.tokens().transpose(0, 1), MASK == 0
     calls = m.calls_in(model, lambda model: model(x, src_key_padding_mask=padding))
     assert [(call.x.shape, call.mask.tolist()) for call in calls] == [
         ((3, 10, WIDTH), (~padding).tolist())
-    ] * 2
-    (call,) = m.calls_in(model, lambda model: model.layers[0](x[:, 0], None, padding[0]))
+    ] * 2 * sites
+    *_, call = m.calls_in(model, lambda model: model.layers[0](x[:, 0], None, padding[0]))
     assert (call.x.shape, call.mask.tolist()) == ((1, 10, WIDTH), (~padding[:1]).tolist())
 
 
@@ -151,7 +153,10 @@ def test_any_model_passes_on_its_attention_mask(layer):
 def test_a_layout_that_was_given_is_kept():
     model = m.timm_vit()
     sd.attach(model, sd.DropBlock(0.3, layout=sd.Tokens(4)), attention=True)
-    assert [call.layout for call in m.calls_in(model, m.on_images)] == [sd.AttentionMap(), sd.Tokens(4)] * 2
+    assert [call.layout for call in m.calls_in(model, m.on_images)] == [
+        sd.AttentionMap(),
+        *[sd.Tokens(4)] * 2,
+    ] * 2
 
 
 def test_timm_passes_on_its_mask():
@@ -159,7 +164,7 @@ def test_timm_passes_on_its_mask():
     sd.attach(model, sd.DropBlock(0.3, layout=sd.Tokens(HEADS)), attention=True)
     real = torch.arange(25) < torch.tensor([[20], [25]])
     calls = m.calls_in(model, lambda model: model(m.images(), attn_mask=real[:, None, None]))
-    assert [torch.equal(call.mask, real) for call in calls] == [True] * 4
+    assert [torch.equal(call.mask, real) for call in calls] == [True] * 6
 
 
 def test_copies_are_apart_and_follow_their_sites():
@@ -185,9 +190,9 @@ def test_a_schedule_reaches_every_site():
     model = m.transformer("bert")
     sd.attach(model, sd.ProbDropBlock(0.4, 2), attention=True)
     schedule = sd.LinearSchedule(model, 1)
-    assert [m.dropped(call) for call in m.calls_in(model, m.on_text)] == [0] * 4
+    assert [m.dropped(call) for call in m.calls_in(model, m.on_text)] == [0] * 6
     schedule.step()
-    assert [m.dropped(call) > 0.1 for call in m.calls_in(model, m.on_text)] == [True] * 4
+    assert [m.dropped(call) > 0.1 for call in m.calls_in(model, m.on_text)] == [True] * 6
 
 
 @pytest.mark.parametrize("mask", [None, MASK[:1].expand(3, -1)], ids=["full", "padded"])
@@ -202,7 +207,7 @@ def test_a_decoder_stays_causal(mask):
 
 def test_the_encoder_of_an_encoder_decoder_is_not_causal():
     model = nn.Transformer(WIDTH, HEADS, 1, 1, WIDTH, batch_first=True)
-    assert sd.attach(model, sd.ProbDropBlock(0.3)) == ["encoder.layers.0"]
+    assert sd.attach(model, sd.AttentionDropout(WIDTH), exclude="decoder") == ["encoder.layers.0"]
     causal = model.generate_square_subsequent_mask(10)
     assert len(m.calls_in(model, lambda model: model(m.tokens(), m.tokens(), tgt_mask=causal))) == 1
 
@@ -221,13 +226,9 @@ def test_attention_in_decoders_and_with_grouped_query_heads(kind, mask, implemen
     assert not torch.allclose(m.on_text(model, mask)[real], expected[real])
 
 
-def test_timms_boolean_mask_holds(monkeypatch):
-    # timm 1.0.23 adds whatever mask it is given.
-    monkeypatch.setattr(
-        "timm.layers.attention.resolve_self_attn_mask", lambda *given: given[2], raising=False
-    )
+def test_timms_boolean_mask_holds():
     model = m.timm_vit()
-    model.blocks[0].attn.forward = model.blocks[0].attn.forward  # this one then forms its probabilities
+    model.blocks[0].attn.forward = model.blocks[0].attn.forward  # as another library may do
     sd.attach(model, sd.DropBlock(0.0), after=[], attention=True)
     mask = (torch.arange(25) < torch.tensor([[20], [25]]))[:, None, None]
     torch.testing.assert_close(model(m.images(), attn_mask=mask), model.eval()(m.images(), attn_mask=mask))
@@ -237,4 +238,4 @@ def test_deberta_may_be_given_a_mask_of_floats():
     model = m.transformer("deberta-v2")
     sd.attach(model, sd.DropBlock(0.3))
     calls = m.calls_in(model, lambda model: m.on_text(model, MASK.float()))
-    assert [torch.equal(call.mask, MASK.bool()) for call in calls] == [True] * 2
+    assert [torch.equal(call.mask, MASK.bool()) for call in calls] == [True] * 4

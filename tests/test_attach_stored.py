@@ -1,6 +1,8 @@
 """Attached models that a release pickled open in every later one. Never remake these files; add new ones."""
 
+import io
 import pickle
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -41,3 +43,37 @@ def test_checkpointed_sites_keep_their_grid(stored):
     blocks = list(model.blocks)
     model.blocks.forward = lambda x: checkpoint_sequential(blocks, 2, x, use_reentrant=False)
     torch.testing.assert_close(m.gradients(model, run), expected)
+
+
+@pytest.fixture(scope="module")
+def of_libraries():
+    """Made by release 0.2.0. The libraries' own classes open only in the releases that pickled them."""
+    if not (version("transformers").startswith("5.27.") and version("timm") == "1.0.32"):
+        pytest.skip("these models need transformers 5.27 and timm 1.0.32")
+    return (Path(__file__).parent / "stored/libraries-2.pt").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "run"),
+    [
+        ("bert", m.on_text),
+        ("deberta", m.on_text),
+        ("vit", lambda model: model(m.images(16, 24))),
+        ("vit with another forward", lambda model: model(m.images(16, 24))),
+        ("ranked", m.on_tokens),
+        ("batch second", lambda model: model(m.tokens().transpose(0, 1), src_key_padding_mask=MASK == 0)),
+    ],
+)
+def test_the_libraries_models_keep_their_sites(of_libraries, name, run):
+    model = torch.load(io.BytesIO(of_libraries), weights_only=False)[name]
+    expected, layers = m.seeded(run, model), m.layers(model)
+    assert torch.equal(m.seeded(run, pickle.loads(pickle.dumps(model))), expected)
+    calls = m.calls_in(model, run)
+    assert {call.name for call in calls} == layers.keys()
+    for call in calls:
+        assert m.dropped(call) > 0.05
+        assert "vit" in name or torch.equal(call.mask, MASK.bool())
+    assert len(sd.plan(model)) == len(layers)
+    sd.detach(model)
+    assert not m.layers(model)
+    assert torch.equal(run(model), run(model))

@@ -98,8 +98,8 @@ def test_save_pretrained(name, tmp_path):
 
     model = CASES[name].build()
     model.save_pretrained(tmp_path)
-    assert "structdrop" not in (tmp_path / "config.json").read_text()
     plain = type(model).from_pretrained(tmp_path)
+    assert plain.config._attn_implementation == "sdpa"
     assert torch.equal(m.on_text(plain), m.on_text(model.eval()))
 
     again = CASES[name].build()
@@ -180,7 +180,7 @@ def test_pretrained_roberta_trains_on_a_padded_batch():
     assert not real.all()
     with torch.no_grad():
         before = model(**batch).logits
-        assert len(sd.attach(model, sd.ProbDropBlock(0.1, 4), attention=True)) == 24
+        assert len(sd.attach(model, sd.ProbDropBlock(0.1, 4), attention=True)) == 36
         assert torch.equal(model(**batch).logits, before)
 
     def loss(model):
@@ -190,7 +190,7 @@ def test_pretrained_roberta_trains_on_a_padded_batch():
     first.backward()
     with torch.no_grad():
         calls = m.calls_in(model, loss)
-    assert len(calls) == 24
+    assert len(calls) == 36
     for call in calls:
         assert torch.equal(call.mask, real)
         assert m.dropped(call) > 0

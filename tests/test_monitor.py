@@ -92,7 +92,7 @@ def test_an_attached_model_that_is_already_compiled():
     m.on_images(compiled)
     with sd.monitor(model) as report:
         m.on_images(compiled)
-    assert 0.2 < report["blocks.0.structdrop"].dropped < 0.4
+    assert 0.2 < report["blocks.0.mlp.structdrop"].dropped < 0.4
 
 
 def test_layers_that_are_off_or_get_only_zeros():

@@ -99,20 +99,25 @@ def _torchvision(name):
     return models.VisionTransformer(64, 16, 2, HEADS, WIDTH, WIDTH), "encoder.layers"
 
 
+@pytest.mark.parametrize("where", ["block", "branch"])
 @pytest.mark.parametrize("name", ["resnet", "vgg", "convnext", "swin", "vit"])
-def test_torchvision_extracts_the_features_of_an_attached_model(name):
+def test_torchvision_extracts_the_features_of_an_attached_model(name, where):
     from torchvision.models.feature_extraction import create_feature_extractor
 
     (model, node), x, seen = _torchvision(name), m.images(64, 64), []
-    sites = sd.attach(model, sd.DropBlock(0.3, 2))
+    sites = sd.attach(model, sd.DropBlock(0.3, 2), where=where)
     extractor = create_feature_extractor(model, [node])
-    assert len(leaves(extractor)) == (0 if name == "vgg" else len(sites))  # a ReLU is a leaf, with its hook
+    if where == "block":  # any site that is itself a leaf, such as a ReLU, keeps its hook
+        assert len(leaves(extractor)) == (0 if name == "vgg" else len(sites))
     model.get_submodule(node).register_forward_hook(lambda *call: seen.append(call[2]))
     for training in (True, False):
         m.seeded(model.train(training), x)
         for graph in (extractor, copy.deepcopy(extractor)):
             assert torch.equal(m.seeded(graph.train(training), x)[node], seen[-1])
-    assert (seen[0] == 0).sum() > (seen[1] == 0).sum()
+    for layer in m.layers(model).values():
+        layer.p = 0
+    m.seeded(model.train(), x)
+    assert not torch.equal(seen[0], seen[-1])
 
 
 def test_a_traced_model_follows_each_grid_and_mask():
@@ -137,7 +142,7 @@ def test_a_traced_model_follows_each_grid_and_mask():
             )
 
 
-def test_fx_refuses_to_lose_the_mask_of_a_site_inside_a_block():
+def test_fx_keeps_the_mask_of_a_site_inside_a_block():
     model = m.Tagger()
     sd.attach(model, sd.DropBlock(layout=sd.Tokens()), after="blocks.0")
 
@@ -149,8 +154,11 @@ def test_fx_refuses_to_lose_the_mask_of_a_site_inside_a_block():
         def forward(self, x, mask):
             return self.tagger(x, mask)
 
-    with pytest.raises(TypeError, match=r"torch\.fx .*attention_mask"):
-        torch.fx.symbolic_trace(Caller())
+    graph = torch.fx.symbolic_trace(Caller())
+    for mask in (MASK, MASK.flip(0)):
+        assert torch.equal(
+            *(m.seeded(lambda run, mask=mask: run(m.tokens(), mask), each) for each in (graph, model))
+        )
 
 
 @pytest.mark.slow
@@ -256,7 +264,7 @@ def test_monte_carlo_reaches_attention_and_knows_each_grid():
         model = case.build()
         sd.attach(model, sd.DropBlock(0.3, 2), attention=True)
         with sd.monte_carlo(model.eval()), torch.inference_mode():
-            assert [m.dropped(call) > 0.1 for call in m.calls_in(model, case.run)] == [True] * 4
+            assert [m.dropped(call) > 0.1 for call in m.calls_in(model, case.run)] == [True] * 6
 
 
 def test_monte_carlo_needs_layers_that_drop():

@@ -123,7 +123,7 @@ def test_attention_sites(device):
 
     model = nn.Sequential(Block(8, 2)).to(device)
     sd.attach(model, sd.Dropout(0.1), attention=True)
-    assert _devices_of_p(model) == [[device]] * 2
+    assert _devices_of_p(model) == [[device]] * 3
 
 
 def test_accelerate(device):

@@ -47,7 +47,7 @@ def _attach(model: Any, options: Options) -> None:
     if options.own_dropout == "replace":
         sd.attach(model, layer, after=nn.Dropout, attention=True)
     else:
-        sd.attach(model, layer, attention=options.attention)
+        sd.attach(model, layer, where="block" if as_in_paper else None, attention=options.attention)
 
 
 def check_vacant(folder: Path) -> None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from functools import cache
 from types import FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
@@ -16,6 +16,13 @@ CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 _HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "nhead", "heads")
 _MOVES_AXES = {"einsum", "mT", "moveaxis", "movedim", "permute", "rearrange", "swapaxes", "transpose"}
+
+_Found = TypeVar("_Found")
+
+
+def once_a_class(function: Callable[[Any], _Found]) -> Callable[[type], _Found]:
+    """`functools.cache`, whose own annotations refuse a class as a key."""
+    return cache(function)
 
 
 class Weights(NamedTuple):
@@ -58,7 +65,7 @@ def own_heads(module: object) -> int | None:
     return next((count for count in counts if type(count) is int and count > 0), None)
 
 
-@cache
+@once_a_class
 def class_names(kind: type) -> list[str]:
     """The full names of the class, and then of its bases."""
     return [full_name(base) for base in kind.__mro__]
@@ -74,7 +81,7 @@ def runs_its_children(module: nn.Module) -> bool:
     return isinstance(module, CONTAINERS) or bool(walks)
 
 
-@cache
+@once_a_class
 def names_in_forward(kind: Any) -> set[str]:
     """The functions, attributes, keywords and strings that the class's `forward` names."""
     code = getattr(inspect.unwrap(kind.forward), "__code__", None)
@@ -93,7 +100,7 @@ def moves_axes(module: nn.Module, helpers: bool = False) -> bool:
     return any(_MOVES_AXES & names(type(each)) for each in (module, *bare) if not weights_of(each))
 
 
-@cache
+@once_a_class
 def _names_with_helpers(kind: Any) -> set[str]:
     names, waiting, seen = set(), [kind.forward], set()
     while waiting:
@@ -116,7 +123,7 @@ def _names_with_helpers(kind: Any) -> set[str]:
     return names
 
 
-@cache
+@once_a_class
 def parameters(kind: Any) -> dict[str, inspect.Parameter]:
     """The named parameters of the class's `forward`. One with `*args` is taken to hand them to its base's."""
     found: dict[str, inspect.Parameter] = {}

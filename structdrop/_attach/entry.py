@@ -15,8 +15,8 @@ from .nodes import Node
 from .planning.blocks import find_blocks, gives_predictions
 from .planning.choices import choose
 from .planning.selection import Selectors
-from .planning.table import Plan, attached_rows, choices_in, row_for
 from .planning.wiring import Wiring
+from .table import Plan, attached_rows, choices_in, row_for
 
 _DEFAULTS = {"after": None, "where": None, "exclude": (), "attention": False, "fuse": True}
 
@@ -137,7 +137,7 @@ def _prepare(model: nn.Module, layer: Any, **options: Any) -> Wiring:
         fuse = check_flag("fuse", options.pop("fuse"))
         choices = [choice._replace(fuse=fuse) for choice in choose(root, blocks, layer, **options)]
     wiring = Wiring(root, choices, are_default=isinstance(layer, Layer) and options["after"] is None)
-    for node in (root.by_name[choice.name] for choice in choices if choice.at == "output"):
+    for node in (root.by_name[name] for name, site, *_ in wiring.sites if site.at == "output"):
         if options["after"] is not None and gives_predictions(node):
             warnings.warn(
                 f"site {node} ends the model, so the layer may drop its predictions (logits); "
@@ -176,9 +176,3 @@ def _check_model(root: Node) -> None:
 def _check_vectors_can_learn(root: Node) -> None:
     if any(isinstance(node.module, nn.parallel.DistributedDataParallel) for node in root.downwards):
         raise ValueError("DDP would never average the new layer vectors; attach before wrapping the model")
-    if hasattr(root.module, "peft_config"):
-        warnings.warn(
-            "peft will leave the layer vectors out of the adapter that it saves; attach before "
-            "get_peft_model, and pass modules_to_save=['structdrop'] in its config",
-            stacklevel=4,
-        )

@@ -3,7 +3,7 @@
 from torch import nn
 
 from .._layers.modules import Layer
-from .planning.changes import Changes
+from .changes import Changes
 from .runtime.hooks import ORIGINALS, left_on, take_off
 from .runtime.keeper import Keeper, descend
 from .runtime.site import sites_on

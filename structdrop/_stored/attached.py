@@ -6,7 +6,7 @@ today's class or for one here that reads the old attributes.
 
 import sys
 from dataclasses import dataclass
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -34,6 +34,12 @@ def _turning_into(kind: type, arguments_of: Any) -> type:
             kind.__init__(self, **arguments_of(**state))  # type: ignore[misc]
 
     return Old
+
+
+class _Axes:
+    """These are the fields that the oldest pickles lack."""
+
+    knows_batch, ends = True, ()
 
 
 def _reading(site: str, axes: Any = None, of_images: bool = False, **same: Any) -> dict[str, Any]:
@@ -89,13 +95,13 @@ class OldFusedForward(FusedForward):
     """Its block lacks the pre-hook, and gets it in its first call."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        block = self._block()
+        block = self.module
         if not torch.compiler.is_compiling() and self.offer not in block._forward_pre_hooks.values():
             block.register_forward_pre_hook(self.offer, with_kwargs=True)
         return super().__call__(*args, **kwargs)
 
     def replicate(self) -> nn.Module:
-        replica = type(self._block())._replicate_for_data_parallel(self._block())
+        replica = type(self.module)._replicate_for_data_parallel(self.module)
         if self.offer not in replica._forward_pre_hooks.values():
             replica.register_forward_pre_hook(self.offer, with_kwargs=True)
         return replica
@@ -142,6 +148,10 @@ class Relay(Stored):
 
     argument: Argument | None
     of_block: bool
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "layers" not in state:  # which release 0.1.0 set after it had called the constructor
+            super().__setstate__(state)
 
     def __post_init__(self) -> None:
         key = "stored_block" if self.of_block else f"stored_{id(self)}"
@@ -199,7 +209,7 @@ _MODULES: dict[str, dict[str, Any]] = {
     "grids": {"FixedGrid": timm.FixedGrid, "PatchGrid": PatchGrid},
     "guards": {"CausalGuard": _GUARD, "RollCall": OldRollCall},
     "hooks": {"CausalGuard": _GUARD, "Site": _turning_into(OutputSite, _site)},
-    "reading": {"Axes": SimpleNamespace, "Reading": _turning_into(Reading, _reading)},
+    "reading": {"Axes": _Axes, "Reading": _turning_into(Reading, _reading)},
     "relay": {"Relay": Relay},
 }
 for _name, _names in _MODULES.items():

@@ -5,7 +5,9 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import nn
 
+from ..._layers.modules import Layer
 from ..anatomy import Weights, class_names, moves_axes, weights_of
+from ..changes import Changes
 from ..nodes import Node
 from ..runtime.arguments import Padding, Source
 from ..runtime.site import Site
@@ -97,6 +99,13 @@ class Library:
     def attention_site(self, node: Node) -> Site | None:
         """A site on the module's attention probabilities, if it computes any and the site can serve it."""
         return None
+
+    def other_names(self, model: nn.Module, site: str) -> list[str]:
+        """What a plan's site may be called in this model, if the plan was made for a relative of it."""
+        return []
+
+    def guard(self, root: Node, sites: dict[Node, Layer], changes: Changes) -> None:
+        """Keep the library's tools from losing these sites' layers. It is asked for any model."""
 
 
 def is_among(node: Node, classes: set[str]) -> bool:

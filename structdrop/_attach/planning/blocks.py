@@ -74,7 +74,9 @@ def gives_predictions(node: Node) -> bool:
     if node is last:
         return True
     if node not in last.upwards():  # it may still run after that layer, as an activation does
-        in_turn = node.parent in last.upwards() and isinstance(node.parent.module, nn.Sequential)  # type: ignore[union-attr]
+        in_turn = any(
+            each is node.parent and isinstance(each.module, nn.Sequential) for each in last.upwards()
+        )
         return in_turn and last.order < node.order
     # A last block that is narrower than the stem, or lacks the norms of its like, has been made into a head.
     alike = [each for each in root.downwards if type(each.module) is type(node.module)]

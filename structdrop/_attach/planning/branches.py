@@ -21,7 +21,7 @@ from ..nodes import Node
 
 _ADDS = re.compile(r"_*[ri]?add(cmul)?_*")
 _KEEPS_THE_SHAPE = re.compile(r"_*[ri]?(mul|truediv|div|getitem|dropout|to|type|type_as|contiguous|call)_*")
-_NO_VALUES = re.compile(r"shape|size|n?dim|numel|dtype|device|is_\w+|requires_grad|new_\w+|\w+_like")
+_NO_VALUES = re.compile(r"shape|size|n?dim|numel|device|is_\w+|requires_grad|new_\w+|\w+_like")
 _MOST_QUESTIONS = 1000
 
 
@@ -36,6 +36,8 @@ class _Step(NamedTuple):
 
 class _Tensor:
     """Stands in for a tensor, or for anything else. `step` is None unless it comes from the input."""
+
+    dtype = torch.float32  # many blocks take another way in float16
 
     def __init__(self, run: "_Run", step: _Step | None = None, method_of: Any = None) -> None:
         vars(self).update(_run=run, _step=step, _method_of=method_of)
@@ -63,7 +65,7 @@ class _Tensor:
         return iter([self[0] for _ in range(count if dis.opname[operation] == "UNPACK_SEQUENCE" else 2)])
 
     def __radd__(self, other: Any) -> Any:
-        return (*other, self) if isinstance(other, tuple) else self._run.make("add", (other, self))
+        return [*other, self] if isinstance(other, (tuple, list)) else self._run.make("add", (other, self))
 
     def __bool__(self) -> bool:
         return self._run.answer()
@@ -76,10 +78,10 @@ def _add_operator(name: str, result: Any = None) -> None:
     setattr(_Tensor, f"__{name}__", method)
 
 
-for _name in "add sub mul truediv floordiv mod matmul pow and or".split():
+for _name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "matmul", "pow", "and", "or"]:
     for _prefix in {"", "r"} - ({"r"} if _name == "add" else set()):
         _add_operator(_prefix + _name)
-for _name in "getitem setitem neg invert abs lt le gt ge".split():
+for _name in ["getitem", "setitem", "neg", "invert", "abs", "lt", "le", "gt", "ge"]:
     _add_operator(_name)
 for _name, _result in {"eq": True, "ne": False, "len": 2, "index": 1, "int": 1, "float": 1.0}.items():
     _add_operator(_name, _result)
@@ -163,13 +165,16 @@ class _Run:
         return [node for chain in chains if (node := self._best(chain, ends))]
 
     def _best(self, chain: list[tuple[nn.Module, bool]], ends: Counter[nn.Module]) -> Node | None:
-        """The last module of a branch that serves only branches. One that may do nothing is second best."""
+        """The last module of a branch that serves only branches.
+
+        One whose output is reshaped, that ends other branches too, or that may do nothing, is second best.
+        """
         uses, found = self._block.root.uses, []
         for module, is_reshaped in chain:
             node = self._nodes[module]
             if node and self._calls[module] == ends[module] and uses[node.module] == uses[self._block.module]:
                 is_idle = isinstance(module, nn.Identity) or re.search("Drop_?Path|Stochastic", node.kind)
-                found.append((is_reshaped, bool(is_idle), len(found), node))
+                found.append((is_reshaped, ends[module] > 1, bool(is_idle), len(found), node))
         return min(found)[-1] if found else None
 
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from ..._layers.modules import AttentionDropout, Layer
 from ..libraries.base import SEQUENCE, is_among
 from ..nodes import Node
+from ..table import Choice
 from .blocks import is_transformer
 from .branches import find_branches
 from .outputs import output_of_branch
 from .selection import Selectors, list_repeated, select
-from .table import Choice
 
 
 def choose(

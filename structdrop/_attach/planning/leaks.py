@@ -1,15 +1,15 @@
-"""Keeps a layer that looks at later tokens out of causal models: now if that can be told, or else in a call."""
+"""Keeps a layer that looks at later tokens out of causal models. What cannot be told now, a call tells."""
 
 import torch
 
 from ..._core.layouts import TokenGrid
 from ..._layers.modules import AttentionDropout, Layer, ProbDropBlock
 from ..anatomy import parameters
+from ..changes import Changes
 from ..nodes import Node
 from ..runtime.arguments import Argument
 from ..runtime.causality import CausalWatch, behaves_causally, leak
 from ..runtime.reading import Reading
-from .changes import Changes
 from .outputs import output_of
 
 _MASKS = ("src_mask", "tgt_mask", "attn_mask", "attention_mask")
@@ -63,8 +63,8 @@ class Leaks:
         module, names = node.module, parameters(type(node.module))
         if (watch := self._watches.get((type(module), node.parent))) is None:
             flags = [Argument.of(module, name) for name in ("is_causal", "tgt_is_causal")]
-            # A library may spread any padding over four axes for its blocks, so its model's mask is watched.
-            # Looking at a mask waits for the GPU, and this way only a mask that the user spelled out costs that.
+            # Looking at a mask of four axes waits for the GPU, and a library may give its blocks one for mere
+            # padding. So there only the model's own mask is watched, which has four axes if the user says so.
             is_spread = node is not node.tower and "attention_mask" in names and node.library.is_regular
             masks = [Argument.of(module, name) for name in _MASKS if name in names and not is_spread]
             watch = CausalWatch([], [], flags, masks)

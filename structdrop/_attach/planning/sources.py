@@ -8,12 +8,12 @@ from typing import Any
 from torch import nn
 
 from ..anatomy import parameters
+from ..changes import Changes
 from ..libraries.base import is_among
 from ..nodes import Node
 from ..runtime.arguments import Argument, Padding, Shape, Sides, Source
 from ..runtime.calls import Enclosing, EnclosingFlag
 from ..runtime.grids import PatchGrid
-from .changes import Changes
 
 _GRID = ("feat_size", "input_dimensions", "grid_size", "hw_shape", "thw", "x_size", "size")
 _SIDES = (("height", "width"), ("H", "W"))

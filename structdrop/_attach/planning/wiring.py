@@ -7,20 +7,21 @@ from torch import nn
 from ..._core.layouts import AttentionMap, LayoutOption, TokenGrid, Tokens, check_layout
 from ..._layers.modules import AttentionDropout, BlockLayer, Layer
 from ..anatomy import own_heads
+from ..changes import Changes
+from ..libraries import all_libraries
 from ..libraries.base import PATCHES, SEQUENCE
 from ..nodes import Node
 from ..runtime.hooks import replace
 from ..runtime.keeper import Keeper
 from ..runtime.reading import Reading
 from ..runtime.site import OutputSite, Site, sites_on
+from ..table import Choice
 from ..tail.forward import FusedForward, can_fuse
 from .blocks import is_like_a_head
-from .changes import Changes
 from .leaks import Leaks
 from .outputs import Output, is_unclear, output_of, output_of_branch
 from .selection import why_idle
 from .sources import Sources
-from .table import Choice
 
 
 class Wiring:
@@ -31,13 +32,17 @@ class Wiring:
         self._sources, self._leaks = Sources(self.changes), Leaks(self.changes)
         self._keepers: dict[Node, Keeper] = {}
         self._taken: set[tuple[nn.Module, bool]] = set()
+        self._layers: dict[Node, Layer] = {}
         for choice in choices:
-            if (node := root.by_name.get(choice.name)) is None:
+            names = (choice.name, *root.library.other_names(root.module, choice.name))
+            if (node := next(filter(None, map(root.by_name.get, names)), None)) is None:
                 raise ValueError(f"the plan has a site {choice.name!r}, but {root} has no such module")
             if choice.at == "attention":
-                self._add_to_attention(node, choice)
+                self._add_to_attention(node, choice._replace(name=node.name))
             else:
-                self._add_to_output(node, choice, are_default)
+                self._add_to_output(node, choice._replace(name=node.name), are_default)
+        for library in all_libraries():
+            library.guard(root, self._layers, self.changes)
 
     def _add_to_output(self, named: Node, choice: Choice, is_default: bool) -> None:
         if why := why_idle(named):
@@ -103,6 +108,7 @@ class Wiring:
         site.fuse, site.note = choice.fuse, choice.note
         self.changes.add(site.put_on, node.module)
         self.sites.append((choice.name, site, layer, fuses))
+        self._layers.setdefault(node, layer)
         if node.parent:
             self._keeper(node.parent.tower).sites.append((node.path_from(node.parent.tower), site))
             if is_expected:

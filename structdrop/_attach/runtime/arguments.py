@@ -138,13 +138,11 @@ class Mask(NamedTuple):
         """`(N, T)`, for the site's output of that length. The caller checks that it fits."""
         mask = self.value
         if not isinstance(mask, Tensor):
-            raise (
-                self.argument.unreadable()
-                if self.argument.marks == "unknown"
-                else TypeError(
-                    f"attach cannot read padding from {self.argument}, a {type(mask).__name__}; pass a tensor, "
-                    "or load the model with attn_implementation='sdpa'"
-                )
+            if self.argument.marks == "unknown":
+                raise self.argument.unreadable()
+            raise TypeError(
+                f"attach cannot read padding from {self.argument}, a {type(mask).__name__}; pass a tensor, "
+                "or load the model with attn_implementation='sdpa'"
             )
         tokens = self.tokens or length
         in_chunks = in_chunks and length < tokens and tokens % length == 0

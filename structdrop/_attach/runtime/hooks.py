@@ -1,5 +1,6 @@
 """What `attach` leaves on a module: how it is pickled, found again, and taken off."""
 
+import weakref
 from dataclasses import fields
 from functools import partial
 from typing import Any, ClassVar
@@ -36,6 +37,23 @@ class Stored:
     def __setstate__(self, state: dict[str, Any]) -> None:
         type(self).__init__(self, **state)
 
+    def taken_off(self, module: nn.Module) -> None:
+        """Called as it leaves the module."""
+
+
+class OfModule(Stored):
+    """Refers to a module that holds it. Were that a cycle, a deleted model would keep its memory a while."""
+
+    def __init__(self, module: nn.Module | None) -> None:
+        self._module: Any = weakref.ref(module) if module is not None else lambda: None
+
+    @property
+    def module(self) -> Any:
+        return self._module()
+
+    def arguments(self) -> dict[str, Any]:
+        return {"module": self.module}
+
 
 def unpickle(format: int, kind: str, next_hook_id: int) -> Stored:
     if format > FORMAT:
@@ -66,19 +84,26 @@ def left_on(module: nn.Module) -> list[Stored]:
 def replace(module: nn.Module, name: str, value: Any) -> None:
     """Set an attribute or add a child, and note for `take_off` what it was."""
     if owner(vars(module).get(name)) is None:
-        original = (vars(module)[name],) if name in vars(module) else ()
-        vars(module)[ORIGINALS] = vars(module).get(ORIGINALS, {}) | {name: original}
+        before = (vars(module)[name],) if name in vars(module) else ()
+        vars(module)[ORIGINALS] = vars(module).get(ORIGINALS, {}) | {name: before}
     if isinstance(value, nn.Module):
         module.add_module(name, value)
     else:
         vars(module)[name] = value
 
 
+def original(module: nn.Module, name: str) -> Any:
+    """The method that `replace` has hidden: the one that another library had set, or else the class's."""
+    return next(iter(vars(module)[ORIGINALS][name]), None) or partial(getattr(type(module), name), module)
+
+
 def take_off(module: nn.Module) -> None:
     """Remove our hooks, and put back the attributes. A function that was put over one of ours stays."""
+    for each in left_on(module):
+        each.taken_off(module)
     remove_forward_hooks(module, lambda hook: owner(hook) is not None)
-    for name, original in vars(module).pop(ORIGINALS, {}).items():
+    for name, before in vars(module).pop(ORIGINALS, {}).items():
         if not callable(present := vars(module).get(name)) or owner(present) is not None:
             vars(module).pop(name, None)
             module._modules.pop(name, None)
-            vars(module).update(zip([name], original, strict=False))
+            vars(module).update(zip([name], before, strict=False))

@@ -4,7 +4,6 @@ A site's hook runs after the ReLU, which is too late. So in training the stand-i
 hands the terms of the sum to the site. The hook then has nothing left to do.
 """
 
-import weakref
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from ..._layers.fusion import observers_if_fusable
 from ..._ops.norm_add_relu import Norm
 from ..runtime.arguments import Args, Kwargs
 from ..runtime.calls import is_traced
-from ..runtime.hooks import Stored, replace
+from ..runtime.hooks import OfModule, replace
 from ..runtime.site import FUSED, OutputSite
 from .twin import ADD, ADD_IN_PLACE, RELU, Tail, tail_of
 
@@ -29,17 +28,16 @@ _RELUS = (F.relu, F.relu_, torch.relu, torch.relu_)
 _UNFUSED = "_structdrop_unfused_block"
 
 
-class FusedForward(Stored):
+class FusedForward(OfModule):
     """The `forward` attribute of one block. Each call looks at what may have changed since `attach`."""
 
     def __init__(self, block: nn.Module, site: OutputSite) -> None:
-        # A strong reference would be a cycle, and a deleted model would keep its memory until a collection.
-        self._block: Any = weakref.ref(block)
+        super().__init__(block)
         self.site = site
         self._tail = tail_of(type(block).forward)
 
     def arguments(self) -> dict[str, Any]:
-        return {"block": self._block(), "site": self.site}
+        return {"block": self.module, "site": self.site}
 
     def put_on(self, block: nn.Module) -> None:
         block.register_forward_pre_hook(self.offer, with_kwargs=True)
@@ -57,7 +55,7 @@ class FusedForward(Stored):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if (block := kwargs.pop(FUSED, None)) is None:
-            if (block := kwargs.pop(_UNFUSED) if _UNFUSED in kwargs else self._block()) is None:
+            if (block := kwargs.pop(_UNFUSED) if _UNFUSED in kwargs else self.module) is None:
                 raise ReferenceError(
                     "this is a shallow copy of a block that is gone; call it, not its forward"
                 )
@@ -78,7 +76,7 @@ class FusedForward(Stored):
         return is_first and can_fuse(block, block.get_submodule(self.site.path))
 
     def extra_repr(self) -> str:
-        if (block := self._block()) is None:
+        if (block := self.module) is None:
             return ""
         fused = f"{self.site.path} is fused with the last add and ReLU" if self.is_fused(block) else ""
         return "\n".join(filter(None, [type(block).extra_repr(block), fused]))
@@ -138,7 +136,7 @@ def _terms(operand: Any, is_unshared: bool) -> tuple[Tensor, Tensor | None]:
 
 
 def _norm_of(block: nn.Module, maker: tuple[str, object] | None) -> Norm | None:
-    """The BatchNorm that made the first term, while the block is compiled. `maker` is as the twin gives it."""
+    """The BatchNorm that made the first term, while the block is compiled. The twin gives `maker`."""
     # An exported program keeps the model's own steps, since it may never be compiled.
     if maker is None or not torch.compiler.is_compiling() or is_exporting():
         return None

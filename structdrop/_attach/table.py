@@ -1,20 +1,24 @@
 """`Plan`: a list of sites, which prints as a table and travels as JSON."""
 
+import base64
 import copy
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+import re
+import struct
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from ..._core import layouts
-from ..._core.checks import check_choice, check_flag
-from ..._layers import modules
-from ..._layers.modules import AttentionDropout, BlockLayer, Layer
-from ..._layers.rates import users_rate
-from ..runtime.site import Site, sites_on
-from ..tail.forward import FusedForward
+from .._core import layouts
+from .._core.checks import check_choice, check_flag
+from .._layers import modules
+from .._layers.modules import AttentionDropout, BlockLayer, Layer
+from .._layers.rates import users_rate
+from .runtime.site import Site, sites_on
+from .tail.forward import FusedForward
 
 FORMAT = 1
 
@@ -23,6 +27,8 @@ _CLASSES = {name: getattr(modules, name) for name in _LAYERS} | {
     name: getattr(layouts, name) for name in ("Tokens", "TokenGrid", "AttentionMap")
 }
 _UNTOLD = "(a call will tell)"
+# What FSDP, checkpoint wrappers and the compiler add to a module's name.
+_WRAPPER = re.compile(r"_\w+_wrapped_module|_orig_mod")
 
 
 class Choice(NamedTuple):
@@ -46,7 +52,7 @@ class Row(NamedTuple):
 class Plan:
     """The sites that `attach` would make, or has made. `plan` returns one, and `attach` takes one.
 
-    It prints as a table. Two plans are equal if they have the same sites with the same settings.
+    It prints its `rows` as a table. Two plans are equal if they have the same sites with the same settings.
 
     Example:
         >>> import torchvision
@@ -117,8 +123,23 @@ def attached_rows(model: nn.Module) -> Iterator[Row]:
             layer = next(each for each in layer.modules() if isinstance(each, Layer))  # it may be wrapped
             forward = vars(module).get("forward")
             fused = site.at == "attention" or (isinstance(forward, FusedForward) and forward.is_fused(module))
-            parts = name.split(".")
+            parts = [part for part in name.split(".") if not _WRAPPER.fullmatch(part)]
             yield row_for(".".join(parts[: max(len(parts) - site.levels_up, 0)]), site, layer, fused)
+
+
+def with_vectors(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The model's plan as plain data, with AttentionDropout's vectors as little-endian floats in base64.
+
+    Those in `state` come first, since a model that is sharded holds only pieces of its own.
+    """
+    rows = list(attached_rows(model))
+    data = Plan(rows).to_dict()
+    for site, row in zip(data["sites"], rows, strict=True):
+        if isinstance(layer := row.choice.layer, AttentionDropout):
+            vector = state.get(f"{row.choice.name}.structdrop.weight", layer.weight)
+            form = f"<{len(vector)}{'d' if vector.dtype == torch.float64 else 'f'}"
+            site["layer"]["vector"] = base64.b64encode(struct.pack(form, *vector.tolist())).decode()
+    return data
 
 
 def choices_in(plan: Plan | dict[str, Any]) -> list[Choice]:
@@ -141,7 +162,7 @@ def _choice_from(site: Any) -> Choice:
         check_flag("fuse", choice.fuse)
         if not isinstance(choice.layer, Layer):
             raise TypeError(f"its layer needs a 'class', one of {', '.join(_LAYERS)}")
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, struct.error) as error:
         raise ValueError(f"cannot read this site of the plan, {site!r}: {error}") from None
     return choice
 
@@ -172,6 +193,11 @@ def _as_data(value: Any) -> Any:
 
 def _from_data(data: Any) -> Any:
     if isinstance(data, dict):
-        options = {key: _from_data(each) for key, each in data.items() if key != "class"}
-        return _CLASSES[check_choice("class", data.get("class"), tuple(_CLASSES))](**options)
+        options = {key: _from_data(each) for key, each in data.items() if key not in ("class", "vector")}
+        made = _CLASSES[check_choice("class", data.get("class"), tuple(_CLASSES))](**options)
+        if "vector" in data:
+            packed, size = base64.b64decode(data["vector"], validate=True), options["hidden_size"]
+            numbers = struct.unpack(f"<{size}{'d' if len(packed) == 8 * size else 'f'}", packed)
+            made.weight.data = torch.tensor(numbers, dtype=torch.float64)
+        return made
     return tuple(data) if isinstance(data, list) else math.inf if data == "inf" else data

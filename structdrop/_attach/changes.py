@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from ..._layers.modules import Layer
-from ..anatomy import runs_its_children
-from ..runtime.hooks import replace
+from .._layers.modules import Layer
+from .anatomy import runs_its_children
+from .runtime.hooks import replace
 
 
 class Changes:
@@ -29,7 +29,7 @@ class Changes:
             self.add(module.register_forward_hook, after, with_kwargs=True, always_call=always)
 
     def add_layer(self, module: nn.Module, layer: Layer) -> str:
-        """Make the layer a descendant of the module, so that modes and schedules reach it. Returns its path."""
+        """Put the layer under the module, so that modes and schedules reach it. Returns its path."""
         for path, host in module.named_modules():
             if not runs_its_children(host) and not isinstance(host, Layer):
                 name = "structdrop"

@@ -98,8 +98,10 @@ CENSUS = [
     *map(from_timm, ("efficientnet_b0", "tf_efficientnetv2_b0", "mobilenetv3_small_100", "regnety_002")),
     *map(from_timm, ("mobilenetv4_conv_small", "densenet121", "cspdarknet53", "mobilevit_xxs")),
     from_timm("inception_v3", side=96),
-    from_timm("maxvit_nano_rw_256", img_size=64),
-    from_timm("swin_tiny_patch4_window7_224", ["NHWC"], img_size=64, depths=(1, 1, 1, 1)),
+    from_timm("maxvit_nano_rw_256", ["NCHW", "NHWC"], img_size=64),
+    from_timm(
+        "swin_tiny_patch4_window7_224", {"NHWC"} | grids(16, 8, 4, 2), img_size=64, depths=(1, 1, 1, 1)
+    ),
     from_timm("vit_tiny_patch16_224", grids(4, prefix=1), img_size=64, depth=2),
     from_timm("deit_tiny_patch16_224", grids(4, prefix=1), img_size=64, depth=2),
     from_timm("eva02_tiny_patch14_224", grids(4, prefix=1), 56, img_size=56, depth=2),

@@ -330,7 +330,7 @@ def test_compiled_with_a_schedule(whole):
         for schedule in schedules:
             schedule.step()
         torch.testing.assert_close(step(fused, x), step(unfused, x))
-    assert counters["stats"]["unique_graphs"] == (1 if whole else 2)  # a block, and its hook
+    assert counters["stats"]["unique_graphs"] == 1
     with torch.profiler.profile() as profile:
         fused(x)
     assert sum(event.name == "structdrop::add_relu" for event in profile.events()) == 2

@@ -166,6 +166,20 @@ def test_attention_dropout_is_refused_in_causal_models(name):
         attach_and_run()
 
 
+def test_attention_dropout_is_refused_when_a_later_call_is_causal():
+    class Switched(Block):
+        def forward(self, x, one_way=False):
+            self.attn.how = "flag" if one_way else "both ways"
+            return super().forward(x)
+
+    blocks, x = nn.ModuleList(Switched("both ways") for _ in range(2)), torch.randn(3, LENGTH, WIDTH)
+    sd.attach(blocks, sd.AttentionDropout(WIDTH, 0.25))
+    for _ in range(3):
+        blocks[0](x)
+    with pytest.raises(ValueError, match="causal"):
+        blocks[0](x, one_way=True)
+
+
 def test_attention_dropout_serves_a_hand_written_encoder():
     build, run = gpt("both ways")
     model = build()

@@ -7,7 +7,8 @@
 """
 
 from .entry import attach, detach, plan
+from .runtime.attention import forward_of
 from .runtime.hooks import unpickle
 from .table import Plan
 
-__all__ = ["Plan", "attach", "detach", "plan", "unpickle"]
+__all__ = ["Plan", "attach", "detach", "forward_of", "plan", "unpickle"]

@@ -102,7 +102,8 @@ def moves_axes(module: nn.Module, helpers: bool = False) -> bool:
 
 @once_a_class
 def _names_with_helpers(kind: Any) -> set[str]:
-    names, waiting, seen = set(), [kind.forward], set()
+    names: set[str] = set()
+    waiting, seen = [kind.forward], set()
     while waiting:
         function = inspect.unwrap(waiting.pop())
         if (

@@ -6,6 +6,7 @@ today's class or for one here that reads the old attributes.
 
 import sys
 from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -110,15 +111,20 @@ class OldFusedForward(FusedForward):
 class OldTimmAttention(timm.TimmAttention):
     """Has the two functions that stood on one of timm's attention modules."""
 
+    def is_on(self, module: nn.Module) -> bool:
+        return isinstance(module.forward, partial) and module.forward.args[1:2] == (self.path,)
+
     def name_the_module(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
         return self(module, args, kwargs)
 
     def routed_forward(
         self, module: Any, path: str, reads_padding: bool, /, *args: Any, **kwargs: Any
     ) -> Any:
-        site = timm.TimmAttention("", path, reads_padding=reads_padding)
-        site.is_detached = not hasattr(module.attn_drop, "structdrop")
-        return site.forward(kwargs.pop(CALLED, module), None, *args, **kwargs)
+        module = kwargs.pop(CALLED, module)
+        forward = partial(type(module).forward, module)
+        if not hasattr(module.attn_drop, "structdrop"):
+            return forward(*args, **kwargs)
+        return timm.TimmAttention("", path, reads_padding=reads_padding).run(module, forward, args, kwargs)
 
 
 @dataclass(eq=False)
@@ -126,6 +132,10 @@ class FusedInEval(Stored):
     """Stands in for the `fused_attn` flag of a timm module. In training it then forms its probabilities."""
 
     layer: nn.Module
+
+    @property
+    def site(self) -> OldTimmAttention:
+        return _TIMM
 
     def __bool__(self) -> bool:
         return not self.layer.training

@@ -88,8 +88,8 @@ def _projected(given: dict[str, Any]) -> list[Tensor]:
         weights = given["in_proj_weight"].chunk(3)
     biases = [None] * 3 if given["in_proj_bias"] is None else given["in_proj_bias"].chunk(3)
     made = map(F.linear, (given["query"], given["key"], given["value"]), weights, biases)
-    made = (each if each.dim() == 3 else each[:, None] for each in made)
-    return [each.unflatten(2, (given["num_heads"], -1)).permute(1, 2, 0, 3) for each in made]
+    batched = (each if each.dim() == 3 else each[:, None] for each in made)
+    return [each.unflatten(2, (given["num_heads"], -1)).permute(1, 2, 0, 3) for each in batched]
 
 
 def _as_scores(mask: Tensor, like: Tensor) -> Tensor:

@@ -52,6 +52,7 @@ class _Tensor:
         return _Tensor(self._run, self._run.make(name, self)._step, (self, name))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        owner: Any
         owner, name = self._method_of or (self, "call")
         made = self._run.make(name, owner if name.endswith("_as") or name == "to" else (owner, args, kwargs))
         if name.endswith("_"):  # in place
@@ -62,7 +63,8 @@ class _Tensor:
         """As many items as the caller is unpacking."""
         frame = sys._getframe(1)
         operation, count = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
-        return iter([self[0] for _ in range(count if dis.opname[operation] == "UNPACK_SEQUENCE" else 2)])
+        is_unpacked = dis.opname[operation] == "UNPACK_SEQUENCE"
+        return iter([self._run.make("getitem", self) for _ in range(count if is_unpacked else 2)])
 
     def __radd__(self, other: Any) -> Any:
         return [*other, self] if isinstance(other, (tuple, list)) else self._run.make("add", (other, self))
@@ -169,7 +171,8 @@ class _Run:
 
         One whose output is reshaped, that ends other branches too, or that may do nothing, is second best.
         """
-        uses, found = self._block.root.uses, []
+        uses = self._block.root.uses
+        found: list[tuple[bool, bool, bool, int, Node]] = []
         for module, is_reshaped in chain:
             node = self._nodes[module]
             if node and self._calls[module] == ends[module] and uses[node.module] == uses[self._block.module]:

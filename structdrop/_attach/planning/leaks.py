@@ -12,7 +12,7 @@ from ..runtime.causality import CausalWatch, behaves_causally, leak
 from ..runtime.reading import Reading
 from .outputs import output_of
 
-_MASKS = ("src_mask", "tgt_mask", "attn_mask", "attention_mask")
+_MASKS = ("src_mask", "tgt_mask", "attn_mask", "attention_mask", "causal_mask", "mask")
 
 
 class Leaks:

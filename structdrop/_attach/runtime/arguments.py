@@ -81,7 +81,7 @@ class Padding(Argument):
         others = (
             each for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and each is not value
         )
-        return Mask(self, value, next((each.shape[1] for each in others if each.dim() > 1), None), {})
+        return Mask(self, value, next((each for each in others if each.dim() > 1), None), {})
 
     def real_keys(self, mask: Tensor, length: int, new: int | None) -> Tensor | None:
         """Returns `(N, T)`, nonzero for a real token, or None if the mask holds no padding.
@@ -131,7 +131,7 @@ class Mask(NamedTuple):
 
     argument: Padding
     value: Any
-    tokens: int | None  # the length of the call's input
+    input: Tensor | None  # the call's, for its length; the compiler would fix a number in its graph
     served: dict[str, int]  # for each site that is run a chunk at a time, where its next chunk begins
 
     def real_tokens(self, site: str, length: int, in_chunks: bool) -> Tensor | None:
@@ -144,9 +144,9 @@ class Mask(NamedTuple):
                 f"attach cannot read padding from {self.argument}, a {type(mask).__name__}; pass a tensor, "
                 "or load the model with attn_implementation='sdpa'"
             )
-        tokens = self.tokens or length
+        tokens = length if self.input is None else self.input.shape[1]
         in_chunks = in_chunks and length < tokens and tokens % length == 0
-        has_cache = self.tokens is not None and (in_chunks or length == tokens) and tokens < mask.shape[-1]
+        has_cache = self.input is not None and (in_chunks or length == tokens) and tokens < mask.shape[-1]
         real = self.argument.real_keys(mask, tokens if in_chunks else length, tokens if has_cache else None)
         if real is None or not in_chunks or real.shape[-1] != tokens:
             return real

@@ -15,11 +15,12 @@ from ..._layers import attention
 from ..._layers.modules import BlockLayer
 from .arguments import Args, Kwargs, may_attend
 from .calls import is_traced
-from .hooks import owner, replace
+from .hooks import replace
 from .site import Site
 
 # The keyword by which a pre-hook hands its module to our `forward`, which DataParallel's replicas share.
 CALLED = "_structdrop_module"
+_SITE = "_structdrop_attention"  # the module's attribute
 
 
 @dataclass(eq=False)
@@ -37,22 +38,20 @@ class AttentionSite(Site):
     def put_on(self, module: nn.Module) -> None:
         if not any(hook is self for hook in module._forward_pre_hooks.values()):
             module.register_forward_pre_hook(self, with_kwargs=True)
-        # A `partial`, since the compiler would tell any other object by its identity, and compile each block.
-        replace(module, "forward", partial(self.forward, module, vars(module).get("forward")))
+        # The compiler would tell a method or an argument of ours by its identity, and so compile each block.
+        forward = partial(forward_of, module, vars(module).get("forward"))
+        vars(forward)["owner"] = self
+        replace(module, "forward", forward)
+        replace(module, _SITE, self)
 
     def is_on(self, module: nn.Module) -> bool:
-        return isinstance(owner(vars(module).get("forward")), AttentionSite)
+        return isinstance(module.forward, partial) and module.forward.func is forward_of
 
     def __call__(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
         """A forward pre-hook."""
         return (args, kwargs | {CALLED: module}) if self.is_on(module) else None
 
-    def forward(self, module: Any, other: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """`other` is the `forward` that another library had given the module, if any."""
-        module = kwargs.pop(CALLED, module)
-        forward = other or partial(type(module).forward, module)
-        if self.is_detached:  # but another library's `forward` still calls this one
-            return forward(*args, **kwargs)
+    def run(self, module: nn.Module, forward: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         layer = module.get_submodule(self.path)
         if is_traced(args, kwargs):
             return self.trace(module, partial(forward, *args, **kwargs))
@@ -78,6 +77,17 @@ class AttentionSite(Site):
         return attention.attend(
             layer, attention.checked_inputs(query, key, given["value"], mask, real, *options)
         )
+
+
+def forward_of(module: Any, other: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`other` is the `forward` that another library had given the module, if any."""
+    module = kwargs.pop(CALLED, module)
+    forward = other or partial(type(module).forward, module)
+    site = getattr(module, _SITE, None)  # after `detach`, a library that wrapped this may still call it
+    return forward(*args, **kwargs) if site is None else site.run(module, forward, args, kwargs)
+
+
+forward_of.__module__ = "structdrop._attach"  # as pickles name it
 
 
 def real_keys(layer: nn.Module, query: Tensor, key: Tensor, mask: Tensor | None) -> Tensor | None:

@@ -40,12 +40,13 @@ class CausalWatch(Stored):
     grids: list[tuple[nn.Module, Reading]]  # layers that can, if their patches are read as a sequence
     flags: list[Argument]
     masks: list[Argument]
-    token_axes: tuple[int, ...] = ()  # of the input, while the module's own behaviour is still to be tried
+    token_axes: tuple[int, ...] = ()  # of the input, if the module's own behaviour is to be tried
     is_untried: bool = False  # whether not even the plan could try it
     calls: int = 0
 
     def __post_init__(self) -> None:
         self._cleared: Callable[[], Any] = lambda: None  # the mask that was last found not to be causal
+        self._tried: set[tuple[Any, ...]] = set()  # the kinds of call that were found not to be
 
     def __call__(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         layers = [*self.layers[:1], *(layer for layer, _ in self.grids[:1])]
@@ -80,13 +81,26 @@ class CausalWatch(Stored):
                     "in training mode before compiling or capturing the model"
                 )
             return False
-        self.calls, self.is_untried = self.calls + 1, False
-        if not self.token_axes or self.calls not in _TRIED_CALLS:
+        self.is_untried = False
+        if not self.token_axes or (kind := _kind_of_call(args, kwargs)) in self._tried:
             return False
-        found = behaves_causally(module, args, kwargs, self.token_axes)
+        self.calls += 1
+        found = (
+            behaves_causally(module, args, kwargs, self.token_axes) if self.calls in _TRIED_CALLS else None
+        )
         if found is not None:
-            self.token_axes, self.calls = (self.token_axes if found else ()), 0
+            self.calls = 0
+        if found is False:
+            self._tried.add(kind)
         return bool(found)
+
+
+def _kind_of_call(args: Args, kwargs: Kwargs) -> tuple[Any, ...]:
+    """Which arguments it has, with the values of flags and the number of each tensor's axes."""
+    return tuple(
+        (name, each if isinstance(each, bool) else each.dim() if isinstance(each, Tensor) else each is None)
+        for name, each in (*enumerate(args), *kwargs.items())
+    )
 
 
 def _hides_later_tokens(mask: Tensor) -> Tensor:

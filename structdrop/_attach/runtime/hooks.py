@@ -65,12 +65,13 @@ def unpickle(format: int, kind: str, next_hook_id: int) -> Stored:
     return object.__new__(Stored.kinds[kind])
 
 
-unpickle.__module__ = "structdrop._attach"  # the one name that such a pickle holds
+unpickle.__module__ = "structdrop._attach"  # as pickles name it
 
 
 def owner(value: Any) -> Stored | None:
-    """The object of ours that a hook or an attribute is, or is a method of."""
-    value = value.func if isinstance(value, partial) else value
+    """The object of ours that a hook or an attribute is, or is bound to."""
+    if isinstance(value, partial):
+        value = vars(value).get("owner", value.func)
     value = value if isinstance(value, Stored) else getattr(value, "__self__", None)
     return value if isinstance(value, Stored) else None
 

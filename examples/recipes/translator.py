@@ -43,6 +43,7 @@ def build(options: Options, tokenizer: Any) -> nn.Module:
     config = BartConfig(
         vocab_size=len(tokenizer),
         d_model=options.hidden_size,
+        init_std=options.hidden_size**-0.5,  # with BART's 0.02, a narrow model long ignores its source
         max_position_embeddings=options.max_length + 1,
         dropout=OWN_DROPOUT if options.own_dropout == "keep" else 0.0,
         bos_token_id=tokenizer.bos_token_id,

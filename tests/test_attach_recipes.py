@@ -144,3 +144,12 @@ def test_peft_without_the_recipe_is_refused(targets):
     for layer in m.layers(model).values():
         layer.learn = False
     assert not torch.equal(adapted(IDS, MASK)[0], adapted.eval()(IDS, MASK)[0])
+
+
+def test_save_pretrained(tmp_path):
+    model = m.transformer("bert")
+    sd.attach(model, sd.AttentionDropout(WIDTH))
+    model.save_pretrained(tmp_path)
+    resumed = recipe("`save_pretrained`", folder=tmp_path)["model"]
+    assert len(_vectors(resumed)) == 2
+    torch.testing.assert_close(_vectors(resumed), _vectors(model))

@@ -1,6 +1,7 @@
 """Attached models that a release pickled open in every later one. Never remake these files; add new ones."""
 
 import io
+import json
 import pickle
 from importlib.metadata import version
 from pathlib import Path
@@ -15,10 +16,10 @@ from . import attach_models as m
 from .attach_models import MASK
 
 
-@pytest.fixture(params=[1, 2], ids="version-{}".format)
+@pytest.fixture(params=[1, 2, 3], ids="version-{}".format)
 def stored(request):
     models = torch.load(Path(__file__).parent / f"stored/attached-{request.param}.pt", weights_only=False)
-    return models if request.param == 2 else pickle.loads(pickle.dumps(models))  # it can be saved again
+    return models if request.param > 1 else pickle.loads(pickle.dumps(models))  # it can be saved again
 
 
 def test_sites_get_their_padding_and_grid(stored):
@@ -43,6 +44,23 @@ def test_checkpointed_sites_keep_their_grid(stored):
     blocks = list(model.blocks)
     model.blocks.forward = lambda x: checkpoint_sequential(blocks, 2, x, use_reentrant=False)
     torch.testing.assert_close(m.gradients(model, run), expected)
+
+
+def test_version_3_of_attention_of_a_fused_block_and_of_a_plan():
+    folder = Path(__file__).parent / "stored"
+    models = torch.load(folder / "attached-3.pt", weights_only=False)
+    assert "is fused" in repr(models["fused"])
+    assert (m.on_images(models["fused"]) == 0).sum() > (m.on_images(models["fused"].eval()) == 0).sum()
+
+    again = m.torch_encoder()
+    assert len(sd.attach(again, json.loads((folder / "plan-1.json").read_text()))) == 8
+    again.load_state_dict(again.state_dict() | _without_vectors(models["encoder"].state_dict()))
+    assert sd.plan(again) == sd.plan(models["encoder"])
+    assert torch.equal(m.seeded(m.on_tokens, again), m.seeded(m.on_tokens, models["encoder"]))
+
+
+def _without_vectors(state):
+    return {key: value for key, value in state.items() if "structdrop" not in key}
 
 
 @pytest.fixture(scope="module")

@@ -41,6 +41,17 @@ def test_version_1_of_a_pickled_schedule():
     assert schedule.state_dict()["cooldown"] == 0
 
 
+def test_version_3_of_a_schedule():
+    layer = sd.DropBlock(0.5)
+    schedule = sd.LinearSchedule(layer, 7)
+    schedule.load_state_dict(json.loads((STORED / "schedule-3.json").read_text()))
+    rates = [layer.p]
+    for step in (27, 30):
+        schedule.step(step)
+        rates.append(layer.p)
+    assert rates == pytest.approx([0.2 * 3 / 27, 0, 0.2])
+
+
 def test_version_2_of_a_schedule_and_of_layers_in_its_cooldown():
     model, pickled = torch.load(STORED / "schedule-2.pt", weights_only=False)
     state = json.loads((STORED / "schedule-2.json").read_text())

@@ -137,8 +137,8 @@ Method with_draw(Method method, Record operands) {
 }
 
 // A Job or a CausalJob, with one call's place and tensors.
-template <class AnyJob> AnyJob with_tensors(AnyJob job, const Place& place, Record operands) {
-  job.place = place;
+template <class AnyJob> AnyJob with_tensors(AnyJob job, const Executor& executor, Record operands) {
+  job.executor = executor;
   job.x.data = address(operands, "x");
   job.y.data = address(operands, "y");
   job.mask.data = address(operands, "mask");
@@ -157,8 +157,8 @@ class Prepared {
     for (const Record pass : geometry.attr("passes")) passes_.push_back(read_pass(pass));
   }
 
-  int64_t drop(const Place& place, Record operands, uintptr_t workspace, bool applies) const {
-    Job job = with_tensors(job_, place, operands);
+  int64_t drop(const Executor& executor, Record operands, uintptr_t workspace, bool applies) const {
+    Job job = with_tensors(job_, executor, operands);
     job.counts = address<int64_t>(operands, "counts");
     if (job.relu) {
       job.residual = address(operands, "residual");
@@ -170,8 +170,8 @@ class Prepared {
     return structdrop::drop(job, method, passes_, reinterpret_cast<void*>(workspace));
   }
 
-  void apply_mask(const Place& place, Record operands) const {
-    const Job job = with_tensors(job_, place, operands);
+  void apply_mask(const Executor& executor, Record operands) const {
+    const Job job = with_tensors(job_, executor, operands);
     const py::gil_scoped_release others_may_run;
     structdrop::apply_mask(job);
   }
@@ -214,23 +214,23 @@ class PreparedCausal {
   explicit PreparedCausal(Record job)
       : job_(read_causal_job(job)), method_(read_method(py::object(job.attr("geometry").attr("spec")))) {}
 
-  int64_t drop_rows(const Place& place, Record operands, uintptr_t workspace) const {
-    const CausalJob job = job_with(place, operands);
+  int64_t drop_rows(const Executor& executor, Record operands, uintptr_t workspace) const {
+    const CausalJob job = job_with(executor, operands);
     const Method method = with_draw(method_, operands);
     const py::gil_scoped_release others_may_run;
     return structdrop::drop_rows(job, method, reinterpret_cast<void*>(workspace));
   }
 
-  void drop_signals(const Place& place, Record operands) const {
-    const CausalJob job = job_with(place, operands);
+  void drop_signals(const Executor& executor, Record operands) const {
+    const CausalJob job = job_with(executor, operands);
     const Method method = with_draw(method_, operands);
     const py::gil_scoped_release others_may_run;
     structdrop::drop_signals(job, method);
   }
 
  private:
-  CausalJob job_with(const Place& place, Record operands) const {
-    CausalJob job = with_tensors(job_, place, operands);
+  CausalJob job_with(const Executor& executor, Record operands) const {
+    CausalJob job = with_tensors(job_, executor, operands);
     job.real = address<bool>(operands, "real");
     return job;
   }
@@ -239,10 +239,10 @@ class PreparedCausal {
   const Method method_;
 };
 
-void call_find_padding(const Place& place, Record record) {
+void call_find_padding(const Executor& executor, Record record) {
   const py::object geometry = record.attr("geometry");
   PaddingJob job{};
-  job.place = place;
+  job.executor = executor;
   job.samples = py::len(record.attr("real"));
   job.tokens = item(geometry.attr("map"), 0);
   job.row = item(geometry.attr("map"), 1);
@@ -266,11 +266,11 @@ View read_tokens(Record record, const char* name) {
   return {address(record, name), item(strides, 0), item(strides, 1), item(strides, 2)};
 }
 
-TokenJob read_token_job(const Place& place, Record record, const char* input) {
+TokenJob read_token_job(const Executor& executor, Record record, const char* input) {
   const py::object y = record.attr("y"), shape = y.attr("shape");
   TokenJob job{};
   job.dtype = read_dtype(y);
-  job.place = place;
+  job.executor = executor;
   job.samples = item(shape, 0);
   job.tokens = item(shape, 1);
   job.channels = item(shape, 2);
@@ -279,8 +279,8 @@ TokenJob read_token_job(const Place& place, Record record, const char* input) {
   return job;
 }
 
-void call_copy_tokens(const Place& place, Record record) {
-  const TokenJob job = read_token_job(place, record, "x");
+void call_copy_tokens(const Executor& executor, Record record) {
+  const TokenJob job = read_token_job(executor, record, "x");
   Products products{};
   products.other = read_tokens(record, "other");
   products.wide = products.other.data && read_dtype(py::object(record.attr("other"))) != job.dtype;
@@ -290,8 +290,8 @@ void call_copy_tokens(const Place& place, Record record) {
   copy_tokens(job, products, dropped);
 }
 
-void call_choose_tokens(const Place& place, Record record) {
-  const TokenJob job = read_token_job(place, record, "y");
+void call_choose_tokens(const Executor& executor, Record record) {
+  const TokenJob job = read_token_job(executor, record, "y");
   Lottery lottery{};
   lottery.scores = address(record, "scores");
   lottery.real = address<bool>(record, "real");
@@ -388,7 +388,7 @@ void call_attend_backward(int threads, Record inputs, Record results, Record d_o
 
 // The classes are local to the module, since one process may load several backends.
 PYBIND11_MODULE(SD_MODULE, module) {
-  py::class_<Place>(module, "Place", py::module_local())
+  py::class_<Executor>(module, "Executor", py::module_local())
       .def(py::init<int, int, uintptr_t>(), py::arg("threads"), py::arg("device"), py::arg("stream"));
   py::class_<Prepared>(module, "Prepared", py::module_local())
       .def(py::init<Record>())

@@ -47,7 +47,7 @@ struct View {
 };
 
 // Where a job runs.
-struct Place {
+struct Executor {
   int threads;       // of a CPU
   int device;        // the GPU,
   uintptr_t stream;  // and its stream
@@ -63,7 +63,7 @@ struct Chance {
 
 // The orders are those of structdrop/_core/frames.py.
 struct Job {
-  Place place;
+  Executor executor;
   Dtype dtype;
   bool interleaved;  // channels are adjacent in x, y and mask
   int64_t samples, channels, size;
@@ -114,7 +114,7 @@ struct Reach {
 };
 
 struct PaddingJob {
-  Place place;
+  Executor executor;
   int64_t samples, tokens, row;
   bool square;  // whether columns are tokens, as rows are
   Reach reaches[2];
@@ -132,7 +132,7 @@ struct PaddingJob {
 // For `drop_signals` a row is one element: a plane's elements are adjacent, as are the bits of its mask, and
 // the one scale is given.
 struct CausalJob {
-  Place place;
+  Executor executor;
   Dtype dtype;
   int64_t samples, channels, rows, row;
   bool attention;  // whether a row's elements are keys, which may be hidden or padding
@@ -145,7 +145,7 @@ struct CausalJob {
 
 // Attention Dropout's input and output. Their channels are adjacent.
 struct TokenJob {
-  Place place;
+  Executor executor;
   Dtype dtype;
   int64_t samples, tokens, channels;
   View x, y;

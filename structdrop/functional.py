@@ -62,7 +62,7 @@ def prob_drop_block(
     """
     spec = _spec.salient_spec(block_size, rate, rescale, layout, causal, max_saliency)
     odds = _Odds(_checks.check_p(p), generator=generator)
-    return _blocks.drop_blocks(x, _blocks.Call(spec, layout, odds, training, inplace), attention_mask)
+    return _blocks.drop_blocks(x, _blocks.Request(spec, layout, odds, training, inplace), attention_mask)
 
 
 def drop_block(
@@ -97,7 +97,7 @@ def drop_block(
     """
     spec = _spec.block_spec(block_size, rate, rescale)
     odds = _Odds(_checks.check_p(p), generator=generator)
-    return _blocks.drop_blocks(x, _blocks.Call(spec, layout, odds, training, inplace), attention_mask)
+    return _blocks.drop_blocks(x, _blocks.Request(spec, layout, odds, training, inplace), attention_mask)
 
 
 def batch_drop_block(
@@ -134,7 +134,7 @@ def batch_drop_block(
     """
     spec = _spec.shared_spec(block_size, rate, rescale, share)
     odds = _Odds(_checks.check_p(p), generator=generator)
-    return _blocks.drop_blocks(x, _blocks.Call(spec, layout, odds, training, inplace), attention_mask)
+    return _blocks.drop_blocks(x, _blocks.Request(spec, layout, odds, training, inplace), attention_mask)
 
 
 def dropout(
@@ -163,7 +163,7 @@ def dropout(
         >>> y = sd.functional.dropout(torch.randn(8, 768), 0.1)
     """
     odds = _Odds(_checks.check_p(p), generator=generator)
-    return _blocks.drop_blocks(x, _blocks.Call(_spec.DROPOUT, _layouts.ELEMENTS, odds, training, inplace))
+    return _blocks.drop_blocks(x, _blocks.Request(_spec.DROPOUT, _layouts.ELEMENTS, odds, training, inplace))
 
 
 def attention_dropout(

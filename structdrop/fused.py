@@ -66,11 +66,12 @@ def attention(
     Args:
         layer: a `ProbDropBlock`, `DropBlock`, `BatchDropBlock` or `Dropout`. A block layer's layout is
             `AttentionMap()` or None. One with hooks, which must see the probabilities, runs the plain steps.
-        query: `(N, heads, T, D)`, with any strides.
+        query: `(N, heads, T, D)`, with any strides; or with other leading axes, which broadcast as in torch.
         key: `(N, heads, S, D)`.
         value: `(N, heads, S, E)`.
         attn_mask: broadcasts to `(N, heads, T, S)`. It is True where a query may see a key, or is added to
-            the scores, and may then be learned. A query that may see no key gives zeros.
+            the scores, and may then be learned. It may be one of `torch.nn.attention.bias`'s. A query that
+            may see no key gives zeros.
         attention_mask: `(N, T)`, nonzero for a real token, where `S == T`. Padded keys are hidden, and the
             layer's rate and scale count only real tokens. What a padded query returns is finite, and
             otherwise unspecified.

@@ -40,7 +40,7 @@ def kind_of(case):
     x = case.arrange(torch.empty(case.shape, dtype=case.dtype, device="meta"))
     layer = case.layer()
     layout = type(getattr(layer, "layout", None)).__name__
-    causal = isinstance(layer, ProbDropBlock) and layer._call(x).spec.causal
+    causal = isinstance(layer, ProbDropBlock) and layer._request(x).spec.causal
     if causal or case.padded or layout in ("Tokens", "AttentionMap") or hasattr(layer, "weight"):
         return x.itemsize, "sequence"
     return x.itemsize, "interleaved" if layout == "TokenGrid" or x.stride(1) == 1 else "planar"

@@ -158,7 +158,7 @@ def test_a_node_with_other_vectors_does_not_take_this_ones_binary(built):
 
 def test_the_key_covers_target_flags_abi_and_sources(tmp_path, monkeypatch):
     cpu = recipes.cpu()
-    flagged = cpu._replace(link=recipes.Step("c++", ("-shared",)))
+    flagged = cpu._replace(link=recipes.Command("c++", ("-shared",)))
     others = [flagged, recipes.cuda(80), recipes.cuda(90), *map(recipes.cpu, recipes.cpu_targets())]
     assert len({build.module_name(recipe) for recipe in others}) == len(others)
 

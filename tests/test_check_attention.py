@@ -50,7 +50,7 @@ def test_the_cases_take_every_kernel_and_every_tile(monkeypatch):
     kernels = {name for name in names if name.endswith("_kernel")}
     assert "attend_kernel" in kernels
     assert kernels <= {name for name, _ in compiled}
-    assert tiles == set(itertools.product(typing.get_args(tuning.Step), (False, True), (False, True)))
+    assert tiles == set(itertools.product(typing.get_args(tuning.KernelName), (False, True), (False, True)))
 
 
 @pytest.mark.parametrize("result", ["query", "key", "value"])

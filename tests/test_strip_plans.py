@@ -17,8 +17,8 @@ MAPS = [(8,), (3, 3), (7, 7), (13, 17), (28, 28), (55, 55), (56, 56), (64, 64), 
 def test_every_strip_fits_its_gpu_and_begins_at_a_whole_vector(capability, dtype):
     for map, channels, gated in itertools.product(MAPS, (0, 8, 24, 256), (False, True)):
         step = channels * dtype.itemsize
-        work = plan.Work(channels > 0, dtype, map, channels, step, step, reads=True, gated=gated)
-        strip = plan.strip_for(work, SHARED_BYTES[capability])
+        shape = plan.MapShape(channels > 0, dtype, map, channels, step, step, reads=True, gated=gated)
+        strip = plan.strip_for(shape, SHARED_BYTES[capability])
         if strip is None:
             # Only where the narrowest interleaved strip would nearly fill the memory by itself.
             assert channels > 0

@@ -19,7 +19,7 @@ void append_hex(std::string& to, const void* value, size_t size, size_t alignmen
 }
 
 struct Gpu {
-  explicit Gpu(const Place&) {}
+  explicit Gpu(const Executor&) {}
 
   template <class... Parameters, class... Arguments> void launch(void (*kernel)(Parameters...),
                                                                  int64_t blocks, int threads, int bytes,

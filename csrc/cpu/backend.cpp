@@ -121,7 +121,7 @@ void apply_mask(const Job& whole) {
 
 void find_padding(const PaddingJob& job) {
   const int64_t size = job.tokens * job.row;
-  in_parallel(threads_for(job.samples * size, job.place.threads), job.samples, [&](int64_t sample, int) {
+  in_parallel(threads_for(job.samples * size, job.executor.threads), job.samples, [&](int64_t sample, int) {
     Census census{};
     for (int64_t token = 0; token < job.tokens; ++token) count_token(job, sample, token, census);
     store_count_and_rate(job, sample, census);

@@ -32,7 +32,7 @@ class Tiling {
 
   Tiling(const Job& job, bool whole_planes) : job_(job) {
     const int64_t plane_words = words_in(job.size);
-    threads = threads_for(job.samples * job.channels * job.size, job.place.threads);
+    threads = threads_for(job.samples * job.channels * job.size, job.executor.threads);
     // Where channels alternate, memory streams best through all of them. Cut them only to give threads work.
     const int64_t strips = whole_planes ? divide_up<int64_t>(threads, job.samples) : 1;
     if (job.row || is_narrow(job)) {

@@ -19,7 +19,7 @@ template <class T, class Other> Wide<T> copy_and_dot(const T* x, const Other* ot
 }
 
 template <class T> void copy_tokens(const TokenJob& job, const Products& products, const bool* dropped) {
-  const int threads = threads_for(job.samples * job.tokens * job.channels, job.place.threads);
+  const int threads = threads_for(job.samples * job.tokens * job.channels, job.executor.threads);
   in_parallel(threads, job.samples * job.tokens, [&](int64_t index, int) {
     const int64_t sample = index / job.tokens, token = index % job.tokens;
     const T* x = job.x.at<T>(sample, token);
@@ -39,7 +39,7 @@ template <class T> void copy_tokens(const TokenJob& job, const Products& product
 template <class T> void choose_tokens(const TokenJob& job, const Lottery& lottery) {
   using W = Wide<T>;
   using Ticket = std::pair<W, int64_t>;
-  const int threads = threads_for(job.samples * job.tokens * job.channels, job.place.threads);
+  const int threads = threads_for(job.samples * job.tokens * job.channels, job.executor.threads);
   const Scratch<Ticket> scratch(threads, job.tokens);
   in_parallel(threads, job.samples, [&](int64_t sample, int thread) {
     const int64_t first = sample * job.tokens;

@@ -18,10 +18,10 @@ void check(cudaError_t error) {
 
 class Gpu {
  public:
-  explicit Gpu(const Place& place) : stream_(reinterpret_cast<cudaStream_t>(place.stream)) {
+  explicit Gpu(const Executor& executor) : stream_(reinterpret_cast<cudaStream_t>(executor.stream)) {
     // torch has made this device current already, but a new thread may have no context yet.
-    check(cudaSetDevice(place.device));
-    check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, place.device));
+    check(cudaSetDevice(executor.device));
+    check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, executor.device));
   }
 
   template <class Kernel, class... Arguments>

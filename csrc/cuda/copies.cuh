@@ -43,8 +43,8 @@ SD_DEVICE void walk_slabs(const Tile& tile, T* global, int64_t step, Visit visit
 template <class Tile, class T, class Visit>
 SD_DEVICE void walk_interleaved(const Tile& tile, T* global, int64_t step, Visit visit) {
   visit(tile.own, tile.size, tile.tiling.team, [&](int row) {
-    const int place = Tile::in_slabs((row >> 3 << tile.tiling.planes_log2) + tile.lane, row & 7);
-    return Ends<T, 1>(tile.shared + place, global + row * step + tile.lane);
+    const int executor = Tile::in_slabs((row >> 3 << tile.tiling.planes_log2) + tile.lane, row & 7);
+    return Ends<T, 1>(tile.shared + executor, global + row * step + tile.lane);
   });
 }
 

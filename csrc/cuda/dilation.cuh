@@ -47,24 +47,24 @@ template <class Index> struct LineStarts {
 template <class Index> class LinePart {
  public:
   LinePart() = default;
-  static SD_INLINE LinePart before(Index place) { return {place, ~0u, lowest(place)}; }
-  static SD_INLINE LinePart from(Index place) { return {place, 0, 0 - lowest(place)}; }
+  static SD_INLINE LinePart before(Index executor) { return {executor, ~0u, lowest(executor)}; }
+  static SD_INLINE LinePart from(Index executor) { return {executor, 0, 0 - lowest(executor)}; }
 
   // The part's bits in one word. A shift gives those of the line in which the word begins. For each later
   // line, the product then sets a run of `place` bits among zeros, or clears one among ones.
   SD_DEVICE uint32_t in(const LineStarts<Index>& starts) const {
-    Index head = place_ - starts.phase;
+    Index head = executor_ - starts.phase;
     if (sizeof(Index) > sizeof(int) && head > kWord) head = kWord;
     return shift_in(head_, tail_, head > 0 ? static_cast<int>(head) : 0) + starts.bits * run_;
   }
 
-  SD_DEVICE Index place() const { return place_; }
+  SD_DEVICE Index executor() const { return executor_; }
 
  private:
-  SD_INLINE LinePart(Index place, uint32_t head, uint32_t run)
-      : place_(place), head_(head), tail_(~head), run_(run) {}
+  SD_INLINE LinePart(Index executor, uint32_t head, uint32_t run)
+      : executor_(executor), head_(head), tail_(~head), run_(run) {}
 
-  Index place_;
+  Index executor_;
   uint32_t head_, tail_, run_;
 };
 
@@ -123,7 +123,7 @@ template <class Index> class Dilation {
     const LineStarts<Index> starts[] = {starts_in(word), starts_in(word + 1)};
     const auto filled = [&](const Part& part, int j) {
       const uint32_t bits = part.in(starts[j]);
-      return kMargins ? bits & Part::before(part.place() + period_ - 2 * margin_).in(starts[j]) : bits;
+      return kMargins ? bits & Part::before(part.executor() + period_ - 2 * margin_).in(starts[j]) : bits;
     };
     for (int j = 0; kMargins && j < 2; ++j) grown[j] &= filled(Part::from(margin_), j);
 #pragma unroll 1

@@ -13,31 +13,32 @@ constexpr int kTokenThreads = 256;
 int64_t drop(const Job& job, const Method& method, const std::vector<Pass>& passes, void* workspace) {
   int64_t needed = 0;
   with_dtype(job.dtype, [&](auto element) {
-    needed = Launches<decltype(element), Gpu>(job.place).drop(job, method, passes, workspace);
+    needed = Launches<decltype(element), Gpu>(job.executor).drop(job, method, passes, workspace);
   });
   return needed;
 }
 
 void apply_mask(const Job& job) {
-  with_dtype(job.dtype, [&](auto element) { Launches<decltype(element), Gpu>(job.place).apply_mask(job); });
+  with_dtype(job.dtype,
+             [&](auto element) { Launches<decltype(element), Gpu>(job.executor).apply_mask(job); });
 }
 
 int64_t drop_rows(const CausalJob& job, const Method& method, void* workspace) {
   int64_t needed = 0;
   with_dtype(job.dtype, [&](auto element) {
-    needed = launch_rows<decltype(element)>(Gpu(job.place), job, method, workspace);
+    needed = launch_rows<decltype(element)>(Gpu(job.executor), job, method, workspace);
   });
   return needed;
 }
 
 void drop_signals(const CausalJob& job, const Method& method) {
   with_dtype(job.dtype,
-             [&](auto element) { launch_signals<decltype(element)>(Gpu(job.place), job, method); });
+             [&](auto element) { launch_signals<decltype(element)>(Gpu(job.executor), job, method); });
 }
 
 void find_padding(const PaddingJob& job) {
   const int64_t blocks = divide_up<int64_t>(words_in(job.tokens * job.row), kTokenThreads);
-  Gpu(job.place).launch(padding_kernel<>, job.samples * blocks, kTokenThreads, 0, job, blocks);
+  Gpu(job.executor).launch(padding_kernel<>, job.samples * blocks, kTokenThreads, 0, job, blocks);
 }
 
 template <class T, class Other>
@@ -45,9 +46,10 @@ void launch_copy(const TokenJob& job, const Products& products, const bool* drop
   constexpr int kWidth = kAccess / sizeof(T);
   const bool by_vectors = job.channels % kWidth == 0 && is_aligned<T>(job.x) && is_aligned<T>(job.y) &&
                           is_aligned<Other>(products.other);
-  Gpu(job.place).launch(by_vectors ? copy_tokens_kernel<T, Other, kWidth> : copy_tokens_kernel<T, Other, 1>,
-                        divide_up<int64_t>(job.samples * job.tokens * kWarp, kTokenThreads), kTokenThreads, 0,
-                        job, products, dropped);
+  Gpu(job.executor)
+      .launch(by_vectors ? copy_tokens_kernel<T, Other, kWidth> : copy_tokens_kernel<T, Other, 1>,
+              divide_up<int64_t>(job.samples * job.tokens * kWarp, kTokenThreads), kTokenThreads, 0, job,
+              products, dropped);
 }
 
 void copy_tokens(const TokenJob& job, const Products& products, const bool* dropped) {
@@ -59,8 +61,9 @@ void copy_tokens(const TokenJob& job, const Products& products, const bool* drop
 
 void choose_tokens(const TokenJob& job, const Lottery& lottery) {
   with_dtype(job.dtype, [&](auto element) {
-    Gpu(job.place).launch(choose_tokens_kernel<decltype(element)>, job.samples * words_in(job.tokens),
-                          kTokenThreads, kTokenThreads * sizeof(int), job, lottery);
+    Gpu(job.executor)
+        .launch(choose_tokens_kernel<decltype(element)>, job.samples * words_in(job.tokens), kTokenThreads,
+                kTokenThreads * sizeof(int), job, lottery);
   });
 }
 

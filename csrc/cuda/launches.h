@@ -23,7 +23,7 @@ template <class T, class Gpu> class Launches {
  public:
   using W = Wide<T>;
 
-  explicit Launches(const Place& place) : gpu_(place) {}
+  explicit Launches(const Executor& executor) : gpu_(executor) {}
 
   int64_t drop(const Job& whole, const Method& method, const std::vector<Pass>& passes,
                void* workspace) const {

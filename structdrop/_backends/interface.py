@@ -18,7 +18,7 @@ from .._core.spec import DROPOUT, Chance
 from .._core.torch_internals import real_tensors
 
 # What the layer is applied to.
-Source = Literal["x", "relu(x)", "relu(x + residual)"]
+LayerInput = Literal["x", "relu(x)", "relu(x + residual)"]
 
 
 class Unavailable(Exception):
@@ -33,7 +33,7 @@ class Job(NamedTuple):
     scales: Planes
     padded: bool
     geometry: Geometry | None = None  # to draw a mask
-    source: Source = "x"
+    source: LayerInput = "x"
 
 
 class Operands(NamedTuple):

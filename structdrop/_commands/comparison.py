@@ -69,7 +69,7 @@ def outcome(case: Case, backend: str, device: torch.device) -> dict[str, Tensor]
     x = leaf.clone() if layer.inplace else leaf
     with use_backend(backend), _general_kernels(x) if case.varying else _fitted_kernels():
         if case.fused == "affine_add_relu":
-            y = affine_add_relu(other, _exact_affine(x), x, layer._call(x))
+            y = affine_add_relu(other, _exact_affine(x), x, layer._request(x))
         elif case.fused:
             y = fused.add_relu(layer, x, other if case.fused == "add_relu" else None)
         else:

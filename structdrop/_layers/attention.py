@@ -26,13 +26,13 @@ def attend(layer: object, inputs: Inputs) -> Tensor:
     if observers is None or is_transforming() or has_tangents():
         out, _ = attend_in_steps(layer, inputs)
         return out
-    call = layer._call(inputs.query, _LAYOUT)
-    if check_flag("training", call.training) and observers:
+    request = layer._request(inputs.query, _LAYOUT)
+    if check_flag("training", request.training) and observers:
         with torch.no_grad():
-            for piece in attention.rehearse(inputs, call):
+            for piece in attention.rehearse(inputs, request):
                 for observer in observers:
                     observer.add(*piece)
-    return attention.attend(inputs, call)
+    return attention.attend(inputs, request)
 
 
 def attend_in_steps(layer: object, inputs: Inputs) -> tuple[Tensor, Tensor]:

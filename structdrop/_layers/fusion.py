@@ -24,7 +24,7 @@ class Observer:
 
 
 def observers_if_fusable(layer: nn.Module) -> list[Observer] | None:
-    """The layer's observers, or None if calling it would do anything else that its `_call` does not say."""
+    """The layer's observers, or None if calling it would do anything that its `_request` does not say."""
     if type(layer).forward not in (BlockLayer.forward, Dropout.forward) or "forward" in vars(layer):
         return None
     hooks = hooks_of(layer)
@@ -46,7 +46,7 @@ def layer_after_add_relu(
     for observer in observers:
         with torch.no_grad():
             observer(layer, (plain_add_relu(x, residual),), options)
-    call = layer._call(x, layout)
-    if norm is not None and residual is not None and suits(norm, x, residual, call):
-        return norm_add_relu(norm, x, residual, call)
-    return add_relu(x, residual, call)
+    request = layer._request(x, layout)
+    if norm is not None and residual is not None and suits(norm, x, residual, request):
+        return norm_add_relu(norm, x, residual, request)
+    return add_relu(x, residual, request)

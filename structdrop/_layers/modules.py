@@ -15,7 +15,7 @@ from .._core.layouts import ELEMENTS, LayoutOption, check_layout, is_sequence, r
 from .._core.spec import DROPOUT, Spec, block_spec, salient_spec, shared_spec, wide_dtype
 from .._core.torch_internals import PLAIN
 from .._core.tracers import NO_TORCHSCRIPT, as_leaf
-from .._ops.blocks import Call, drop_blocks
+from .._ops.blocks import Request, drop_blocks
 from .._ops.draw import Odds
 from .._ops.token_drop import check_tokens, drop_tokens
 from .rates import MEMORY
@@ -83,7 +83,7 @@ class Layer(nn.Module):
         self._settle_on(fn(torch.empty(0, device=self._home)).device)
         return super()._apply(fn, recurse)
 
-    def _call(self, x: Tensor, layout: LayoutOption = None) -> Call:
+    def _request(self, x: Tensor, layout: LayoutOption = None) -> Request:
         """What `forward` asks of `drop_blocks`, in the layers for which that is all it does."""
         raise NotImplementedError
 
@@ -143,10 +143,10 @@ class Dropout(Layer, nn.Dropout):
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(x, Proxy):
             return as_leaf(self, x)
-        return drop_blocks(x, self._call(x))
+        return drop_blocks(x, self._request(x))
 
-    def _call(self, x: Tensor, layout: LayoutOption = None) -> Call:
-        return Call(DROPOUT, ELEMENTS, self._odds(x), self.training, self.inplace)
+    def _request(self, x: Tensor, layout: LayoutOption = None) -> Request:
+        return Request(DROPOUT, ELEMENTS, self._odds(x), self.training, self.inplace)
 
 
 class BlockLayer(Layer):
@@ -170,11 +170,11 @@ class BlockLayer(Layer):
         """`attention_mask`, `(N, T)`, is nonzero for a real token. It needs a layout of sequences."""
         if isinstance(x, Proxy):
             return as_leaf(self, x, attention_mask, _layout=_layout)
-        return drop_blocks(x, self._call(x, _layout), attention_mask)
+        return drop_blocks(x, self._request(x, _layout), attention_mask)
 
-    def _call(self, x: Tensor, layout: LayoutOption = None) -> Call:
+    def _request(self, x: Tensor, layout: LayoutOption = None) -> Request:
         layout = self.layout if layout is None else layout
-        return Call(self._spec(layout), layout, self._odds(x), self.training, self.inplace)
+        return Request(self._spec(layout), layout, self._odds(x), self.training, self.inplace)
 
     def _spec(self, layout: LayoutOption = None) -> Spec:
         """What the layer computes on an input in that layout."""

@@ -7,28 +7,28 @@ three steps, in either input, is then `apply_mask`.
 import torch
 from torch import Tensor
 
-from .._backends.interface import Backend, Operands, Source
+from .._backends.interface import Backend, LayerInput, Operands
 from .._core.checks import check_flag, check_input
 from .._core.layouts import resolve_layout
 from .._core.masks import Saved, storage_for
-from .blocks import Call, drop_blocks
+from .blocks import Request, drop_blocks
 from .draw import Draw, new_draw
 from .masking import MaskingOperation
 from .method import Method, prepare
 from .placement import placement_of
 
 
-def add_relu(x: Tensor, residual: Tensor | None, call: Call) -> Tensor:
-    spec, option, odds, training, _ = call
+def add_relu(x: Tensor, residual: Tensor | None, request: Request) -> Tensor:
+    spec, option, odds, training, _ = request
     if not check_flag("training", training) or odds.is_off():
-        return drop_blocks(plain_add_relu(x, residual), call)
+        return drop_blocks(plain_add_relu(x, residual), request)
     if residual is not None and not are_alike(x, residual):
         # torch broadcasts and promotes, or raises. The other two steps are still fused.
         x, residual = x + residual, None
     check_input(x)
     layout = resolve_layout(option, spec.block, x)
     if spec.causal or layout._is_sequence or layout._prefix():  # the kernels have no ReLU for these
-        return drop_blocks(plain_add_relu(x, residual), call._replace(inplace=False))
+        return drop_blocks(plain_add_relu(x, residual), request._replace(inplace=False))
     return _operation.run(x, residual, new_draw(x, odds), spec, layout, False)
 
 
@@ -59,7 +59,7 @@ def add_relu_into(
     if residual is not None and not are_alike(x, residual):  # as `vmap` or a compiler may leave them
         x, residual = torch.add(x, residual, out=torch.empty_like(y)), None
     spec, layout, _ = method
-    source: Source = "relu(x)" if residual is None else "relu(x + residual)"
+    source: LayerInput = "relu(x)" if residual is None else "relu(x + residual)"
     storage, geometry, launch = prepare(backend, spec, layout, placement_of(x, y, residual), False, source)
     gate, scale, _ = saved = storage.allocate(y)
     mask = gate if spec.share == "none" else gate.new_empty(*storage.masks, gate.shape[2])

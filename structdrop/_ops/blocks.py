@@ -26,7 +26,7 @@ from .padding import find_padding
 from .placement import placement_of
 
 
-class Call(NamedTuple):
+class Request(NamedTuple):
     """What a function or a module asks for."""
 
     spec: Spec
@@ -36,8 +36,8 @@ class Call(NamedTuple):
     inplace: bool
 
 
-def drop_blocks(x: Tensor, call: Call, attention_mask: Tensor | None = None) -> Tensor:
-    spec, option, odds, training, inplace = call
+def drop_blocks(x: Tensor, request: Request, attention_mask: Tensor | None = None) -> Tensor:
+    spec, option, odds, training, inplace = request
     if inplace is not False:
         check_flag("inplace", inplace)
     if training is not True and not check_flag("training", training):

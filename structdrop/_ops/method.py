@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._backends.interface import Backend, Launch, Source
+from .._backends.interface import Backend, Launch, LayerInput
 from .._core.geometry import Geometry, geometry_for
 from .._core.layouts import Layout, layout_from
 from .._core.masks import Storage, storage_for
@@ -86,7 +86,7 @@ class Prepared(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def prepare(
-    backend: Backend, spec: Spec, layout: Layout, placement: Placement, padded: bool, source: Source
+    backend: Backend, spec: Spec, layout: Layout, placement: Placement, padded: bool, source: LayerInput
 ) -> Prepared:
     """For an input that is not empty."""
     _, y = stand_ins(placement)

@@ -18,7 +18,7 @@ from .._core.geometry import geometry_for
 from .._core.layouts import PLANES, resolve_layout
 from .._core.masks import Saved, storage_for
 from . import add_relu
-from .blocks import Call
+from .blocks import Request
 from .draw import DRAW_SCHEMA, Draw, new_draw
 from .mask import SAVED_SCHEMA, as_outputs
 from .method import METHOD_SCHEMA, Method, Prepared, method_from, operator_gradient, setup_operator
@@ -47,25 +47,25 @@ class Norm(NamedTuple):
         return torch.stack([gain, shift if self.bias is None else shift + self.bias.detach()]).float()
 
 
-def suits(norm: Norm, x: Tensor, residual: Tensor, call: Call) -> bool:
+def suits(norm: Norm, x: Tensor, residual: Tensor, request: Request) -> bool:
     """Whether a kernel may do all the steps at once. `x` is the BatchNorm's output."""
     if x.dim() != 4 or x.dtype not in _DTYPES or not x.is_contiguous(memory_format=torch.channels_last):
         return False
     if not (add_relu.are_alike(x, residual) and add_relu.are_alike(x, norm.input)):
         return False
-    one_launch = call.spec.salient and call.spec.rescale != "batch" and not call.spec.causal
-    name, _ = resolve_layout(call.layout, call.spec.block, x)._for_operators()
-    return one_launch and call.training is True and name == "NCHW"
+    one_launch = request.spec.salient and request.spec.rescale != "batch" and not request.spec.causal
+    name, _ = resolve_layout(request.layout, request.spec.block, x)._for_operators()
+    return one_launch and request.training is True and name == "NCHW"
 
 
-def norm_add_relu(norm: Norm, x: Tensor, residual: Tensor, call: Call) -> Tensor:
-    return affine_add_relu(norm.input.detach(), norm.affine(), _SharesItsGradient.apply(residual, x), call)
+def norm_add_relu(norm: Norm, x: Tensor, residual: Tensor, request: Request) -> Tensor:
+    return affine_add_relu(norm.input.detach(), norm.affine(), _SharesItsGradient.apply(residual, x), request)
 
 
-def affine_add_relu(x: Tensor, affine: Tensor, residual: Tensor, call: Call) -> Tensor:
+def affine_add_relu(x: Tensor, affine: Tensor, residual: Tensor, request: Request) -> Tensor:
     """Its derivative is in the residual only."""
-    method = Method(call.spec, PLANES, None).as_keywords()
-    y, *_ = operator(x, affine, residual, *new_draw(x, call.odds), **method)
+    method = Method(request.spec, PLANES, None).as_keywords()
+    y, *_ = operator(x, affine, residual, *new_draw(x, request.odds), **method)
     return y
 
 

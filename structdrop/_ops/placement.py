@@ -11,7 +11,7 @@ from typing import NamedTuple, NewType
 import torch
 from torch import Tensor
 
-from .._backends.interface import Job, Launch, Operands, Source
+from .._backends.interface import Job, Launch, LayerInput, Operands
 from .._core.frames import frame_for, is_interleaved
 from .._core.geometry import Geometry
 from .._core.layouts import PLANES, Layout
@@ -50,7 +50,7 @@ class UnplacedJob(NamedTuple):
     scales: Planes
     padded: bool
     geometry: Geometry | None = None
-    source: Source = "x"
+    source: LayerInput = "x"
 
 
 def fit(entry: Callable[[Job], Launch], job: UnplacedJob, layout: Layout, placement: Placement) -> Launch:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._core.checks import check_count, check_input, is_number
 from .._layers.modules import Layer
-from .._ops.blocks import Call, drop_blocks
+from .._ops.blocks import Request, drop_blocks
 from .._ops.draw import Odds
 from ._rules import Rule
 
@@ -47,4 +47,4 @@ def check_amount(name: str, value: float) -> float:
 
 def drop_by(rule: Rule, x: Tensor, odds: Odds, inplace: bool = False) -> Tensor:
     odds = Odds(odds.p, odds.live_p, gain=rule.gain)
-    return drop_blocks(x, Call(rule.spec, LAYOUTS[x.dim() - 2], odds, True, inplace))
+    return drop_blocks(x, Request(rule.spec, LAYOUTS[x.dim() - 2], odds, True, inplace))

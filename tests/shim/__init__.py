@@ -13,11 +13,11 @@ HERE = Path(__file__).parent
 def recipe(*flags):
     _, bindings = recipes.cuda(90).sources
     version = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(HERE.glob("*.[ch]*")))).hexdigest()
-    step = recipes.Step(
+    step = recipes.Command(
         "c++", ("-std=c++17", "-fPIC", "-O1", "-fno-strict-aliasing", f"-I{toolchain.SOURCES}", *flags)
     )
     sources = ((str(HERE / "backend.cpp"), step), bindings)
-    return recipes.Recipe("shim", version[:8], sources, recipes.Step("c++", ("-shared", *flags)))
+    return recipes.Recipe("shim", version[:8], sources, recipes.Command("c++", ("-shared", *flags)))
 
 
 @cache

@@ -19,7 +19,7 @@ int setting(const char* name, int otherwise) {
 }
 
 struct Gpu {
-  explicit Gpu(const Place&) {}
+  explicit Gpu(const Executor&) {}
 
   template <class Kernel, class... Arguments>
   void launch(Kernel kernel, int64_t blocks, int threads, int bytes, Arguments... arguments) const {

@@ -10,7 +10,7 @@ namespace {
 template <template <class> class Sweep> void share_out(const CausalJob& job, const Method& method) {
   with_dtype(job.dtype, [&](auto element) {
     const int64_t elements = job.samples * job.channels * job.rows * job.row;
-    const int threads = threads_for(elements, job.place.threads);
+    const int threads = threads_for(elements, job.executor.threads);
     prepare_output(job.x, job.y, elements * sizeof(element));
     const Sweep<decltype(element)> steps(job, method, threads);
     const int64_t length = steps.length(), total = steps.sequences() * length;

@@ -16,7 +16,7 @@ _NO_WORKSPACE = 0
 class Native(Backend):
     def __init__(self, module: ModuleType) -> None:
         self._module = module
-        self._on_cpu = cache(lambda threads: module.Place(threads=threads, device=-1, stream=0))
+        self._on_cpu = cache(lambda threads: module.Executor(threads=threads, device=-1, stream=0))
 
     def draw_mask(self, job: Job) -> Launch:
         return self._drop(job, applies=False)
@@ -60,9 +60,11 @@ class Native(Backend):
         return launch
 
     def _call(self, function: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
-        """`function(place, *arguments)`, for the device that `x` is on."""
+        """`function(executor, *arguments)`, for the device that `x` is on."""
         if not x.is_cuda:
             return function(self._on_cpu(torch.get_num_threads()), *arguments)
         with torch.cuda.device_of(x):
             stream = torch.cuda.current_stream().cuda_stream
-            return function(self._module.Place(threads=1, device=x.get_device(), stream=stream), *arguments)
+            return function(
+                self._module.Executor(threads=1, device=x.get_device(), stream=stream), *arguments
+            )

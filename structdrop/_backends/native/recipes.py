@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 
-class Step(NamedTuple):
+class Command(NamedTuple):
     tool: str  # a key of `toolchain.TOOLS`
     flags: tuple[str, ...]
 
@@ -17,8 +17,8 @@ class Recipe(NamedTuple):
 
     backend: str
     target: str  # the processor or GPU that it runs on
-    sources: tuple[tuple[str, Step], ...]
-    link: Step
+    sources: tuple[tuple[str, Command], ...]
+    link: Command
 
 
 _COMMON = ("-std=c++17", "-fPIC", "-fvisibility=hidden")
@@ -27,7 +27,7 @@ BINDINGS = "bindings.cpp"
 
 # Optimising the bindings takes seconds and gains nothing that a call would show.
 _BINDING_FLAGS = (*_COMMON, "-O1")
-_WITH_BINDINGS = (BINDINGS, Step("c++", _BINDING_FLAGS))
+_WITH_BINDINGS = (BINDINGS, Command("c++", _BINDING_FLAGS))
 
 # These are the parts of -O3 that the kernels gain from. The rest only lengthens the build.
 _OPTIMISED = ("-O2", "-ftree-vectorize", "-fpeel-loops")
@@ -54,11 +54,11 @@ def cpu(target: str | None = None) -> Recipe:
     # -Wno-psabi: wide vectors pass only between inlined functions, so their calling convention is moot.
     compiling, linking = _openmp_flags()
     flags = (*_COMMON, *_OPTIMISED, *compiling, "-Wno-psabi", *_VECTOR_FLAGS[target])
-    kernels = Step("c++", flags)
-    bindings = Step("c++", (*_BINDING_FLAGS, "-DSD_CPU"))  # which adds attention
+    kernels = Command("c++", flags)
+    bindings = Command("c++", (*_BINDING_FLAGS, "-DSD_CPU"))  # which adds attention
     files = ("cpu/backend.cpp", "cpu/causal/causal.cpp", "cpu/attention/attention.cpp")
     sources = (*((file, kernels) for file in files), (BINDINGS, bindings))
-    return Recipe("cpu", target, sources, Step("c++", ("-shared", *linking)))
+    return Recipe("cpu", target, sources, Command("c++", ("-shared", *linking)))
 
 
 def _openmp_flags() -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -83,6 +83,6 @@ def cuda(architecture: int) -> Recipe:
     """Machine code for one architecture, such as 90, and PTX that newer ones can compile."""
     code = f"-gencode=arch=compute_{architecture},code=[sm_{architecture},compute_{architecture}]"
     flags = ("-std=c++17", "-O2", code, "-Xcompiler=-fPIC,-fvisibility=hidden")
-    sources = (("cuda/backend.cu", Step("nvcc", flags)), _WITH_BINDINGS)
+    sources = (("cuda/backend.cu", Command("nvcc", flags)), _WITH_BINDINGS)
     # nvcc links CUDA's runtime statically, so the binary needs only a driver, and not torch's CUDA version.
-    return Recipe("cuda", f"sm{architecture}", sources, Step("nvcc", ("-shared", code)))
+    return Recipe("cuda", f"sm{architecture}", sources, Command("nvcc", ("-shared", code)))

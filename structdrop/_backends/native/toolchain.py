@@ -14,7 +14,7 @@ import pybind11
 from ninja.ninja_syntax import Writer, escape
 
 from ..interface import Unavailable
-from .recipes import BINDINGS, Recipe, Step
+from .recipes import BINDINGS, Command, Recipe
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 # A wheel holds csrc/ inside the package; a checkout, beside it.
@@ -69,7 +69,7 @@ def compile_module(recipe: Recipe, tools: dict[str, list[str]], name: str, folde
         writer = Writer(file, width=10**6)
         writer.rule("run", "$line")
 
-        def add(output: str, inputs: list[str], step: Step, *arguments: str) -> None:
+        def add(output: str, inputs: list[str], step: Command, *arguments: str) -> None:
             line = shlex.join([*tools[step.tool], *arguments, *step.flags, "-o", output])
             writer.build(output, "run", inputs, variables={"line": escape(line)})
 

@@ -53,10 +53,10 @@ class JobSteps:
         if not self.varying and (tuned := strips.whole_layer(self.job, self.gpu, applies)):
             return tuned
         spec, map = self.geometry.spec, self.geometry.map
-        work = self._work(reads=applies or spec.salient, writes=applies)
+        shape = self._shape(reads=applies or spec.salient, writes=applies)
         return self._launcher(
             whole_layer_kernel,
-            tuning.whole_layer(work),
+            tuning.whole_layer(shape),
             reads=applies or spec.salient,
             writes=applies,
             **({} if spec.rescale == "batch" else {"dropped_ptr": None}),
@@ -77,13 +77,13 @@ class JobSteps:
 
     def draw_seeds(self, applies: bool) -> list[Step]:
         salient = self.geometry.spec.salient
-        work = self._work(reads=applies or salient, writes=applies)
-        grid = tuning.one_step(work, tuning.TUNING.step_groups)
+        shape = self._shape(reads=applies or salient, writes=applies)
+        grid = tuning.one_step(shape, tuning.TUNING.step_groups)
         options = {"reads": applies or salient, "writes": applies, **self._method()}
         if not salient:
             return [self._launcher(stepwise.seed_kernel, grid, mean_ptr=None, **options)]
         find_parts = self._launcher(stepwise.partial_mean_kernel, grid, reads=True, writes=False)
-        parts_shape = (work.samples, cdiv(work.channels, grid.strip), -1, grid.strip)
+        parts_shape = (shape.samples, cdiv(shape.channels, grid.strip), -1, grid.strip)
 
         def find_means(arguments: Arguments) -> None:
             parts = arguments["x_ptr"].new_empty(grid.programs * grid.strip, dtype=wide_dtype(self.job.dtype))
@@ -97,8 +97,8 @@ class JobSteps:
         if tuned := strips.apply_mask(job, self.gpu):
             return tuned
         mask_for, scale_for = _one_for(job.masks, job.frame), _one_for(job.scales, job.frame)
-        work = self._work(reads=True, writes=True, may_merge="sample" not in (mask_for, scale_for))
-        grid = tuning.applying(work)
+        shape = self._shape(reads=True, writes=True, may_merge="sample" not in (mask_for, scale_for))
+        grid = tuning.applying(shape)
         return self._launcher(
             stepwise.apply_kernel, grid, reads=True, writes=True, MASK_FOR=mask_for, SCALE_FOR=scale_for
         )
@@ -122,7 +122,7 @@ class JobSteps:
 
     def _dilations(self) -> list[Step]:
         geometry = self.geometry
-        grid = tuning.one_step(self._work(reads=False, writes=False), tuning.TUNING.dilation_groups)
+        grid = tuning.one_step(self._shape(reads=False, writes=False), tuning.TUNING.dilation_groups)
         passes = bits.passes_of(geometry)
         steps: list[Step] = []
         for number, each in enumerate(passes, start=1):
@@ -176,7 +176,7 @@ class JobSteps:
             "RESCALE": spec.rescale,
         }
 
-    def _work(self, *, reads: bool, writes: bool, may_merge: bool = True) -> tuning.Work:
+    def _shape(self, *, reads: bool, writes: bool, may_merge: bool = True) -> tuning.JobShape:
         """Of a launch that reads x and writes y, or not. One that does not read x works on the masks."""
         job, frame = self.job, self.job.frame
         samples, channels = (frame.samples, frame.channels) if reads else job.masks
@@ -190,7 +190,7 @@ class JobSteps:
         if may_merge and not interleaved and not frame.sequence:
             # Strips that run on from one sample into the next stay full when there are few channels.
             samples, channels = 1, samples * channels
-        return tuning.Work(
+        return tuning.JobShape(
             samples=samples,
             channels=channels,
             size=frame.size,
@@ -204,7 +204,7 @@ class JobSteps:
         )
 
     def _launcher(
-        self, kernel: Any, grid: tuning.Grid, *, reads: bool, writes: bool, **fixed: Any
+        self, kernel: Any, grid: tuning.LaunchGrid, *, reads: bool, writes: bool, **fixed: Any
     ) -> Launcher:
         """Lengths and strides go divided by the vector, as `tiles` explains."""
         frame, vector = self.job.frame, grid.vector

@@ -49,7 +49,7 @@ class Tuning(NamedTuple):
 TUNING = Tuning()
 
 
-class Work(NamedTuple):
+class JobShape(NamedTuple):
     """What a launch works on."""
 
     samples: int
@@ -80,7 +80,7 @@ class Tiling(NamedTuple):
     whole_groups: Any
 
 
-class Grid(NamedTuple):
+class LaunchGrid(NamedTuple):
     programs: int
     warps: int
     tiling: Tiling
@@ -106,115 +106,117 @@ def fits_one_program(frame: Frame) -> bool:
     return frame.size <= TUNING.largest_map
 
 
-def whole_layer(work: Work) -> Grid:
+def whole_layer(shape: JobShape) -> LaunchGrid:
     """A program for each strip."""
-    if work.sequence:
-        cut = _swept_sequence(work)
-    elif work.interleaved:
-        cut = _swept_interleaved(work)
+    if shape.sequence:
+        cut = _swept_sequence(shape)
+    elif shape.interleaved:
+        cut = _swept_interleaved(shape)
     else:
-        cut = _swept_planar(work)
-    return _grid(work, _no_wider_than_the_channels(cut, work), tiles=1, words=cdiv(_bucket(work), WORD))
+        cut = _swept_planar(shape)
+    return _grid(shape, _no_wider_than_the_channels(cut, shape), tiles=1, words=cdiv(_bucket(shape), WORD))
 
 
-def one_step(work: Work, groups_a_thread: int) -> Grid:
+def one_step(shape: JobShape, groups_a_thread: int) -> LaunchGrid:
     """A program for each tile."""
-    vector = _vector(work, WIDEST)
+    vector = _vector(shape, WIDEST)
     threads = TUNING.step_threads
     # A tile holds whole words of mask.
-    plane = max(next_power_of_2(cdiv(work.size, GROUP)), WORD // GROUP)
-    if work.varying:
+    plane = max(next_power_of_2(cdiv(shape.size, GROUP)), WORD // GROUP)
+    if shape.varying:
         plane = max(plane, TUNING.varying_buckets[1] // GROUP)
-    if work.sequence:
-        strip = math.gcd(work.channels, 4)  # neighbouring heads share cache lines
+    if shape.sequence:
+        strip = math.gcd(shape.channels, 4)  # neighbouring heads share cache lines
         groups = TUNING.step_groups * threads // strip
     else:
-        if work.interleaved:  # a warp's accesses, or two lines, across the channels
+        if shape.interleaved:  # a warp's accesses, or two lines, across the channels
             room = threads * max(vector, groups_a_thread)
-            strip = max(min(WARP * vector, 2 * _LINE // work.itemsize), room // plane)
+            strip = max(min(WARP * vector, 2 * _LINE // shape.itemsize), room // plane)
         else:  # a warp's groups along each plane
             room = threads * min(groups_a_thread, TUNING.step_groups * vector)
             strip = room // min(plane, WARP)
-        strip = min(strip, next_power_of_2(work.channels))
+        strip = min(strip, next_power_of_2(shape.channels))
         groups = min(room // strip, plane)
         # Spare threads would load what others hold, even while those overwrite it in place.
-        groups_an_access = vector if work.interleaved else 1
+        groups_an_access = vector if shape.interleaved else 1
         threads = min(threads, max(strip * groups // groups_an_access, WARP))
         groups = max(groups, threads * groups_an_access // strip)
-    tiles = cdiv(work.size, GROUP * groups)
-    return _grid(work, _Cut(vector, strip, groups, 1, threads), tiles=tiles, words=0)
+    tiles = cdiv(shape.size, GROUP * groups)
+    return _grid(shape, _Cut(vector, strip, groups, 1, threads), tiles=tiles, words=0)
 
 
-def applying(work: Work) -> Grid:
+def applying(shape: JobShape) -> LaunchGrid:
     """`one_step`, to apply a mask. Attention's rows are many and short, and one tile serves all lengths."""
-    if not work.sequence or work.row or work.channels < min(work.size, TUNING.short_planes):
-        return one_step(work, TUNING.step_groups)
+    if not shape.sequence or shape.row or shape.channels < min(shape.size, TUNING.short_planes):
+        return one_step(shape, TUNING.step_groups)
     strip, threads = TUNING.short_planes, TUNING.step_threads
-    cut = _Cut(_vector(work, WIDEST), strip, TUNING.step_groups * threads // strip, 1, threads)
-    grid = _grid(work, cut, tiles=cdiv(work.size, GROUP * cut.groups), words=0)
-    return grid._replace(tiling=planar_tiling(cut.vector, strip, cut.groups, 1, work.far))
+    cut = _Cut(_vector(shape, WIDEST), strip, TUNING.step_groups * threads // strip, 1, threads)
+    grid = _grid(shape, cut, tiles=cdiv(shape.size, GROUP * cut.groups), words=0)
+    return grid._replace(tiling=planar_tiling(cut.vector, strip, cut.groups, 1, shape.far))
 
 
-def _swept_interleaved(work: Work) -> _Cut:
+def _swept_interleaved(shape: JobShape) -> _Cut:
     """A sweep finds its strip in the cache only if that is small, so it is one sector wide."""
-    vector = _vector(work, 8)
-    strip = _SECTOR // work.itemsize
+    vector = _vector(shape, 8)
+    strip = _SECTOR // shape.itemsize
     return _Cut(vector, strip, TUNING.sweep_threads * vector // strip, 1, TUNING.sweep_threads)
 
 
-def _swept_planar(work: Work) -> _Cut:
+def _swept_planar(shape: JobShape) -> _Cut:
     """The largest plane of a bucket is eight tiles, so that a last, short tile wastes little."""
     chunks = 2
-    groups = max(_bucket(work) // (8 * GROUP * chunks), WORD // GROUP)
-    return _Cut(_vector(work, WIDEST), TUNING.sweep_threads // groups, groups, chunks, TUNING.sweep_threads)
+    groups = max(_bucket(shape) // (8 * GROUP * chunks), WORD // GROUP)
+    return _Cut(_vector(shape, WIDEST), TUNING.sweep_threads // groups, groups, chunks, TUNING.sweep_threads)
 
 
-def _swept_sequence(work: Work) -> _Cut:
+def _swept_sequence(shape: JobShape) -> _Cut:
     """A program takes one head, and a thread one word of its mask or more."""
-    threads = min(_bucket(work) // WORD, 2 * TUNING.sweep_threads)
-    return _Cut(_vector(work, WIDEST), 1, threads, WORD // GROUP, threads)
+    threads = min(_bucket(shape) // WORD, 2 * TUNING.sweep_threads)
+    return _Cut(_vector(shape, WIDEST), 1, threads, WORD // GROUP, threads)
 
 
-def _no_wider_than_the_channels(cut: _Cut, work: Work) -> _Cut:
-    strip = min(cut.strip, next_power_of_2(work.channels))
+def _no_wider_than_the_channels(cut: _Cut, shape: JobShape) -> _Cut:
+    strip = min(cut.strip, next_power_of_2(shape.channels))
     return cut._replace(strip=strip, threads=max(cut.threads * strip // cut.strip, WARP))
 
 
-def _vector(work: Work, most_bytes: int) -> int:
-    most = max(most_bytes // work.itemsize, 1)
-    if work.interleaved:
-        return math.gcd(most, work.alignment, work.channels)
-    if work.row:
-        return math.gcd(most, work.alignment, work.row)
-    vector = math.gcd(most, work.alignment, work.size)
+def _vector(shape: JobShape, most_bytes: int) -> int:
+    most = max(most_bytes // shape.itemsize, 1)
+    if shape.interleaved:
+        return math.gcd(most, shape.alignment, shape.channels)
+    if shape.row:
+        return math.gcd(most, shape.alignment, shape.row)
+    vector = math.gcd(most, shape.alignment, shape.size)
     # Where the alignment changes with the size, only the widest access and the narrowest are compiled.
-    return 1 if vector < most and (work.sequence or work.varying) else vector
+    return 1 if vector < most and (shape.sequence or shape.varying) else vector
 
 
-def _bucket(work: Work) -> int:
-    if work.sequence or work.varying:
-        buckets = TUNING.sequence_buckets if work.sequence else TUNING.varying_buckets
-        return min(bucket for bucket in buckets if bucket >= work.size)
-    return next_power_of_2(work.size)
+def _bucket(shape: JobShape) -> int:
+    if shape.sequence or shape.varying:
+        buckets = TUNING.sequence_buckets if shape.sequence else TUNING.varying_buckets
+        return min(bucket for bucket in buckets if bucket >= shape.size)
+    return next_power_of_2(shape.size)
 
 
-def _grid(work: Work, cut: _Cut, *, tiles: int, words: int) -> Grid:
+def _grid(shape: JobShape, cut: _Cut, *, tiles: int, words: int) -> LaunchGrid:
     tiling = Tiling(
-        interleaved=work.interleaved,
-        row=work.row,
+        interleaved=shape.interleaved,
+        row=shape.row,
         vector=cut.vector,
         planes=cut.strip,
         groups=cut.groups,
         chunks=cut.chunks,
         words=words,
-        index=tl.int64 if work.far else tl.int32,
-        whole_strips=work.channels % cut.strip == 0,
-        whole_groups=work.interleaved and not work.varying and work.size % GROUP == 0,
+        index=tl.int64 if shape.far else tl.int32,
+        whole_strips=shape.channels % cut.strip == 0,
+        whole_groups=shape.interleaved and not shape.varying and shape.size % GROUP == 0,
     )
-    programs = work.samples * cdiv(work.channels, cut.strip) * tiles
-    channels = work.channels // cut.vector if work.interleaved else work.channels
-    size = work.size if work.interleaved else work.size // cut.vector
-    return Grid(programs, cut.threads // WARP, _compiled_in(tiling), cut.strip, cut.vector, channels, size)
+    programs = shape.samples * cdiv(shape.channels, cut.strip) * tiles
+    channels = shape.channels // cut.vector if shape.interleaved else shape.channels
+    size = shape.size if shape.interleaved else shape.size // cut.vector
+    return LaunchGrid(
+        programs, cut.threads // WARP, _compiled_in(tiling), cut.strip, cut.vector, channels, size
+    )
 
 
 def planar_tiling(vector: int, planes: int, groups: int, chunks: int, far: bool) -> Tiling:

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from ..._backends import on_backend
 from ..._backends.attention import Inputs
-from ..blocks import Call
+from ..blocks import Request
 from ..draw import new_draw
 from . import chunked, launch, steps
 from .entry import with_real_tokens
 
 
-def rehearse(inputs: Inputs, call: Call) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+def rehearse(inputs: Inputs, request: Request) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
     """For each piece of the call that is about to be made: its probabilities, what the layer makes of them,
     which are dropped, and which are not padding.
     """
@@ -22,7 +22,7 @@ def rehearse(inputs: Inputs, call: Call) -> Iterator[tuple[Tensor, Tensor, Tenso
     inputs = with_real_tokens(inputs)
     query = inputs.query
     with torch.random.fork_rng([] if query.is_cpu else [query.device], device_type=query.device.type):
-        results = on_backend(None, launch.forward, query, inputs, new_draw(query, call.odds), call.spec)
+        results = on_backend(None, launch.forward, query, inputs, new_draw(query, request.odds), request.spec)
     for piece in chunked.pieces_of(inputs, whole_planes=False):
         part = chunked.part_of(inputs, piece)
         with launch.without_autocast(query):

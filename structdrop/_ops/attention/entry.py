@@ -12,7 +12,7 @@ from ..._backends.attention import Gradients, Inputs, Results
 from ..._core.layouts import AttentionMap, real_tokens
 from ..._core.spec import DROPOUT
 from ..._core.torch_internals import has_tangents, is_ordinary, is_transforming
-from ..blocks import Call
+from ..blocks import Request
 from ..draw import DRAW_SCHEMA, Draw, new_draw
 from ..method import METHOD_SCHEMA, Method, method_from
 from ..registry import backend_of, define
@@ -22,13 +22,13 @@ from .axes import with_batch
 _LAYOUT = AttentionMap()
 
 
-def attend(inputs: Inputs, call: Call) -> Tensor:
+def attend(inputs: Inputs, request: Request) -> Tensor:
     """For checked inputs, outside any transform."""
-    return with_batch(_attend(inputs, call), inputs.batch)
+    return with_batch(_attend(inputs, request), inputs.batch)
 
 
-def _attend(inputs: Inputs, call: Call) -> Tensor:
-    spec, _, odds, training, _ = call
+def _attend(inputs: Inputs, request: Request) -> Tensor:
+    spec, _, odds, training, _ = request
     query, key, value, attn_mask, attention_mask, scale, causal, *_ = inputs
     if not training:
         return evaluation.attend(with_real_tokens(inputs))

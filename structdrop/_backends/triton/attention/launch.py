@@ -164,14 +164,16 @@ class _Launches:
         for axis, stride in (("sample", sample), ("head", head), ("row", row)):
             self.numbers[f"{name}_{axis}"] = stride // ALIGNMENT
 
-    def launch(self, step: tuning.Step, planes: range | None = None, **given: Any) -> None:
+    def launch(self, kernel: tuning.KernelName, planes: range | None = None, **given: Any) -> None:
         samples, heads, _, _ = self.shape
         planes = planes or range(samples * heads)
         arguments = self.tensors | given
         # Each pointer's type is compiled in, and so is whether it is None.
         kinds = tuple(getattr(each, "dtype", None) for each in arguments.values())
         biased = arguments["bias_ptr"] is not None
-        launcher = _launcher(step, self.device, len(planes), self.head, biased, kinds, *self.numbers.items())
+        launcher = _launcher(
+            kernel, self.device, len(planes), self.head, biased, kinds, *self.numbers.items()
+        )
         launcher(arguments | {"softmax_scale": self.inputs.factor, "first_plane": planes.start})
 
     def draw_seeds(self, salient: SalientDraw, arguments: Arguments) -> None:
@@ -237,7 +239,7 @@ class _Launches:
 
 @lru_cache(maxsize=4096)
 def _launcher(
-    step: tuning.Step,
+    kernel: tuning.KernelName,
     device: int,
     planes: int,
     head: int,
@@ -246,15 +248,15 @@ def _launcher(
     *numbers: tuple[str, Any],
 ) -> Launcher:
     fixed = dict(numbers)
-    shape, tile = tuning.choose(step, _capability(device), head, biased)
-    if step == "key gradient":
+    shape, tile = tuning.choose(kernel, _capability(device), head, biased)
+    if kernel == "key gradient":
         parts = cdiv(fixed["keys"], shape.keys)
-    elif step == "seeds":
+    elif kernel == "seeds":
         row_step = fixed["row_step"] = 8 // math.gcd(fixed["keys"], 8)
         parts = row_step * cdiv(fixed["queries"], row_step * shape.queries)
     else:
         parts = cdiv(fixed["queries"], shape.queries)
-    return Launcher(_KERNELS[step], device, planes * parts, shape.warps, shape.stages, TILE=tile, **fixed)
+    return Launcher(_KERNELS[kernel], device, planes * parts, shape.warps, shape.stages, TILE=tile, **fixed)
 
 
 @lru_cache(maxsize=4096)

@@ -15,7 +15,7 @@ ALIGNMENT = 8  # elements: the rows of every input begin on 16 bytes
 # A multiple of the queries in any tile of the key's gradient, and a divisor of those in any of the query's.
 ROWS_ROUNDED_TO = 32
 
-Step = Literal["attend", "seeds", "attend by rows", "seeds by rows", "query gradient", "key gradient"]
+KernelName = Literal["attend", "seeds", "attend by rows", "seeds by rows", "query gradient", "key gradient"]
 
 
 class Tile(NamedTuple):
@@ -50,7 +50,7 @@ _SMALLEST = Shape(32, 32, 4, 2)
 
 # Hopper's tensor cores read their factors from shared memory. The key's gradient holds two results, so it has
 # the least room.
-_HOPPER: dict[Step, Shapes] = {
+_HOPPER: dict[KernelName, Shapes] = {
     "attend": Shapes(Shape(128, 64, 8, 3), Shape(128, 32, 8, 3), Shape(128, 32, 8, 3), Shape(64, 32, 4, 2)),
     "seeds": _SEEDS,
     "query gradient": Shapes(Shape(128, 64, 8, 2), Shape(64, 32, 4, 2), Shape(64, 32, 4, 2), _SMALLEST),
@@ -58,7 +58,7 @@ _HOPPER: dict[Step, Shapes] = {
 }
 
 # Ampere's need their factors in registers too.
-_OTHERS: dict[Step, Shapes] = {
+_OTHERS: dict[KernelName, Shapes] = {
     "attend": Shapes(Shape(128, 32, 8, 3), Shape(64, 32, 4, 2), Shape(64, 32, 4, 2), _SMALLEST),
     "seeds": _SEEDS,
     "query gradient": Shapes(Shape(128, 32, 8, 3), Shape(64, 32, 4, 2), Shape(64, 32, 4, 2), _SMALLEST),
@@ -74,8 +74,8 @@ DILATION = (64, 8, 4)
 
 
 @cache
-def choose(step: Step, capability: int, head: int, biased: bool) -> tuple[Shape, Tile]:
-    shapes = (_HOPPER if capability == 90 else _OTHERS)[step]
+def choose(kernel: KernelName, capability: int, head: int, biased: bool) -> tuple[Shape, Tile]:
+    shapes = (_HOPPER if capability == 90 else _OTHERS)[kernel]
     if head > 64:
         shape = shapes.wide_and_biased if biased else shapes.wide
     else:

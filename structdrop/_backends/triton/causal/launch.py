@@ -28,7 +28,7 @@ def drop_rows(job: Job, gpu: Gpu) -> list[Step]:
         for name, each in (("x", frame.x), ("y", frame.y))
         for axis, stride in zip(("sample", "head", "token"), _row_strides(each, geometry), strict=True)
     }
-    tile = plan.tile_of_rows(_work(job, row, count * side_by_side, strides, is_fixed=not geometry.attention))
+    tile = plan.tile_of_rows(_shape(job, row, count * side_by_side, strides, is_fixed=not geometry.attention))
 
     def launcher(kernel: Any, rows_a_program: int, **fixed: Any) -> Launcher:
         return Launcher(
@@ -79,7 +79,7 @@ def drop_signals(job: Job, gpu: Gpu) -> list[Step]:
         "y_sample_stride": frame.y.sample,
         "y_stride": frame.y.channel,
     }
-    tile = plan.tile_of_a_signal(_work(job, frame.size, planes, strides))
+    tile = plan.tile_of_a_signal(_shape(job, frame.size, planes, strides))
     cut = plan.cut_of_signals(planes, frame.size, block)
 
     def launcher(kernel: Any, **fixed: Any) -> Launcher:
@@ -108,8 +108,8 @@ def drop_signals(job: Job, gpu: Gpu) -> list[Step]:
     return [allocate_sums, launcher(signals.signal_sums_kernel), launcher(signals.signal_kernel)]
 
 
-def _work(job: Job, size: int, masks: int, strides: dict[str, int], is_fixed: bool = False) -> plan.Work:
-    return plan.Work(
+def _shape(job: Job, size: int, masks: int, strides: dict[str, int], is_fixed: bool = False) -> plan.RowShape:
+    return plan.RowShape(
         size=size,
         is_fixed=is_fixed,
         itemsize=job.dtype.itemsize,

@@ -34,7 +34,7 @@ class Tuning(NamedTuple):
 TUNING = Tuning()
 
 
-class Work(NamedTuple):
+class RowShape(NamedTuple):
     size: int  # of a row, or of a signal
     is_fixed: bool  # whether every call has that size, as a head's channels do
     itemsize: int
@@ -61,16 +61,16 @@ def is_one_launch(row: int, block: tuple[int, ...]) -> bool:
     return row <= TUNING.longest_row and max(block) <= TUNING.largest_block
 
 
-def tile_of_rows(work: Work) -> Tile:
+def tile_of_rows(shape: RowShape) -> Tile:
     """A thread takes up to four groups of one row. Two lanes at least share a row, to fill a sector."""
-    vector = _vector(work)
-    width = work.size if work.is_fixed else max(next_power_of_2(work.size), TUNING.fewest_keys)
+    vector = _vector(shape)
+    width = shape.size if shape.is_fixed else max(next_power_of_2(shape.size), TUNING.fewest_keys)
     groups = cdiv(min(width, TUNING.longest_row), GROUP)
     lanes = max(next_power_of_2(cdiv(groups, _CHUNKS)), 2)
     fewest, most = TUNING.threads
     threads = min(max(TUNING.rows * lanes, fewest), most)
     rows = threads // lanes
-    tiling = tuning.planar_tiling(vector, rows, lanes, cdiv(groups, lanes), work.far)
+    tiling = tuning.planar_tiling(vector, rows, lanes, cdiv(groups, lanes), shape.far)
     return Tile(rows, threads // WARP, vector, tiling)
 
 
@@ -95,9 +95,9 @@ def shifts(reach: int, rows: int) -> tuple[int, ...]:
     return tuple(steps)
 
 
-def tile_of_a_signal(work: Work) -> Tile:
-    vector = _vector(work)
-    return Tile(1, 1, vector, tuning.planar_tiling(vector, 1, WARP, TUNING.signal_chunks, work.far))
+def tile_of_a_signal(shape: RowShape) -> Tile:
+    vector = _vector(shape)
+    return Tile(1, 1, vector, tuning.planar_tiling(vector, 1, WARP, TUNING.signal_chunks, shape.far))
 
 
 def cut_of_signals(planes: int, size: int, block: int) -> Cut:
@@ -109,8 +109,8 @@ def cut_of_signals(planes: int, size: int, block: int) -> Cut:
     return Cut(cdiv(tiles, span), min(span, tiles) * tile, lead * tile)
 
 
-def _vector(work: Work) -> int:
+def _vector(shape: RowShape) -> int:
     """Where the alignment changes with the size, only the widest access and the narrowest are compiled."""
-    widest = WIDEST // work.itemsize
-    vector = math.gcd(widest, work.alignment, work.size)
-    return vector if work.is_fixed or vector == widest else 1
+    widest = WIDEST // shape.itemsize
+    vector = math.gcd(widest, shape.alignment, shape.size)
+    return vector if shape.is_fixed or vector == widest else 1

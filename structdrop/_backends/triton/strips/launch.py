@@ -30,8 +30,8 @@ def whole_layer(job: Job, gpu: Gpu, applies: bool) -> Launcher | None:
         pixel = (channels, frame.x.step * job.dtype.itemsize, frame.y.step * job.dtype.itemsize)
     else:  # strips run on from one sample into the next
         samples, channels, pixel = 1, planes, (0, 0, 0)
-    work = plan.Work(frame.interleaved, job.dtype, geometry.map, *pixel, reads, relu and applies)
-    strip = plan.strip_for(work, gpu.shared_bytes)
+    shape = plan.MapShape(frame.interleaved, job.dtype, geometry.map, *pixel, reads, relu and applies)
+    strip = plan.strip_for(shape, gpu.shared_bytes)
     if strip is None:
         return None
     unused = ["x_ptr", "residual_ptr"] * (not reads) + ["y_ptr"] * (not applies)

@@ -41,7 +41,7 @@ class Tuning(NamedTuple):
 TUNING = Tuning()
 
 
-class Work(NamedTuple):
+class MapShape(NamedTuple):
     """What a launch works on."""
 
     interleaved: bool
@@ -88,50 +88,50 @@ class Strip(NamedTuple):
         return Strip(*map(tl.constexpr, self))
 
 
-def strip_for(work: Work, shared_bytes: int) -> Strip | None:
+def strip_for(shape: MapShape, shared_bytes: int) -> Strip | None:
     """None if even the narrowest strip needs more than `shared_bytes`."""
-    size, itemsize = math.prod(work.map), work.dtype.itemsize
+    size, itemsize = math.prod(shape.map), shape.dtype.itemsize
     vector = VECTOR // itemsize
     planes = min(next_power_of_2(TUNING.strip_bytes // (size * itemsize) + 1) // 2, _MOST_PLANES)
-    if work.interleaved:
-        planes = min(max(planes, TUNING.least_width // itemsize), next_power_of_2(work.channels))
+    if shape.interleaved:
+        planes = min(max(planes, TUNING.least_width // itemsize), next_power_of_2(shape.channels))
         fewest = min(planes, _SECTOR // itemsize)
     else:  # each strip must begin at a whole vector
         fewest = max(vector // math.gcd(size, vector), _QUAD)
         planes = max(planes, fewest)
-    return _widest_that_fits(work, planes, fewest, shared_bytes)
+    return _widest_that_fits(shape, planes, fewest, shared_bytes)
 
 
-def _widest_that_fits(work: Work, planes: int, fewest: int, shared_bytes: int) -> Strip | None:
-    strip = _lay_out(work, planes)
+def _widest_that_fits(shape: MapShape, planes: int, fewest: int, shared_bytes: int) -> Strip | None:
+    strip = _lay_out(shape, planes)
     if strip.bytes <= shared_bytes:
         return strip
-    return _widest_that_fits(work, planes // 2, fewest, shared_bytes) if planes > fewest else None
+    return _widest_that_fits(shape, planes // 2, fewest, shared_bytes) if planes > fewest else None
 
 
-def _lay_out(work: Work, planes: int) -> Strip:
-    size, itemsize = math.prod(work.map), work.dtype.itemsize
+def _lay_out(shape: MapShape, planes: int) -> Strip:
+    size, itemsize = math.prod(shape.map), shape.dtype.itemsize
     groups, words, vector = cdiv(size, _GROUP), cdiv(size, WORD), VECTOR // itemsize
     vectors = planes * size // vector
     # Each plane needs a thread, and one warp at most shares a planar plane.
     threads = max(next_power_of_2(cdiv(vectors * VECTOR, TUNING.thread_bytes)), planes, WARP)
-    threads = min(threads, _MOST_THREADS, _MOST_THREADS if work.interleaved else WARP * planes)
+    threads = min(threads, _MOST_THREADS, _MOST_THREADS if shape.interleaved else WARP * planes)
 
     # A planar plane's last group is read whole, even where that is past the strip's end.
-    elements = planes * size + (0 if work.interleaved else 2 * _GROUP)
-    mask = elements * itemsize * work.reads
+    elements = planes * size + (0 if shape.interleaved else 2 * _GROUP)
+    mask = elements * itemsize * shape.reads
     zeros = mask + 4 * words * planes
-    parts = zeros + 4 * words * planes * work.gated
+    parts = zeros + 4 * words * planes * shape.gated
     factors = parts + 4 * planes * (threads // WARP)
     return Strip(
-        interleaved=work.interleaved,
-        dtype=DTYPES[work.dtype],
-        channels=work.channels,
-        x_step=work.x_step,
-        y_step=work.y_step,
+        interleaved=shape.interleaved,
+        dtype=DTYPES[shape.dtype],
+        channels=shape.channels,
+        x_step=shape.x_step,
+        y_step=shape.y_step,
         planes=planes,
         threads=threads,
-        map=work.map,
+        map=shape.map,
         size=size,
         groups=groups,
         words=words,

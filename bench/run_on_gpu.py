@@ -23,6 +23,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PYTEST = (sys.executable, "-m", "pytest", "-p", "no:cacheprovider")
 GPU_BACKENDS = ("triton", "cuda")
 SECONDS = 560
+LACKS_INPUTS = 77  # the study's exit status where the machine has not got its weights or its data
 
 # Each tensor is then an allocation: an overrun lands outside all of them, and workers hoard no memory.
 UNCACHED = ("env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1")
@@ -64,6 +65,8 @@ def stages(out: Path, gpu: bool) -> dict[str, Stage]:
     attention = bench("attention", *("-k", "test_speed or peak or keeps"), rehearsed="test_speed and 128")
     tests = ("-m", "gpu") if gpu else ("tests/test_agreement.py", "-k", "test_each_path and 7x7")
     show = (sys.executable, "-m", "bench.draw.gpu", str(out / "headline.csv"))
+    study = ("env", "HF_HUB_OFFLINE=1", sys.executable, "examples/run_pretrained_study.py", str(out))
+    long_runs = (*study, "--length=long") if gpu else (*PYTEST, "tests/test_pretrained_examples.py")
     return {
         "headline": Stage(120, [*compiled_then_timed("headline", headline), {"table": show}]),
         "resnet": Stage(45, [timed("resnet", resnet)]),
@@ -76,6 +79,7 @@ def stages(out: Path, gpu: bool) -> dict[str, Stage]:
         "settings": Stage(55, compiled_then_timed("settings", settings)),
         "layers": Stage(65, compiled_then_timed("layers", layers)),
         "models": Stage(30, [timed("models", models)]),
+        "study": Stage(20, [{"study": long_runs}]),
     }
 
 
@@ -111,7 +115,7 @@ def run_step(step: Step, out: Path, deadline: float) -> dict[str, str]:
     for name, process in running.items():
         try:
             status = process.wait(max(deadline - time.monotonic(), 0))
-            results[name] = "passed" if status == 0 else f"FAILED with status {status}"
+            results[name] = {0: "passed", LACKS_INPUTS: "skipped"}.get(status, f"FAILED with status {status}")
         except subprocess.TimeoutExpired:
             _stop(process)
             results[name] = "RAN OUT OF TIME"
@@ -156,7 +160,7 @@ def main() -> int:
                     print(f"===== {name} =====\n{text}", file=log, flush=True)
                     summary.append(f"{name:<22}{result}, by {time.monotonic() - start:.0f} s")
                     print(text if name == "table" else summary[-1], flush=True)
-                    passed &= result == "passed"
+                    passed &= result in ("passed", "skipped")
         print("===== summary =====", *summary, sep="\n", file=log)
     print(f"{summary[0]}. The results are in {out}")
     return 0 if passed else 1

@@ -89,9 +89,10 @@ MODELS = {"small": small_resnet, "resnet50": resnet50, "wideresnet28": wide_resn
 
 
 def build(options: Options, images: Images) -> nn.Module:
-    """With the layer after each residual block."""
+    """With the layer after each residual block, as the paper has it, in PVT too."""
     torch.manual_seed(options.seed)
     model = MODELS[options.model](images)
     if options.method != "none":
-        sd.attach(model, make_layer(options), after=ResidualBlock if options.model == "small" else None)
+        after = ResidualBlock if options.model == "small" else None
+        sd.attach(model, make_layer(options), after=after, where="block")
     return model.to(options.device, memory_format=torch.channels_last)

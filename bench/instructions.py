@@ -55,6 +55,9 @@ def subjects() -> Iterator[Subject]:
     for samples, tokens in _SEQUENCES:
         name, scores = f"{samples}x{HEADS}x{tokens}x{_HEAD} bfloat16", samples * HEADS * tokens**2
         yield Subject("fused.attention", name, "triton", scores, partial(_attention_calls, samples, tokens))
+    # Hidden scores count too, so that this can be compared with the row above.
+    causal = partial(_attention_calls, samples, tokens, is_causal=True)
+    yield Subject("fused.attention", f"{name} causal", "triton", scores, causal)
 
 
 def _layer_calls(workload: Workload) -> Calls:
@@ -68,7 +71,7 @@ def _layer_calls(workload: Workload) -> Calls:
     return calls
 
 
-def _attention_calls(samples: int, tokens: int) -> Calls:
+def _attention_calls(samples: int, tokens: int, is_causal: bool = False) -> Calls:
     """The heads are interleaved, as a projection leaves them."""
     *inputs, d_out = (
         torch.empty(samples, tokens, HEADS, _HEAD, dtype=torch.bfloat16).transpose(1, 2).requires_grad_()
@@ -76,7 +79,7 @@ def _attention_calls(samples: int, tokens: int) -> Calls:
     )
     layer, outputs = sd.ProbDropBlock(0.1, layout=sd.AttentionMap()), []
     return {
-        "forward": lambda: outputs.append(sd.fused.attention(layer, *inputs)),
+        "forward": lambda: outputs.append(sd.fused.attention(layer, *inputs, is_causal=is_causal)),
         "backward": lambda: torch.autograd.grad(outputs, inputs, d_out),
     }
 

@@ -1,11 +1,11 @@
 """Options of the benchmark, and its CSV file."""
 
-import csv
 import ctypes
 import platform
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import pytest
 import torch
 
@@ -53,10 +53,6 @@ def record(pytestconfig: pytest.Config, device: str) -> Any:
     def add(group: str, workload: object, contender: str, **results: float) -> None:
         rows.append({"group": group, "workload": workload, "contender": contender} | results | machine)
         if path := pytestconfig.getoption("csv"):
-            with path.open("w", newline="") as file:
-                columns = dict.fromkeys(name for row in [max(rows, key=len), *rows] for name in row)
-                writer = csv.DictWriter(file, list(columns), lineterminator="\n")
-                writer.writeheader()
-                writer.writerows(rows)
+            pd.DataFrame(rows, dtype=object).to_csv(path, index=False)
 
     return add

@@ -5,7 +5,6 @@ python -m bench.host > bench/results/host.csv
 Triton's rows go through its real launcher, to a driver that runs nothing.
 """
 
-import csv
 import ctypes
 import os
 import statistics
@@ -18,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+import pandas as pd
 import torch
 import torch._dynamo  # before the stub is loaded, or it would look for a GPU
 import triton
@@ -27,9 +27,9 @@ from triton.backends.nvidia.driver import CudaDriver
 import structdrop as sd
 from structdrop import _backends
 from structdrop._backends.triton.backend import Triton
+from tools.offline.triton_kernels import standing_in
 
 from .machine import describe
-from .offline.triton_kernels import standing_in
 
 ROUNDS, CALLS = 31, 100
 FLOOR = "F.dropout"
@@ -59,7 +59,7 @@ def _tail(layer: torch.nn.Module, residual: Tensor) -> Callable[[Tensor], Tensor
 
 def load_stub_driver(folder: str) -> ctypes.c_long:
     """Returns the driver's count of launches."""
-    library, source = Path(folder, "libcuda.so.1"), Path(__file__).parent / "offline/stub_driver.c"
+    library, source = Path(folder, "libcuda.so.1"), Path(__file__).parents[1] / "tools/offline/stub_driver.c"
     subprocess.run(["gcc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", source, "-o", library], check=True)
     torch.cuda.is_available()  # so that torch has looked before the stub is there
     # Triton's launcher is linked against the stub, so it must not land in the real cache.
@@ -103,9 +103,7 @@ def main() -> None:
         }
         for contender, times in zip(every, [floors, *others], strict=True)
     ]
-    writer = csv.DictWriter(sys.stdout, list(rows[0]), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
+    pd.DataFrame(rows, dtype=object).to_csv(sys.stdout, index=False)
 
 
 if __name__ == "__main__":

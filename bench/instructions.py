@@ -17,12 +17,12 @@ import triton
 
 import structdrop as sd
 from structdrop._backends.native import toolchain
+from tools.offline import cuda_kernels, triton_kernels
+from tools.offline.occupancy import occupancy
+from tools.offline.sass import Launch
+from tools.offline.trace import trace
 
 from .contenders import ours
-from .offline import cuda_kernels, triton_kernels
-from .offline.occupancy import occupancy
-from .offline.sass import Launch
-from .offline.trace import trace
 from .workloads import HEADS, Workload, workloads
 
 COMPILERS = {

@@ -38,7 +38,7 @@ class Stage(NamedTuple):
 
 
 def stages(out: Path, gpu: bool) -> dict[str, Stage]:
-    """docs/benchmarks.md gives the compile times that these seconds rest on."""
+    """bench/README.md gives the compile times that these seconds rest on."""
     workers = ("-n", str(min(os.cpu_count() or 1, 14)), "--dist=worksteal")
 
     def bench(file: str, *choice: str, rehearsed: str) -> tuple[str, ...]:
@@ -63,10 +63,10 @@ def stages(out: Path, gpu: bool) -> dict[str, Stage]:
         "models", "-m", "not headline", "-k", "not test_compiled", rehearsed="ResNet and F.dropout"
     )
     attention = bench("attention", *("-k", "test_speed or peak or keeps"), rehearsed="test_speed and 128")
-    tests = ("-m", "gpu") if gpu else ("tests/test_agreement.py", "-k", "test_each_path and 7x7")
+    tests = ("-m", "gpu") if gpu else ("tests/backends/test_agreement.py", "-k", "test_each_path and 7x7")
     show = (sys.executable, "-m", "bench.draw.gpu", str(out / "headline.csv"))
-    study = ("env", "HF_HUB_OFFLINE=1", sys.executable, "examples/run_pretrained_study.py", str(out))
-    long_runs = (*study, "--length=long") if gpu else (*PYTEST, "tests/test_pretrained_examples.py")
+    study = ("env", "HF_HUB_OFFLINE=1", sys.executable, "-m", "bench.study.pretrained", str(out))
+    long_runs = (*study, "--length=long") if gpu else (*PYTEST, "tests/bench/test_study.py")
     return {
         "headline": Stage(120, [*compiled_then_timed("headline", headline), {"table": show}]),
         "resnet": Stage(45, [timed("resnet", resnet)]),
@@ -88,11 +88,11 @@ def _sanitizers(gpu: bool) -> Step:
     program = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
     maps = "strip|planar|interleaved|whole_layer|mean|seed|dilate|scale|apply"
     ours = f"regex=({maps}|padding|tokens|attend|gradient)_kernel"
-    parts = {each: ("branches", f"test_case and {each}-gpu and bfloat16") for each in GPU_BACKENDS}
-    parts["attention"] = ("fused_attention_triton", "test_other_inputs")
+    parts = {each: ("test_branches.py", f"test_case and {each}-gpu and bfloat16") for each in GPU_BACKENDS}
+    parts["attention"] = ("test_attention.py", "test_other_inputs")
     step = {}
     for part, (file, choice) in parts.items():
-        tests = (*PYTEST, f"tests/test_{file}.py", "-v", "-m", "gpu", "-k", choice)
+        tests = (*PYTEST, f"tests/backends/triton/{file}", "-v", "-m", "gpu", "-k", choice)
         for tool in ("memcheck", "racecheck") if gpu else ("found",):
             checked = (*UNCACHED, program, f"--tool={tool}", "--error-exitcode=1", "--kernel-name", ours)
             # With no GPU the tests skip, which shows at least that they are found.

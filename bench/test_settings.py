@@ -16,9 +16,9 @@ from structdrop._backends.native import build, recipes
 from structdrop._backends.native.binding import Native
 from structdrop._backends.triton.backend import Triton
 from structdrop._backends.triton.strips import plan
+from tools.offline.triton_kernels import compile_launches, standing_in
 
 from .agreement import assert_agrees_with_the_reference
-from .offline.triton_kernels import compile_launches, standing_in
 from .timing import Batch, batches_past_the_cache, forward_and_backward, measure_layer
 from .workloads import Workload, workloads
 

@@ -1,4 +1,7 @@
-"""Tiny models of the libraries' real classes, and a record of what attached layers are given."""
+"""Tiny models of the libraries' real classes, and a record of what attached layers are given.
+
+The pickles in stored/ name this module, so it cannot move.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -8,8 +8,8 @@ os.environ["OMP_NUM_THREADS"] = "2"
 import pytest
 import torch
 
-from . import targets
-from .memory import taking_turns
+from tests.support import targets
+from tests.support.memory import taking_turns
 
 
 def pytest_collection_finish():

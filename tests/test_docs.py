@@ -9,12 +9,11 @@ import torch
 
 import structdrop as sd
 from bench.draw import pages
+from tests.support.processes import ROOT
 
-from .processes import ROOT
-
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "bench/README.md"])
 SAMPLES = [
-    pytest.param(code, id=f"{page.name}-{index}")
+    pytest.param(code, id=f"{page.name}-{index}", marks=[pytest.mark.slow] * ("AutoModel" in code))
     for page in PAGES
     for index, code in enumerate(
         re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
@@ -46,7 +45,7 @@ def test_the_tables_are_those_of_the_results():
         assert page.read_text(encoding="utf-8") == text
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         target = page.parent / path if path else page

@@ -4,7 +4,7 @@ import argparse
 import shutil
 from pathlib import Path
 
-from . import charts, gpu, headline, pages, results
+from . import charts, gpu, headline, pages, probe, results
 
 
 def take_in(folder: Path) -> None:
@@ -34,6 +34,7 @@ def main(argv: list[str] | None = None) -> None:
     for page, text in pages.redrawn().items():
         page.write_text(text, encoding="utf-8")
     charts.draw(pages.DOCS / "images")
+    probe.draw(pages.DOCS / "images")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,15 @@ from .speed import figure, model_table
 
 FOLDER = "gpu"
 
-_NOTHING = "Not measured yet."
+_METHOD = """Measured on {machine} A layer's cell has three figures,
+for forward plus backward in bfloat16 at a batch of 256:
+
+1. The device's time, over the floor's. It is that of a replayed CUDA graph, over inputs that
+   together are twice the L2 cache.
+2. Eager wall time, over the floor's, which includes the host's time.
+3. The bytes that must move, over the device's time, as a share of a large copy's bandwidth.
+
+Each of our kernels is checked against the reference before it is timed."""
 
 
 def read(*names: str) -> list[Row]:
@@ -30,8 +38,7 @@ def _cells(rows: list[Row], *columns: str) -> Iterator[tuple[str, str, str]]:
 
 
 def _layers(rows: list[Row]) -> str:
-    cells = _cells(rows, "device_times_floor", "times_floor", "share_of_bandwidth")
-    return pivot(cells) if rows else _NOTHING
+    return pivot(_cells(rows, "device_times_floor", "times_floor", "share_of_bandwidth"))
 
 
 def _of(rows: list[Row], *groups: str) -> list[Row]:
@@ -42,22 +49,31 @@ def has_plain_step(rows: list[Row]) -> bool:
     return any(row["contender"] == "none" for row in rows)
 
 
-def tables() -> dict[str, str]:
+def _parts() -> Iterator[str]:
+    """The method, and each table that has been measured, under its caption."""
     layers, models, compiled = read("headline", "layers"), read("resnet", "models"), read("compiled")
-    headline = {row["workload"] for row in read("headline")}
-    stages = [row for row in read("headline") if row["group"] == "ResNet-50"]
-    attention = _of(read("attention"), "attention")
-    anything = layers + models + attention
-    return {
-        "GPU machine": results.machine(anything[0]) if anything else "**Nothing has been timed on a GPU.**",
-        "GPU layers": _layers(stages),
-        "GPU tails": _layers([row for row in _of(layers, "Tails") if row["workload"] in headline]),
-        "GPU step": model_table(models, "ResNet-50") if has_plain_step(read("resnet")) else _NOTHING,
-        "GPU compiled step": model_table(compiled, "ResNet-50", "Compiled models")
-        if has_plain_step(compiled)
-        else _NOTHING,
-        "GPU attention": pivot(_cells(attention, "times_torch")) if attention else _NOTHING,
-    }
+    headline, attention = read("headline"), _of(read("attention"), "attention")
+    if anything := layers + models + compiled + attention:
+        yield "## On a GPU"
+        yield _METHOD.format(machine=results.machine(anything[0]))
+    if stages := _of(headline, "ResNet-50"):
+        yield from ("The layers alone, over `x * 2`:", _layers(stages))
+    workloads = {row["workload"] for row in headline}
+    if tails := [row for row in _of(layers, "Tails") if row["workload"] in workloads]:
+        yield from ("The end of a residual block, over the add and the ReLU alone:", _layers(tails))
+    if has_plain_step(read("resnet")):
+        yield "An eager ResNet-50 step, under autocast and in channels_last:"
+        yield model_table(models, "ResNet-50")
+    if has_plain_step(compiled):
+        yield "A step under `torch.compile`, beside a compiled step with no layer:"
+        yield model_table(compiled, "ResNet-50", "Compiled models")
+    if attention:
+        yield "Attention's time, over torch's with `dropout_p=0.1`:"
+        yield pivot(_cells(attention, "times_torch"))
+
+
+def tables() -> dict[str, str]:
+    return {"GPU": "\n\n".join(_parts())}
 
 
 if __name__ == "__main__":

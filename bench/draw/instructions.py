@@ -1,5 +1,7 @@
 """Tables of what the GPU kernels would issue."""
 
+import re
+
 from .results import Row, pivot, read
 
 
@@ -34,6 +36,21 @@ def _tails(rows: list[Row]) -> str:
     return pivot((row["workload"], title, row[name]) for row in tails for name, title in columns.items())
 
 
+def _sequences(rows: list[Row]) -> str:
+    columns = {
+        "launches": "Launches",
+        "instructions_an_element": "Instructions",
+        "bytes_an_element": "Bytes",
+        "waves": "Waves",
+    }
+    chosen = (row for row in rows if re.search(r"(tokens|attention|x64) bfloat16", row["workload"]))
+    return pivot(
+        (f"{row['workload'].removesuffix(' B=5')}, {row['backend']}, {row['direction']}", title, row[name])
+        for row in chosen
+        for name, title in columns.items()
+    )
+
+
 def tables() -> dict[str, str]:
     rows = read("instructions.csv")
     shown = [row for row in rows if "bfloat16" in row["workload"] and row["group"] == "ResNet-50"]
@@ -41,5 +58,6 @@ def tables() -> dict[str, str]:
         "compilers": "; ".join(dict.fromkeys(row["compiler"] for row in rows))
         + f". The most that any kernel spills is {max(int(row['spilled_bytes']) for row in rows)} bytes.",
         "instructions": _table(shown),
+        "sequences": _sequences(rows),
         "counted tails": _tails(shown),
     }

@@ -3,15 +3,16 @@
 import re
 from pathlib import Path
 
-from . import attention, gpu, headline, instructions, speed, study, targets
+from . import attention, gpu, headline, instructions, probe, speed, study, targets
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 
 
 def redrawn() -> dict[Path, str]:
-    benchmarks = speed.tables() | instructions.tables() | {"targets": targets.table()} | gpu.tables()
-    pages = {DOCS / "benchmarks.md": benchmarks, DOCS / "study.md": study.tables()}
+    pages = {DOCS / "benchmarks.md": speed.tables() | gpu.tables(), DOCS / "study.md": study.tables()}
+    pages[DOCS.parent / "bench/README.md"] = instructions.tables() | {"targets": targets.table()}
     pages[DOCS / "attention.md"] = attention.tables()
+    pages[DOCS / "choosing.md"] = probe.tables()
     pages[DOCS.parent / "README.md"] = {"headline": headline.text()}
     return {page: _filled(page.read_text(encoding="utf-8"), tables) for page, tables in pages.items()}
 

@@ -1,8 +1,9 @@
 """Reads a results file, and lays cells out as a table."""
 
-import csv
 from collections.abc import Iterable
 from pathlib import Path
+
+import pandas as pd
 
 Row = dict[str, str]
 
@@ -15,17 +16,13 @@ def machine(row: Row) -> str:
 
 
 def read(name: str | Path) -> list[Row]:
-    with (FOLDER / name).open(newline="") as file:
-        return list(csv.DictReader(file))
+    return pd.read_csv(FOLDER / name, dtype=str, keep_default_na=False).to_dict("records")
 
 
 def pivot(cells: Iterable[tuple[str, str, str]], corner: str = "") -> str:
-    """A Markdown table, from each cell's row, column and text."""
-    rows: dict[str, Row] = {}
-    for row, column, text in cells:
-        rows.setdefault(row, {})[column] = text
-    fullest_first = sorted(rows.values(), key=len, reverse=True)
-    columns = list(dict.fromkeys(column for texts in fullest_first for column in texts))
-    lines = [[corner, *columns], ["---", *["--:"] * len(columns)]]
-    lines += [[row, *(texts.get(column, "") for column in columns)] for row, texts in rows.items()]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    """A Markdown table, from each cell's row, column and text. Columns are in the fullest row's order."""
+    frame = pd.DataFrame(cells, columns=["row", "column", "text"])
+    table = frame.pivot_table("text", "row", "column", aggfunc="last", sort=False)
+    fullest = frame[frame.row == table.count(axis=1).idxmax()]
+    table = table[pd.concat([fullest, frame]).column.unique()].fillna("").rename_axis(index=corner)
+    return table.to_markdown(disable_numparse=True, colalign=["left", *["right"] * table.shape[1]])

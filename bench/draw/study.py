@@ -4,6 +4,7 @@ import math
 import statistics
 from typing import NamedTuple
 
+from . import gpu
 from .results import Row, pivot, read
 
 NAMES = {
@@ -13,6 +14,15 @@ NAMES = {
     "dropblock": "DropBlock",
     "probdropblock": "ProbDropBlock",
     "attentiondropout": "Attention Dropout",
+}
+
+# The arms of the runs on pretrained models.
+ARMS = {
+    "none": "None",
+    "default": "Our default",
+    "paper": "The paper's form",
+    "block": "After blocks",
+    "branch": "On branches",
 }
 
 # Student's t at 97.5%, by the number of seeds.
@@ -93,6 +103,23 @@ def _cooldown_table() -> str:
     return pivot(cells)
 
 
+def _pretrained_table(model: str) -> str:
+    """With a GPU's longer runs too, once each of their arms has as many seeds."""
+    short, long, cells = read(f"study_{model}.csv"), gpu.read(f"study_{model}"), []
+    for rows in (short, long) if len(long) == len(short) else (short,):
+        arms = {
+            arm: [row for row in rows if row["arm"] == arm]
+            for arm in dict.fromkeys(row["arm"] for row in rows)
+        }
+        for arm, runs in arms.items():
+            name = ARMS[arm] + ", longer" * (rows is long)
+            cells.append((name, "Each seed", ", ".join(f"{100 * float(run['test']):.1f}" for run in runs)))
+            cells.append((name, "Test", f"{interval(runs, 'test')}"))
+            if arm != "none":
+                cells.append((name, "Test, less none", f"{interval(runs, 'test', arms['none']):+}"))
+    return pivot(cells)
+
+
 def tables() -> dict[str, str]:
     images, texts, image_cells = image_arms(), text_arms(), []
     for arm, (run, *_) in images.items():
@@ -102,6 +129,8 @@ def tables() -> dict[str, str]:
             cells["The paper, CIFAR-10"] = "{:.2f} ± {:.2f}".format(*PAPER[arm])
         image_cells += [(arm, *cell) for cell in cells.items()]
     return {
+        "roberta": _pretrained_table("roberta"),
+        "resnet": _pretrained_table("resnet"),
         "cooldown": _cooldown_table(),
         "images": pivot(image_cells),
         "texts": pivot(

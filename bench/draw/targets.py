@@ -51,6 +51,13 @@ def _targets() -> Iterator[Target]:
     yield "float32, over the floor", 2.5, _cases(_over_floor, of("float32"))
     yield "float32 on ResNet-50, over the floor", 1.5, _cases(_over_floor, of("float32"), salient, resnet)
     yield "bfloat16 at 7x7, over the floor", 2.5, _cases(_over_floor, of("bfloat16", "x7x7"), salient, resnet)
+    blocks = (*LAYERS, "BatchDropBlock")
+    for dtype, limit in (("float32", 1.8), ("bfloat16", 2.6)):
+        yield (
+            f"Block layers on tokens in {dtype}, over the floor",
+            limit,
+            _cases(_over_floor, of("tokens", dtype), blocks),
+        )
     tails = _cases(_over_floor, of("float32"), ("ProbDropBlock, fused",), ("Tails",))
     yield "float32 fused, over the add and ReLU alone", 1.3, {"the mean of ResNet-50's": mean(tails.values())}
     yield "Over `F.dropout`", 1, _cases(_over("F.dropout"))

@@ -1,4 +1,4 @@
-// All that the kernels ask of the GPU, beyond its built-in variables. tests/shim stands in for this file.
+// All that the kernels ask of the GPU, beyond its built-in variables. tools/shim stands in for this file.
 #pragma once
 
 #include <cuda_bf16.h>

@@ -30,7 +30,7 @@ class Node:
         self.own_weights = self.library.weights_of(module)
         self.is_block = False  # until `planning.blocks` marks it
         self.root: Node = parent.root if parent else self
-        # The library's model that this lies in, such as one tower of CLIP. Beyond it are other inputs' masks.
+        # The nearest whole model around this, such as one tower of CLIP. No mask is looked for beyond it.
         self.tower: Node = self if parent is None or self.library.is_model(module) else parent.tower
         self.by_name: dict[str, Node] = parent.by_name if parent else {}  # all of the model's nodes
         self.order = len(self.by_name)
@@ -83,17 +83,17 @@ class Node:
 
     @cached_property
     def map_axes(self) -> set[int]:
-        """Of its convolutions."""
+        """How many axes the maps of its convolutions have."""
         return {each.map_axes for each in self.weights} - {0}
 
     @cached_property
     def width(self) -> int | None:
-        """Of its tokens. A block adds to its input, so that is as many channels as its first layer takes."""
+        """How many channels its tokens have: as many as its first layer takes, since a block adds to them."""
         return next((each.takes for each in self.weights if each.channels_last), None)
 
     @cached_property
     def heads(self) -> int | None:
-        """Of its first attention. Some keep the number only in their config."""
+        """How many heads its first attention has. Some keep the number only in their config."""
         modules = [node.module for node in self.downwards]
         counts = map(own_heads, (*modules, *(vars(each).get("config") for each in modules)))
         return next(filter(None, counts), None)
@@ -125,6 +125,6 @@ class Node:
 
     @property
     def nearest_block(self) -> "Node | None":
-        """`block`, or else the first block of the nearest holder that a library wrote."""
+        """The block that this lies in; or else the first block of the nearest library's module around it."""
         holders = (node for node in self.upwards(self.tower) if node.library.is_regular)
         return self.block or next((node.blocks[0] for node in holders if node.blocks), None)

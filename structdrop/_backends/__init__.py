@@ -23,10 +23,6 @@ _Result = TypeVar("_Result")
 # One for the whole process, since autograd and DataParallel run layers on threads of their own.
 _requested: str | None = None
 
-# `os.environ` tells that a variable is unset by raising twice: a twentieth of a small call's time.
-_environment = os.environ._data  # type: ignore[attr-defined]
-_VARIABLE = os.environ.encodekey("STRUCTDROP_BACKEND")
-
 _defaults: dict[torch.device, str] = {}
 
 # Why a backend that loaded has since been given up.
@@ -117,9 +113,7 @@ def try_load(name: str, device: torch.device) -> Backend | str:
 
 
 def _asked_for() -> str | None:
-    if _requested or _VARIABLE not in _environment:
-        return _requested
-    return os.environ["STRUCTDROP_BACKEND"]
+    return _requested or os.environ.get("STRUCTDROP_BACKEND")
 
 
 def _cannot_run(name: str, device: torch.device, reason: str) -> RuntimeError:

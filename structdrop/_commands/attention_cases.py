@@ -1,6 +1,6 @@
 """Inputs that between them take every kernel of `fused.attention`, and every tile of Triton's.
 
-The commonest come first. `tests/test_check_attention.py` fails if a kernel or a tile has no case.
+The commonest come first. `tests/commands/test_check_attention.py` fails if a kernel or a tile has no case.
 """
 
 import math

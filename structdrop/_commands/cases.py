@@ -1,7 +1,7 @@
 """Inputs that between them take every branch by which the Triton backend chooses its launches.
 
 They take each branch in each element size and memory order in which it can be reached, and the commonest come
-first. `tests/test_branches.py` fails if a branch has no case.
+first. `tests/backends/triton/test_branches.py` fails if a branch has no case.
 """
 
 import math

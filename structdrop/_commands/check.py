@@ -2,15 +2,14 @@
 
 import os
 import platform
-import statistics
-import sys
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import metadata
 
 import torch
 from torch import Tensor
+from torch.utils.benchmark import Timer
+from tqdm import tqdm
 
 from .. import __version__, functional
 from .._backends import PREFERENCE, try_load, use_backend
@@ -21,8 +20,6 @@ from .attention_comparison import compare_attention
 from .cases import cases
 from .comparison import compare
 from .naive import naive_prob_drop_block
-
-_WIDTH = 79  # of the line that shows progress
 
 _VARIABLES = (
     "STRUCTDROP_BACKEND", "STRUCTDROP_CACHE", "CXX", "CUDA_HOME", "CUDA_PATH",
@@ -97,30 +94,22 @@ def _first_fault(backend: str, device: torch.device) -> str | None:
     every = [(str(case), partial(compare, case)) for case in cases()]
     every += [(str(case), partial(compare_attention, case)) for case in ATTENTION_CASES]
     too_large = 0
-    try:
-        for number, (case, comparison) in enumerate(every, start=1):
-            progress = f"  {backend:<10} {number} of {len(every)}, {case}"
-            print(f"\r{progress:<{_WIDTH}.{_WIDTH}}", end="", file=sys.stderr, flush=True)
+    with tqdm(every, f"  {backend}", unit="case", leave=False) as progress:
+        for case, comparison in progress:
+            progress.set_postfix_str(case)
             try:
                 comparison(backend, device)
             except Exception as error:  # a kernel that fails is what a report is for
                 if not is_out_of_memory(error):
                     return f"{case}: {' '.join(str(error).split())}"
                 too_large += 1
-    finally:
-        print(f"\r{'':<{_WIDTH}}\r", end="", file=sys.stderr, flush=True)
     if too_large:
         print(f"  {backend:<10} was not checked on {too_large} of {len(every)} cases, for want of memory")
     return None
 
 
 def _time(layer: Callable[[Tensor], Tensor], x: Tensor) -> float:
-    """The median of a few runs. The first, which may compile, cannot be it."""
-    times = []
-    for _ in range(7):
-        start = time.perf_counter()
-        torch.autograd.grad(layer(x), x, x)
-        if x.is_cuda:
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    """The median seconds of forward plus backward."""
+    names = {"layer": layer, "x": x}
+    timer = Timer("torch.autograd.grad(layer(x), x, x)", globals=names, num_threads=torch.get_num_threads())
+    return timer.blocked_autorange().median

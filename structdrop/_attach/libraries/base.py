@@ -47,7 +47,7 @@ class Library:
         """Raise if the installed release is too old."""
 
     def weights_of(self, module: nn.Module) -> Weights | None:
-        """For a layer that has weights along the channels."""
+        """The module's channels, if it is a layer with weights along them."""
         return weights_of(module)
 
     def moves_axes(self, module: nn.Module) -> bool:
@@ -78,7 +78,7 @@ class Library:
         return sum(weight.numel() // weight.shape[-1] for weight in found)
 
     def padding(self, holder: Node, site: Node) -> Padding | None:
-        """The argument of `holder` that marks the padding of a site in it. A family's is found without."""
+        """The argument of `holder` that marks the padding of a site in it. Not asked about a `Family`."""
         return None
 
     def runs_in_chunks(self, block: nn.Module) -> bool:
@@ -86,7 +86,7 @@ class Library:
         return False
 
     def carrier(self, node: Node) -> Any:
-        """For a module that checkpoints itself: a class of pre-hook, as `transformers.py` has."""
+        """If the module checkpoints itself: the class of a pre-hook that brings masks into its reruns."""
         return None
 
     def fixed_grid(self, embedding: nn.Module) -> Source | None:

@@ -86,7 +86,7 @@ class Transformers(Library):
         return "transformers.modeling_layers.GradientCheckpointingLayer" in class_names(type(module))
 
     def is_for_text(self, model: Node) -> bool:
-        """So it is if there is no convolution in it, nor before it."""
+        """Whether it is a whole model with no convolution in it, nor before it."""
         embeds = any(isinstance(node.module, nn.Embedding) for node in model.weighted)
         return self.is_model(model.module) and not (model if embeds else model.root).map_axes
 
@@ -103,7 +103,7 @@ class Transformers(Library):
         return 1 if self.is_for_text(model) else super().class_tokens(model)
 
     def padding(self, holder: Node, site: Node) -> Padding | None:
-        """A model's own mask has one form, and so has what goes to the shared attention. Others vary."""
+        """A model's own `attention_mask`, or a block's if it uses the shared attention. Others vary in form."""
         if _CROSS_KEYS.search(site.name):
             raise ValueError(
                 f"{site} returns the encoder's tokens, whose padding differs; leave it out with exclude="
@@ -206,7 +206,7 @@ def _renamed(key: str, names: set[str]) -> str:
 
 
 def _globals_of(module: nn.Module) -> dict[str, Any]:
-    """Of the library's file that defines the module's class or a base, if there is one."""
+    """The globals of the library's file that defines the module's class or a base, if there is one."""
     files = (kind.__module__ for kind in type(module).__mro__)
     return next((vars(sys.modules[file]) for file in files if file.startswith("transformers.models.")), {})
 
@@ -306,7 +306,7 @@ class RoutingConfig(Stored):
 
 
 def _check_implementation(config: Any) -> None:
-    """The others describe windows and packed sequences outside the mask, where `attend` would miss them."""
+    """Raise unless it is sdpa or eager. Others pass windows outside the mask, where `attend` misses them."""
     if config._attn_implementation not in ("sdpa", "eager"):
         raise ValueError(
             f"attention=True cannot stand in for attn_implementation={config._attn_implementation!r}; "

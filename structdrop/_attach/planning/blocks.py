@@ -56,7 +56,7 @@ def is_transformer(block: Node) -> bool:
 
 
 def repeated_classes(root: Node) -> list[tuple[str, int]]:
-    """With their counts. Those that are made of other modules come first, as the likelier blocks."""
+    """Each class that repeats, with its count. Those made of other modules, the likelier blocks, come first."""
     nodes = [node for node in root.downwards if anatomy.has_forward(node.module)]
     composite = {node.kind for node in nodes if node.children}
     counts = Counter(node.kind for node in nodes).most_common()
@@ -129,7 +129,7 @@ class _BlockFinder:
         return self._counts[type(module)] > 1 and (bool(node.map_axes) or mixes_tokens)
 
     def _is_stage(self, node: Node) -> bool:
-        """A stage holds a list of blocks, where a block may hold a list of unlike steps, or of experts."""
+        """Whether it holds a list of blocks. A list of unlike steps, or of experts, does not count."""
         for inner in node.downwards:
             members = inner.children
             if not members or not anatomy.runs_its_children(inner.module) or "expert" in inner.key:
@@ -143,7 +143,7 @@ class _BlockFinder:
         return False
 
     def _is_member(self, node: Node) -> bool:
-        """Whether a list of its like makes a stage. One head of a hand-written attention adds to nothing."""
+        """Whether a list of such modules is a stage. A list of a hand-written attention's heads is not."""
         is_head = not node.library.is_regular and not node.map_axes and node.depth == len(node.weights)
         return self._may_be_block(node) and not (is_head and not node.family and not find_branches(node))
 
@@ -158,7 +158,7 @@ def _outermost(node: Node, is_wanted: Callable[[Node], bool]) -> Iterator[Node]:
 
 
 def _is_unit(node: Node) -> bool:
-    """One or two convolutions, with their norms and activations."""
+    """Whether it is one or two convolutions, with their norms and activations."""
     convolutions = [child for child in node.children if isinstance(child.module, anatomy.CONVOLUTIONS)]
     if node.parent is None or not anatomy.has_forward(node.module):
         return False
@@ -166,7 +166,7 @@ def _is_unit(node: Node) -> bool:
 
 
 def _ends_convolution(node: Node) -> bool:
-    """The activation of a convolution, in a plain list of layers such as VGG's."""
+    """Whether it is the activation of a convolution, in a plain list of layers such as VGG's."""
     if node.parent is None or not isinstance(node.parent.module, nn.Sequential):
         return False
     if type(node.module).__module__ != nn.ReLU.__module__:

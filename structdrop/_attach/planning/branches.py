@@ -117,7 +117,7 @@ class _Run:
         return _Tensor(self, _Step(name, tuple(steps), steps[0].weights + weights, call))
 
     def answer(self) -> bool:
-        """To a question on a value, such as a size."""
+        """The guess that is given when the block branches on a value, such as a size."""
         self._questions += 1
         if self._questions > _MOST_QUESTIONS:
             raise RecursionError
@@ -140,7 +140,7 @@ class _Run:
         return None
 
     def branches(self, optional: list[str]) -> list[Node]:
-        """In a call that is given the block's required arguments, and these optional ones."""
+        """The branches of a call that is given the block's required arguments, and these optional ones."""
         listed = parameters(type(self._copy))
         given = [name for name in list(listed)[1:] if listed[name].default is listed[name].empty] + optional
         self._calls.clear()

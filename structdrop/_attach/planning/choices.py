@@ -22,7 +22,7 @@ def choose(
     exclude: Selectors,
     attention: bool,
 ) -> list[Choice]:
-    """`blocks` are the model's own. Sites in attention come last."""
+    """The sites, with those in attention last. `blocks` are what `find_blocks` found."""
     named = blocks if after is None else select(root, after, "after")
     if not named and after is None:
         raise ValueError(
@@ -70,7 +70,7 @@ def _on_branches(block: Node, layer: Layer, is_free: bool) -> list[tuple[Node, s
 
 
 def _attentions(sites: list[Node], excluded: set[object]) -> Iterator[Node]:
-    """Those in the blocks that are, hold or lie in one of the sites; or else those in the sites."""
+    """The attention modules of each block that has a site. With no such block, those inside the sites."""
     blocks = [block for site in sites for block in ([site.block] if site.block else site.blocks)]
     served = {
         block: [node for node in block.downwards if node.library.attention_site(node)]
@@ -96,7 +96,7 @@ def _sparing_class_tokens(layer: Layer, node: Node) -> Layer:
 
 
 def _check_hidden_size(layer: Layer, nodes: list[Node]) -> None:
-    """Stages may differ in width, so one site of the layer's width is enough."""
+    """Raise if no block is as wide as the layer's vector. One is enough, since stages may differ."""
     widths = sorted({node.width for node in nodes if node.is_block and node.width})
     if isinstance(layer, AttentionDropout) and widths and layer.hidden_size not in widths:
         raise ValueError(

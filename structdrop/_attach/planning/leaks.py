@@ -25,7 +25,7 @@ class Leaks:
         self._says: dict[Node, bool | None] = {}
 
     def check(self, node: Node, layer: Layer, reading: Reading | None) -> None:
-        """A site that reads patches on a grid can read them as a sequence instead. Any other is refused."""
+        """Raise if the layer would leak at this site. Patches on a grid are read as a sequence instead."""
         if isinstance(layer, ProbDropBlock):
             can_yield = reading is not None and reading.on_grid and layer.layout is None
             leaks = layer.causal is False or isinstance(layer.layout, TokenGrid)
@@ -46,7 +46,7 @@ class Leaks:
                 watch.grids.append((layer, reading))
 
     def _says_it_is_causal(self, node: Node) -> bool:
-        """The nearest modules that say anything decide, so that an encoder beside a decoder is served."""
+        """Whether flags call it causal. The nearest decide, so that an encoder beside a decoder is served."""
         said = (self._within(holder) for holder in node.upwards())
         return node.tower.library.is_causal(node.tower) or next(
             (each for each in said if each is not None), False
@@ -59,7 +59,7 @@ class Leaks:
         return self._says[node]
 
     def _watch(self, node: Node, must_know: bool) -> CausalWatch | None:
-        """None if a trial on random tokens already shows that the module is causal."""
+        """The pre-hook that watches the module's calls. None if a trial already shows that it is causal."""
         module, names = node.module, parameters(type(node.module))
         if (watch := self._watches.get((type(module), node.parent))) is None:
             flags = [Argument.of(module, name) for name in ("is_causal", "tgt_is_causal")]
@@ -100,6 +100,7 @@ def _mixers(node: Node) -> list[Node]:
 
 
 def _try(node: Node, axes: tuple[int, ...]) -> bool | None:
+    """Whether the module is causal on random tokens. None if that does not tell."""
     weight = next(node.module.parameters(), None)
     if weight is None or weight.is_meta or not node.weights:
         return None

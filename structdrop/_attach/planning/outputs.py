@@ -45,7 +45,7 @@ def output_of(node: Node) -> Output:
 
 
 def output_of_branch(node: Node) -> Output:
-    """A branch returns what it is added to, unless the module that adds it turns it first."""
+    """What a branch returns: the same as the stream, unless the module that adds it moves axes."""
     adder = next(
         n for n in list(node.upwards())[1:] if n.weights and not isinstance(n.module, anatomy.CONTAINERS)
     )
@@ -86,7 +86,7 @@ def _movers(node: Node) -> list[Node]:
 
 
 def _layout_of_maps(node: Node) -> str | None:
-    """Convolutions need their channels first, and there they stay unless some code moves them."""
+    """The channels-first layout of its convolutions, or None if any of its code may move the axes."""
     if len(node.map_axes) != 1 or any(layer.is_norm and layer.channels_last for layer in node.weights):
         return None
     return None if _movers(node) else _MAPS[min(node.map_axes)]
@@ -105,6 +105,7 @@ def _order_of_axes(node: Node, holder: Node) -> tuple[tuple[tuple[int, ...], ...
 
 
 def _usually_last(node: Node, holder: Node) -> bool | None:
+    """Whether its structure suggests that the channels come last. None if it suggests nothing."""
     layers, moves = holder.weights, _moves_axes(holder)
     # A library's block returns what it takes, and its first layer is made to take that.
     if node.is_block and node.library.is_regular:
@@ -123,7 +124,7 @@ def _usually_last(node: Node, holder: Node) -> bool | None:
 
 
 def _knows_batch(node: Node, around: Node) -> bool:
-    """Tokens have their batch first, unless the model has layers of torch's that want it second."""
+    """Whether it is sure which of N and T comes first. Only layers with `batch_first=False` raise doubt."""
     if around.batch_first is None:
         return node.tower.library.is_regular or node.tower.batch_first is not False
     # Code around such a layer may turn the tokens for it, or the whole model may have them turned.

@@ -40,7 +40,7 @@ class Sources:
         self._earlier_layers = cache(_layers_outside_blocks)
 
     def padding(self, node: Node, is_branch: bool, on_grid: bool, mask: str | None) -> Source | None:
-        """From the nearest call whose mask has a known form, or else from the nearest that has any.
+        """The source of a site's padding: the nearest call with a mask of known form, or else with any.
 
         A branch has the padding of what it is added to. Beyond its block, a grid has none.
         """
@@ -60,7 +60,7 @@ class Sources:
         return self._bring(argument, holder, node)
 
     def grid(self, node: Node, is_branch: bool) -> Source | None:
-        """From the arguments of the site's block, or else from the convolution that cut its patches."""
+        """The source of a site's grid: its block's arguments, or else the convolution that cut its patches."""
         block = node.block or node
         if is_among(block, block.library.off_the_grid):
             return None

@@ -189,7 +189,7 @@ class Wiring:
 
 
 def _end_of(node: Node) -> Node:
-    """A Sequential's last module, since checkpointing often runs the members and never the whole."""
+    """The module to hook: of a Sequential its last, since checkpointing may never call the whole."""
     members = list(node.module.children())
     if type(node.module).forward is not nn.Sequential.forward or not node.children:
         return node
@@ -204,7 +204,7 @@ def _copy(layer: Layer, node: Node) -> Layer:
 
 
 def _needs_reading(layer: Layer, output: Output) -> bool:
-    """Otherwise the layer has a layout for maps, or is Dropout, and needs nothing but the output."""
+    """Whether the layer needs a layout, padding or a grid on each call. Dropout and maps need none."""
     if not isinstance(layer, BlockLayer):
         return isinstance(layer, AttentionDropout)
     if layer.layout is None:
@@ -213,7 +213,7 @@ def _needs_reading(layer: Layer, output: Output) -> bool:
 
 
 def _layout_for(node: Node, output: Output, given: LayoutOption, is_branch: bool) -> LayoutOption:
-    """None where it is known only with each call, as a grid of patches is."""
+    """The site's layout, or None where only each call can tell it, as for a grid of patches."""
     if given is None:
         if not is_branch and (block := is_unclear(node)):
             raise ValueError(

@@ -108,7 +108,7 @@ class Padding(Argument):
         return seen if queries in (1, seen.shape[1]) and new is None else _of_queries(seen, allowed, queries)
 
     def _is_additive(self, mask: Tensor, length: int) -> bool:
-        """For a mask of unknown form. False if it cannot hold this site's padding, and an error if it may."""
+        """Whether a mask of unknown form is additive. False if it holds no padding, and an error if unclear."""
         is_square = mask.dim() > 1 and mask.shape[-2] == mask.shape[-1]
         if (mask.dim() > 1 and mask.shape[-1] < length) or (is_square and mask.shape[:-2].numel() == 1):
             return False
@@ -156,7 +156,7 @@ class Mask(NamedTuple):
 
 
 def may_attend(mask: Tensor) -> Tensor:
-    """Of a mask that is either added to the scores or nonzero where attention is allowed."""
+    """True where attention is allowed, from a mask that is either additive or nonzero there."""
     return mask > HIDDEN if mask.is_floating_point() else mask != 0
 
 

@@ -42,7 +42,7 @@ class Stored:
 
 
 class OfModule(Stored):
-    """Refers to a module that holds it. Were that a cycle, a deleted model would keep its memory a while."""
+    """Refers weakly to the module that holds it, so that a deleted model's memory is freed at once."""
 
     def __init__(self, module: nn.Module | None) -> None:
         self._module: Any = weakref.ref(module) if module is not None else lambda: None

@@ -130,7 +130,7 @@ class Reading(Stored):
         return View(x, real, Tokens(1 if x.shape[2] % self.heads else self.heads), back)
 
     def _grid_layout(self, x: Tensor, grid: tuple[int, ...]) -> TokenGrid | None:
-        """A grid of four sides is the shape of the map that was flattened to tokens."""
+        """The tokens' layout on the grid. One of four sides is the shape of a map before it was flattened."""
         if len(grid) == 4:
             grid = grid[1:3] if grid[3] == x.shape[2] else grid[2:]
         prefix = x.shape[1] - math.prod(grid) if x.dim() == 3 else -1

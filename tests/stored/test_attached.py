@@ -1,0 +1,96 @@
+"""Attached models that a release pickled open in every later one. Never remake these files; add new ones."""
+
+import io
+import json
+import pickle
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint_sequential
+
+import structdrop as sd
+from tests import attach_models as m
+from tests.attach_models import MASK
+
+
+@pytest.fixture(params=[1, 2, 3], ids="version-{}".format)
+def stored(request):
+    models = torch.load(Path(__file__).parent / f"attached-{request.param}.pt", weights_only=False)
+    return models if request.param > 1 else pickle.loads(pickle.dumps(models))  # it can be saved again
+
+
+def test_sites_get_their_padding_and_grid(stored):
+    calls = m.calls_in(stored["tagger"], lambda model: model(m.tokens(), MASK))
+    assert [torch.equal(call.mask, MASK.bool()) for call in calls] == [True] * 2
+    calls += m.calls_in(stored["patches"], m.on_images)
+    assert [call.layout for call in calls[2:]] == [sd.TokenGrid((4, 6), 1)] * 2
+    calls += m.calls_in(stored["convolution"], m.on_images)
+    assert [m.dropped(call) > 0.1 for call in calls] == [True] * 5
+    for model in stored.values():
+        sd.detach(model)
+        assert not m.layers(model)
+
+
+def test_checkpointed_sites_keep_their_grid(stored):
+    model = stored["patches"]
+
+    def run(model):
+        return model(m.images(32, 64)) + model(m.images(64, 32))
+
+    expected = m.gradients(model, run)
+    blocks = list(model.blocks)
+    model.blocks.forward = lambda x: checkpoint_sequential(blocks, 2, x, use_reentrant=False)
+    torch.testing.assert_close(m.gradients(model, run), expected)
+
+
+def test_version_3_of_attention_of_a_fused_block_and_of_a_plan():
+    folder = Path(__file__).parent
+    models = torch.load(folder / "attached-3.pt", weights_only=False)
+    assert "is fused" in repr(models["fused"])
+    assert (m.on_images(models["fused"]) == 0).sum() > (m.on_images(models["fused"].eval()) == 0).sum()
+
+    again = m.torch_encoder()
+    assert len(sd.attach(again, json.loads((folder / "plan-1.json").read_text()))) == 8
+    again.load_state_dict(again.state_dict() | _without_vectors(models["encoder"].state_dict()))
+    assert sd.plan(again) == sd.plan(models["encoder"])
+    assert torch.equal(m.seeded(m.on_tokens, again), m.seeded(m.on_tokens, models["encoder"]))
+
+
+def _without_vectors(state):
+    return {key: value for key, value in state.items() if "structdrop" not in key}
+
+
+@pytest.fixture(scope="module")
+def of_libraries():
+    """Made by release 0.2.0. The libraries' own classes open only in the releases that pickled them."""
+    if not (version("transformers").startswith("5.27.") and version("timm") == "1.0.32"):
+        pytest.skip("these models need transformers 5.27 and timm 1.0.32")
+    return (Path(__file__).parent / "libraries-2.pt").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "run"),
+    [
+        ("bert", m.on_text),
+        ("deberta", m.on_text),
+        ("vit", lambda model: model(m.images(16, 24))),
+        ("vit with another forward", lambda model: model(m.images(16, 24))),
+        ("ranked", m.on_tokens),
+        ("batch second", lambda model: model(m.tokens().transpose(0, 1), src_key_padding_mask=MASK == 0)),
+    ],
+)
+def test_the_libraries_models_keep_their_sites(of_libraries, name, run):
+    model = torch.load(io.BytesIO(of_libraries), weights_only=False)[name]
+    expected, layers = m.seeded(run, model), m.layers(model)
+    assert torch.equal(m.seeded(run, pickle.loads(pickle.dumps(model))), expected)
+    calls = m.calls_in(model, run)
+    assert {call.name for call in calls} == layers.keys()
+    for call in calls:
+        assert m.dropped(call) > 0.05
+        assert "vit" in name or torch.equal(call.mask, MASK.bool())
+    assert len(sd.plan(model)) == len(layers)
+    sd.detach(model)
+    assert not m.layers(model)
+    assert torch.equal(run(model), run(model))

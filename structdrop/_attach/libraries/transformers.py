@@ -103,7 +103,7 @@ class Transformers(Library):
         return 1 if self.is_for_text(model) else super().class_tokens(model)
 
     def padding(self, holder: Node, site: Node) -> Padding | None:
-        """A model's own `attention_mask`, or a block's if it uses the shared attention. Others vary in form."""
+        """A model's own mask, or a block's if it uses the shared attention. Others vary in form."""
         if _CROSS_KEYS.search(site.name):
             raise ValueError(
                 f"{site} returns the encoder's tokens, whose padding differs; leave it out with exclude="

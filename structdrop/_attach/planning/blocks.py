@@ -56,7 +56,7 @@ def is_transformer(block: Node) -> bool:
 
 
 def repeated_classes(root: Node) -> list[tuple[str, int]]:
-    """Each class that repeats, with its count. Those made of other modules, the likelier blocks, come first."""
+    """Each class that repeats, with its count. Those made of modules, the likelier blocks, come first."""
     nodes = [node for node in root.downwards if anatomy.has_forward(node.module)]
     composite = {node.kind for node in nodes if node.children}
     counts = Counter(node.kind for node in nodes).most_common()

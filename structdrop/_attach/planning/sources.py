@@ -60,7 +60,7 @@ class Sources:
         return self._bring(argument, holder, node)
 
     def grid(self, node: Node, is_branch: bool) -> Source | None:
-        """The source of a site's grid: its block's arguments, or else the convolution that cut its patches."""
+        """The source of a site's grid: its block's arguments, or else the convolution that cut it."""
         block = node.block or node
         if is_among(block, block.library.off_the_grid):
             return None

@@ -108,7 +108,7 @@ class Padding(Argument):
         return seen if queries in (1, seen.shape[1]) and new is None else _of_queries(seen, allowed, queries)
 
     def _is_additive(self, mask: Tensor, length: int) -> bool:
-        """Whether a mask of unknown form is additive. False if it holds no padding, and an error if unclear."""
+        """Whether a mask of unknown form is additive. False if it holds no padding. Unclear is an error."""
         is_square = mask.dim() > 1 and mask.shape[-2] == mask.shape[-1]
         if (mask.dim() > 1 and mask.shape[-1] < length) or (is_square and mask.shape[:-2].numel() == 1):
             return False

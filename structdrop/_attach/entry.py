@@ -60,7 +60,10 @@ def attach(
         >>> len(sd.attach(torchvision.models.resnet18(), sd.ProbDropBlock(0.1)))
         8
     """
-    wiring = _prepare(model, layer, after=after, where=where, exclude=exclude, attention=attention, fuse=fuse)
+    options = {"after": after, "where": where, "exclude": exclude, "attention": attention, "fuse": fuse}
+    # Copying a tensor turns gradients off for a moment, and Ctrl-C just then would leave them so.
+    with torch.set_grad_enabled(torch.is_grad_enabled()):
+        wiring = _prepare(model, layer, **options)
     names = [name for name, *_ in wiring.sites]
     install(model, wiring.changes)
     return names

@@ -373,4 +373,5 @@ def test_an_interrupted_attach_leaves_the_model_as_it_was(build, attention):
         else:  # Python drops an exception in a finalizer
             sd.detach(model)
         assert fingerprint(model) == before, moment
+        assert torch.is_grad_enabled()
     assert interrupted > 30

@@ -33,6 +33,6 @@ def load(name: str, samples: int, length: int) -> tuple[nn.Module, Loss, Loss]:
         )
 
     def loss_on(rows: slice) -> Loss:
-        return lambda: model(inputs[rows], labels=labels[rows]).loss
+        return lambda: model(inputs[rows], labels=labels[rows].contiguous()).loss
 
     return model, loss_on(slice(0, None, 2)), loss_on(slice(1, None, 2))

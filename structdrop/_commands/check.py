@@ -8,7 +8,6 @@ from importlib import metadata
 
 import torch
 from torch import Tensor
-from torch.utils.benchmark import Timer
 from tqdm import tqdm
 
 from .. import __version__, functional
@@ -110,6 +109,8 @@ def _first_fault(backend: str, device: torch.device) -> str | None:
 
 def _time(layer: Callable[[Tensor], Tensor], x: Tensor) -> float:
     """The median seconds of forward plus backward."""
+    from torch.utils.benchmark import Timer  # importing it looks for CUDA, and may print
+
     names = {"layer": layer, "x": x}
     timer = Timer("torch.autograd.grad(layer(x), x, x)", globals=names, num_threads=torch.get_num_threads())
     return timer.blocked_autorange().median

@@ -9,6 +9,10 @@ RATES = (*(digits / 10**k for k in (6, 5, 4, 3) for digits in (10, 15, 20, 30, 5
 RATES += (0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 
 MOST_DRAWS = 36
+_CHECKING_DRAWS = 8  # of those, for checking a low answer at a higher rate
+
+# Up to this rate, blocks seldom meet, so the mean rise is about in proportion to the rate.
+_LOW_RATE = 0.05
 
 # A rate is measured well enough once it has this many draws, and a standard error under this share of the
 # limit.
@@ -27,8 +31,10 @@ def largest_rate(rise_at: Callable[[float], float], limit: float, known: dict[fl
         known: draws that were made already, at some of `RATES`.
     """
     rises = {rate: list(known.get(rate, ())) for rate in RATES}
-    for _ in range(MOST_DRAWS // 2):
+    for left in range(MOST_DRAWS, 0, -2):
         within, beyond = _enclosing(rises, limit)
+        if left == _CHECKING_DRAWS and beyond < _LOW_RATE / 2:
+            break
         if untried := [rate for rate in RATES if within < rate < beyond]:
             rate = untried[len(untried) // 2]
         elif unsure := [rate for rate in (within, beyond) if rate in rises and _unsure(rises[rate], limit)]:
@@ -41,7 +47,20 @@ def largest_rate(rise_at: Callable[[float], float], limit: float, known: dict[fl
     if within not in rises or beyond not in rises:
         return within
     low, high = _cautious_mean(rises[within]), _cautious_mean(rises[beyond])
-    return float(f"{within + (beyond - within) * (limit - low) / (high - low):.2g}")
+    rate = within + (beyond - within) * (limit - low) / (high - low)
+    if left == _CHECKING_DRAWS and beyond < _LOW_RATE / 2 and _unsure(rises[beyond], limit):
+        rate = min(rate, _in_proportion(rise_at, limit, min(5 * rate, _LOW_RATE)))
+    return float(f"{rate:.2g}")
+
+
+def _in_proportion(rise_at: Callable[[float], float], limit: float, higher: float) -> float:
+    """The rate that reaches the limit, scaled down from draws at a higher one.
+
+    A model that bears only a low rate is hurt by rare hits on a few activations. Draws at that rate mostly
+    miss those, and so make its mean look too small.
+    """
+    rise = _cautious_mean([rise_at(higher) for _ in range(_CHECKING_DRAWS)])
+    return higher * limit / rise if limit < rise < math.inf else higher
 
 
 def _enclosing(rises: dict[float, list[float]], limit: float) -> tuple[float, float]:

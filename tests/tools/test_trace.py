@@ -60,14 +60,16 @@ def test_attentions_loops_are_followed_to_their_ends():
     rows = list(csv.DictReader(out.splitlines()))
     kernels = {row["kernel"] for row in rows}
     assert kernels >= {
-        "attend_kernel",
-        "attention_seed_kernel",
+        "row_seed_kernel",
+        "row_attend_kernel",
         "query_gradient_kernel",
         "key_gradient_kernel",
     }
-    # The first launch reads each query once, and all the keys for each tile of queries. A token is 128 bytes.
-    shape, _ = choose("attend", 90, 64, biased=False)
-    assert float(rows[0]["bytes_an_element"]) == pytest.approx(128 / 512 + 128 / shape.queries, abs=0.03)
+    # The first launch reads each query once, and all the keys twice for each tile of queries. A token is 128
+    # bytes. It writes a bit for each score, and two floats for each row.
+    shape, _ = choose("seeds by rows", 90, 64, biased=False)
+    moved = 128 / 512 + 2 * 128 / shape.queries + 1 / 8 + 8 / 512
+    assert float(rows[0]["bytes_an_element"]) == pytest.approx(moved, abs=0.03)
 
 
 @pytest.mark.slow

@@ -55,6 +55,22 @@ def test_noisy_draws_give_a_rate_near_the_true_one_in_few_calls():
     assert next(calls) <= 30 * 51
 
 
+def test_rare_and_ruinous_draws_count_towards_the_rate():
+    """A draw is ruined with a chance of 5 p, so the mean rise is 10 p, and 0.005 reaches the tolerance."""
+    layer = sd.Dropout(0.1)
+
+    def loss():
+        return (
+            1
+            + 5 * layer.p * (2 * torch.rand((), generator=noise))
+            + (torch.rand((), generator=noise) < 5 * layer.p)
+        )
+
+    noise = torch.Generator().manual_seed(0)
+    suggested = torch.tensor([sd.probe(layer, loss).suggested_p for _ in range(40)])
+    assert 0.003 < suggested.median() < 0.006
+
+
 def test_the_models_own_dropout_is_off_and_the_noise_that_the_loss_draws_cancels():
     model = nn.Sequential(nn.Dropout(0.5), sd.Dropout(0.2))
     report = sd.probe(model, lambda: torch.rand(()) + model(ONES).square().mean())

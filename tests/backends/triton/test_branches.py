@@ -142,7 +142,7 @@ CHECK = """
 import sys, torch
 from unittest import mock
 from structdrop._commands import cases, check
-from tests import ptx
+from tools import ptx
 chosen = [case for case in cases.cases() if str(case).startswith(sys.argv[1])][:1]
 with ptx.running(), mock.patch.multiple(check, cases=lambda: chosen, ATTENTION_CASES=[]):
     print(check._first_fault("triton", torch.device("cpu")))

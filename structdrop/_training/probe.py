@@ -23,6 +23,7 @@ from .rate_search import MOST_DRAWS, largest_rate
 Loss = Callable[[], Tensor | float]
 
 _DRAWS = 4  # for a figure of the whole model
+_HEAVY_DRAWS = 2  # to see whether the loss responds at all
 _DRAWS_FOR_SITES = 32  # shared among the sites, each of which gets from 1 to `_DRAWS`
 
 # A loss hardly responds if this rate at every site raises it by less than this share of itself.
@@ -70,7 +71,7 @@ def probe(model: nn.Module, loss: Loss, *, tolerance: float = 0.05) -> Report:
     Args:
         model: a module that holds the layers, or is one.
         loss: a function of no arguments that runs the model on one batch, always the same, and returns a
-            finite scalar. It is called about 70 times, without gradients.
+            finite scalar. It is called about 60 times, without gradients.
         tolerance: the share of itself by which the loss may rise.
 
     Returns:
@@ -99,20 +100,23 @@ def probe(model: nn.Module, loss: Loss, *, tolerance: float = 0.05) -> Report:
 
     targets = {name: users_rate(layer) for name, layer in layers.items()}
     draws_a_site = min(max(_DRAWS_FOR_SITES // len(layers), 1), _DRAWS)
-    most_draws = 2 * _DRAWS + draws_a_site * len(layers) + MOST_DRAWS
+    most_draws = _DRAWS + _HEAVY_DRAWS + draws_a_site * len(layers) + MOST_DRAWS
     progress = tqdm(desc="probe", total=most_draws, unit="draw", delay=2, leave=False)
     with progress, _borrowed(model, list(layers.values())):
         trial = _Trial(model, layers, loss, tolerance, progress.update)
-        whole = trial.mean_loss(targets, _DRAWS)
-        sites = {name: trial.mean_loss({name: p}, draws_a_site) for name, p in targets.items()}
-        heavy = [trial.rise_at(_HEAVY_RATE) for _ in range(_DRAWS)]
-        suggested_p = largest_rate(trial.rise_at, tolerance, {_HEAVY_RATE: heavy})
+        whole = trial.rises(targets, _DRAWS)
+        sites = {name: trial.loss_after(trial.rises({name: p}, draws_a_site)) for name, p in targets.items()}
+        heavy = [trial.rise_at(_HEAVY_RATE) for _ in range(_HEAVY_DRAWS)]
+        known = dict.fromkeys(targets.values(), whole) if len(set(targets.values())) == 1 else {}
+        suggested_p = largest_rate(trial.rise_at, tolerance, {_HEAVY_RATE: heavy} | known)
 
     responds = fmean(heavy) >= _SMALL_RISE
     if not responds:
         warnings.warn(_NO_RESPONSE.replace("\n", " "), stacklevel=2)
     worst_first = dict(sorted(sites.items(), key=lambda site: -site[1]))
-    return Report(trial.clean_loss, whole, worst_first, suggested_p, float(tolerance), responds)
+    return Report(
+        trial.clean_loss, trial.loss_after(whole), worst_first, suggested_p, float(tolerance), responds
+    )
 
 
 class _Trial:
@@ -144,15 +148,18 @@ class _Trial:
         # Such as a diffusion model's, which draws its own noise.
         self._is_random = not math.isclose(self._call({}), repeated, rel_tol=1e-6)
 
-    def mean_loss(self, rates: Mapping[str, float], draws: int) -> float:
-        """The loss with the named layers at these rates, and the others off."""
-        rise = fmean(self._draw_rise(rates) for _ in range(draws))
-        if rise == math.inf:
+    def rises(self, rates: Mapping[str, float], draws: int) -> list[float]:
+        """Some draws, with the named layers at these rates and the others off."""
+        rises = [self._draw_rise(rates) for _ in range(draws)]
+        if math.inf in rises:
             raise ValueError(
                 f"loss() is not finite once the layers drop, at p up to {max(rates.values()):g}; give them a "
                 "lower p, or run the model in a dtype with more range"
             )
-        return self.clean_loss + rise * abs(self.clean_loss)
+        return rises
+
+    def loss_after(self, rises: list[float]) -> float:
+        return self.clean_loss + fmean(rises) * abs(self.clean_loss)
 
     def rise_at(self, p: float) -> float:
         """One draw, with every layer at `p`."""

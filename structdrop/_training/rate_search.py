@@ -8,7 +8,7 @@ from collections.abc import Callable
 RATES = (*(digits / 10**k for k in (6, 5, 4, 3) for digits in (10, 15, 20, 30, 50, 70)), 0.1, 0.15, 0.2, 0.3)
 RATES += (0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 
-MOST_DRAWS = 36
+MOST_DRAWS = 24
 _CHECKING_DRAWS = 8  # of those, for checking a low answer at a higher rate
 
 # Up to this rate, blocks seldom meet, so the mean rise is about in proportion to the rate.
@@ -28,7 +28,7 @@ def largest_rate(rise_at: Callable[[float], float], limit: float, known: dict[fl
     Args:
         rise_at: makes one draw at a rate. Its mean grows with the rate, and it may be infinite.
         limit: a positive number.
-        known: draws that were made already, at some of `RATES`.
+        known: draws that were made already. Those at other rates than `RATES` are not used.
     """
     rises = {rate: list(known.get(rate, ())) for rate in RATES}
     for left in range(MOST_DRAWS, 0, -2):

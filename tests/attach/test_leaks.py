@@ -187,6 +187,18 @@ def test_attention_dropout_serves_a_hand_written_encoder():
     assert [dropped(call) for call in calls[-2:]] == [0.25, 0.25]
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_an_encoder_whose_branches_round_to_almost_nothing_is_not_taken_for_causal(seed):
+    class Scaled(Block):
+        def forward(self, x):
+            return x + 2e-3 * self.attn(self.ln_1(x))
+
+    torch.manual_seed(seed)
+    model = Stack(lambda: Scaled("both ways")).bfloat16()
+    assert len(sd.attach(model, sd.AttentionDropout(WIDTH, 0.25))) == 2
+    model(two_texts()[0])
+
+
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_the_papers_form_is_refused_in_a_known_causal_model(name):
     with pytest.raises(ValueError, match="causal"):

@@ -10,6 +10,7 @@ from ..nodes import Node
 from ..runtime.arguments import Argument
 from ..runtime.causality import CausalWatch, behaves_causally, leak
 from ..runtime.reading import Reading
+from .causal_maps import is_causal_on_maps
 from .outputs import output_of
 
 _MASKS = ("src_mask", "tgt_mask", "attn_mask", "attention_mask", "causal_mask", "mask")
@@ -23,10 +24,12 @@ class Leaks:
         self._watches: dict[tuple[type, Node | None], CausalWatch] = {}
         self._watched: set[Node] = set()
         self._says: dict[Node, bool | None] = {}
+        self._tried_on_maps: set[tuple[type, Node | None]] = set()
 
     def check(self, node: Node, layer: Layer, reading: Reading | None) -> None:
         """Raise if the layer would leak at this site. Patches on a grid are read as a sequence instead."""
         if isinstance(layer, ProbDropBlock):
+            self._check_map(node)
             can_yield = reading is not None and reading.on_grid and layer.layout is None
             leaks = layer.causal is False or isinstance(layer.layout, TokenGrid)
         else:
@@ -44,6 +47,21 @@ class Leaks:
                 watch.layers.append(layer)
             elif reading:
                 watch.grids.append((layer, reading))
+
+    def _check_map(self, node: Node) -> None:
+        """On a map, ProbDropBlock looks at the whole plane."""
+        kind, mixer = output_of(node.block or node).kind, node.block or node.tower
+        takes_maps = mixer.is_block and any(not first.channels_last for first in mixer.weights[:1])
+        if kind not in ("NCHW", "NCDHW") and not (kind is None and takes_maps):
+            return
+        if (alike := (type(mixer.module), mixer.parent)) not in self._tried_on_maps:
+            self._tried_on_maps.add(alike)
+            if is_causal_on_maps(mixer):
+                raise ValueError(
+                    f"on a map ProbDropBlock looks at the whole plane, so it would leak later positions to "
+                    f"earlier ones in {mixer}, which is causal; use DropBlock, BatchDropBlock or Dropout, or "
+                    "leave that part out with exclude="
+                )
 
     def _says_it_is_causal(self, node: Node) -> bool:
         """Whether flags call it causal. The nearest decide, so that an encoder beside a decoder is served."""

@@ -20,6 +20,8 @@ from .site import first_tensor
 # A module that mixes no tokens yet, as one with zeros for weights, is tried again in these of its calls.
 _TRIED_CALLS = {2**power for power in range(12)}
 
+_ENOUGH_CHANGES = 12  # of one token's outputs, to show that another token reaches it
+
 
 def leak(layer: nn.Module, where: object) -> str:
     if isinstance(layer, AttentionDropout):
@@ -139,7 +141,7 @@ def behaves_causally(module: nn.Module, args: Args, kwargs: Kwargs, axes: tuple[
             return first_tensor(copy.forward(x.clone(), *rest, **kwargs))
 
     try:
-        verdicts = {_flows_one_way(run, x.detach(), axis) for axis in axes}
+        verdicts = {flows_one_way(run, x.detach(), axis) for axis in axes}
     except Exception:  # whatever the module's own code makes of these inputs
         return None
     return True if True in verdicts else False if False in verdicts else None
@@ -158,18 +160,22 @@ def _first_by_position(kwargs: Kwargs) -> tuple[Args, Kwargs]:
     return (kwargs[first],), {name: kwargs[name] for name in rest}
 
 
-def _flows_one_way(run: Callable[[Tensor], Tensor], x: Tensor, axis: int) -> bool | None:
+def flows_one_way(run: Callable[[Tensor], Tensor], x: Tensor, axis: int) -> bool | None:
     """Whether, in some sample, there is a cut that influence crosses from earlier to later tokens only."""
     clean, length, batch_axis = run(x), x.shape[axis], int(axis == 0)
     if length < 3 or clean.shape[axis] != length or clean.shape[batch_axis] != x.shape[batch_axis]:
         return None
     other = x + x.flip(-1).roll(1, axis).sin() + 0.5 if x.is_floating_point() else (x + 1) % (x.max() + 1)
 
-    def changed_by(start: int, end: int) -> Tensor:
-        """`(N, T)`: the tokens whose outputs change with those from `start` to `end`."""
+    # A branch that is scaled down to the last bit changes a few elements by chance, which shows no direction.
+    enough = min(clean.numel() // (x.shape[batch_axis] * length * 4), _ENOUGH_CHANGES)
+
+    def changed_by(start: int, end: int, more_than: int = 0) -> Tensor:
+        """`(N, T)`: the tokens of which over `more_than` outputs change with those from `start` to `end`."""
         y = run(x.slice_scatter(other.narrow(axis, start, end - start), axis, start, end))
         differs = (y != clean) & ~clean.isnan()
-        return differs.movedim((batch_axis, axis), (0, 1)).reshape(x.shape[batch_axis], length, -1).any(2)
+        by_token = differs.movedim((batch_axis, axis), (0, 1)).reshape(x.shape[batch_axis], length, -1)
+        return by_token.sum(2) > more_than
 
     verdict = None
     for cut in sorted({1, length // 2, length - 2}):
@@ -177,9 +183,11 @@ def _flows_one_way(run: Callable[[Tensor], Tensor], x: Tensor, axis: int) -> boo
         if 0 < (start := int(backward.any(0).int().argmax())) < cut:  # move to the start of a chunk
             cut, backward = start, changed_by(start, length)
         looks_ahead = backward[:, :cut].any(1)
-        # Influence does not come back from padding either, but padding reaches no other token at all.
-        is_real = changed_by(cut, cut + 1)[:, cut + 1 :].any(1)
-        if (~looks_ahead & is_real & changed_by(0, cut)[:, cut:].any(1)).any():
-            return True
         verdict = False if looks_ahead.any() else verdict
+        if looks_ahead.all():
+            continue
+        # Influence does not come back from padding either, but padding reaches no other token at all.
+        is_real = changed_by(cut, cut + 1, enough)[:, cut + 1 :].any(1)
+        if (~looks_ahead & is_real & changed_by(0, cut, enough)[:, cut:].any(1)).any():
+            return True
     return verdict

@@ -21,6 +21,7 @@ ARMS = {
     "none": "None",
     "default": "Our default",
     "paper": "The paper's form",
+    "dropout": "Dropout",
     "block": "After blocks",
     "branch": "On branches",
 }

@@ -48,7 +48,7 @@ RECIPES = {
     ("roberta", "long"): Recipe(4000, 4000, 64, "--epochs 2 --batch-size 32 --learning-rate 2e-5"),
     ("resnet", "long"): Recipe(60_000, 10_000, 128, "--batch-size 64 --learning-rate 1e-3 --cooldown 0.1"),
 }
-ARMS = {"roberta": ("none", "default", "paper"), "resnet": ("none", "block", "branch")}
+ARMS = {"roberta": ("none", "default", "paper", "dropout"), "resnet": ("none", "block", "branch")}
 
 
 def attach(model: nn.Module, arm: str) -> None:
@@ -60,6 +60,8 @@ def attach(model: nn.Module, arm: str) -> None:
     elif arm == "paper":
         layer = sd.ProbDropBlock(P, BLOCK_SIZE, causal=False, max_saliency=math.inf)
         sd.attach(model, layer, after="**.output.dropout")
+    elif arm == "dropout":
+        sd.attach(model, sd.Dropout(P))
 
 
 def roberta_run(run: Row) -> Row:

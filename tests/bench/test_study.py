@@ -17,6 +17,14 @@ def test_robertas_arms_differ_in_the_form_alone(arm, form):
     assert {(layer.causal, layer.max_saliency) for layer in m.layers(model).values()} == {form}
 
 
+def test_robertas_control_is_plain_dropout_at_the_same_sites():
+    default, control = (m.transformer("roberta", num_hidden_layers=1) for _ in range(2))
+    study.attach(default, "default")
+    study.attach(control, "dropout")
+    assert sd.plan(control).sites == sd.plan(default).sites
+    assert {type(layer) for layer in m.layers(control).values()} == {sd.Dropout}
+
+
 @pytest.mark.parametrize(
     ("arm", "first"), [("none", []), ("block", ["layer1.0"]), ("branch", ["layer1.0.bn2"])]
 )

@@ -68,5 +68,5 @@ def add_relu_into(
     return saved
 
 
-_operation = MaskingOperation("add_relu", "residual", add_relu_into, allocate)
+_operation = MaskingOperation("add_relu", "residual", add_relu_into, allocate, has_relu=True)
 operator = _operation.operator

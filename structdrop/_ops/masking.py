@@ -31,11 +31,14 @@ Allocate = Callable[[Tensor, Tensor | None, Method], Saved]
 class MaskingOperation:
     """Defines the operator `structdrop::name`, whose second argument is called `second`."""
 
-    def __init__(self, name: str, second: str, fill: Fill, allocate: Allocate) -> None:
+    def __init__(
+        self, name: str, second: str, fill: Fill, allocate: Allocate, has_relu: bool = False
+    ) -> None:
         self._fill = fill
         self._allocate = allocate
         # A class of its own, so that a profile names the operation.
-        self._directly: Any = type(name.title().replace("_", ""), (_Directly,), {})
+        base = _DirectlyWithRelu if has_relu else _Directly
+        self._directly: Any = type(name.title().replace("_", ""), (base,), {})
         self.operator = define(
             f"{name}(Tensor x, Tensor? {second}, {DRAW_SCHEMA}, {METHOD_SCHEMA}) "
             f"-> (Tensor y, {SAVED_SCHEMA})",
@@ -94,6 +97,33 @@ class _Directly(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         return *_to_both_inputs(ctx, mask_again(ctx, dy)), None
+
+
+class _DirectlyWithRelu(_Directly):
+    """torch's ReLU gives its gradient the memory format of its output, and so must what takes its place.
+
+    An average pool's gradient is NCHW even in a channels_last model. Handed on as it is, it would put each
+    BatchNorm of the last stage on a path that takes 25 times as long.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, second: Tensor | None, constants: tuple[Fill, Draw, Method, bool]
+    ) -> Tensor:
+        y = _Directly.forward(ctx, x, second, constants)
+        ctx.strides = y.stride()
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        if dy.stride() != ctx.strides and not _shares_innermost_axis(dy, ctx.strides):
+            dy = dy.new_empty_strided(dy.shape, ctx.strides).copy_(dy)
+        return _Directly.backward(ctx, dy)
+
+
+def _shares_innermost_axis(x: Tensor, strides: tuple[int, ...]) -> bool:
+    axes = zip(x.shape, x.stride(), strides, strict=True)
+    return any(length > 1 and own == other == 1 for length, own, other in axes)
 
 
 class _OverOperator(Transformable):

@@ -109,6 +109,19 @@ def test_an_empty_input(shape):
     assert_as_plain(sd.BatchDropBlock(), torch.ones(shape), torch.ones(shape))
 
 
+@pytest.mark.parametrize("shape", [(2, 8, 7, 7), (1, 8, 5, 1), (2, 8, 3, 4, 5)])
+@pytest.mark.parametrize("arrange", [torch.clone, channels_last])
+@pytest.mark.parametrize("arrange_gradient", [torch.clone, channels_last, lambda dy: dy.max().expand_as(dy)])
+def test_the_gradient_has_the_inputs_memory_format_as_a_relus_has(shape, arrange, arrange_gradient):
+    x, residual = (arrange(torch.randn(shape)).requires_grad_() for _ in range(2))
+    dy, layer, gradients = arrange_gradient(torch.randn(shape)), sd.ProbDropBlock(0.3, 2), []
+    for steps in (lambda: add_relu(layer, x, residual), lambda: layer((x + residual).relu())):
+        torch.manual_seed(0)
+        gradients += torch.autograd.grad(steps(), x, dy)
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+    assert gradients[0].squeeze().stride() == x.squeeze().stride()
+
+
 def test_bad_arguments():
     x = torch.ones(2, 3, 4, 4)
     with pytest.raises(RuntimeError, match="must match the size"):

@@ -14,6 +14,7 @@ from .machine import describe
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 _PR_SET_THP_DISABLE = 41
+_HEAP_BYTES_A_SAMPLE = 2**28
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -35,6 +36,9 @@ def pytest_configure(config: pytest.Config) -> None:
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
         libc.prctl(_PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        if config.option.device == "cpu":
+            # Otherwise the heap still grows in the first timed loops, and the floor pays for that most.
+            torch.ones(config.option.batch * _HEAP_BYTES_A_SAMPLE, dtype=torch.uint8)
 
 
 @pytest.fixture(scope="session")

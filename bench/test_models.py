@@ -115,7 +115,7 @@ def test_model(
     plain, x = _model_and_input(name, pytestconfig.getoption("batch"), device)
     model = _with(CONTENDERS[name][contender], plain).to(device)
     benchmark.group = name
-    if results := _measure(benchmark, model, plain, x, least_rounds=7 if name == "ResNet-50" else 3):
+    if results := _measure(benchmark, model, plain, x, least_rounds=15 if name == "ResNet-50" else 7):
         record("Models", f"{name} {'x'.join(map(str, x.shape))}", contender, **results)
 
 

@@ -46,6 +46,7 @@ def draw(folder: Path) -> None:
     axes.set_yscale("symlog", linthresh=2 * TOLERANCE)
     axes.set(xscale="log", xlabel="p; a ring marks what probe suggested", ylabel="Rise of the loss")
     axes.set_yticks([0, TOLERANCE, 0.1, 0.3, 1, 3])
+    axes.set_ylim(-TOLERANCE / 2, 6)
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.legend(frameon=False)

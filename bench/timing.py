@@ -1,5 +1,6 @@
 """Times a step beside its floor: as the wall clock sees it, and on a GPU as the device does."""
 
+import resource
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -14,6 +15,8 @@ from .memory import peak_bytes
 Step = Callable[[], object]
 
 _REPLAYS = 7
+_FEW_PAGE_FAULTS = 64
+_MOST_WARM_UPS = 20
 
 
 class Batch(NamedTuple):
@@ -52,7 +55,7 @@ def measure(benchmark: Any, step: Step, floor: Step, device: str, least_rounds: 
     # Calls queue behind each other on a GPU, as they do in training, so a round is several short ones.
     calls = max(min(int(2e-3 / once), 20), 1)
     budget = 0.03 if device == "cuda" else 0.2
-    _seconds(floor, 1, device)
+    _settle_the_heap(step, floor, device)
 
     # The floor is timed before every round, so that both meet the same state of the machine.
     floors: list[float] = []
@@ -89,6 +92,16 @@ def measure_layer(
         "device_times_floor": round(statistics.median(own / beside for own, beside in rounds), 3),
         "share_of_bandwidth": round(least_bytes / seconds / _copy_bandwidth(), 3),
     }
+
+
+def _settle_the_heap(step: Step, floor: Step, device: str) -> None:
+    """Run both until they touch no new memory. glibc takes some rounds to reuse what was freed."""
+    for _ in range(_MOST_WARM_UPS):
+        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        _seconds(floor, 1, device)
+        _seconds(step, 1, device)
+        if resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults < _FEW_PAGE_FAULTS:
+            return
 
 
 def _seconds(step: Step, calls: int, device: str) -> float:

@@ -60,8 +60,8 @@ def test_in_bfloat16_the_compiled_triton_kernels_give_the_references_losses():
     with ptx.running() as launches, torch.profiler.profile(record_shapes=True) as profile:
         assert losses() == expected
     assert len(set(expected)) == 4
-    # The last block's gradient comes from the pooling, which makes it NCHW.
-    backward = ["apply_planar_kernel"] + 3 * ["apply_interleaved_kernel"]
+    # The pooling makes the last block's gradient NCHW, but that block puts it back in channels_last.
+    backward = 4 * ["apply_interleaved_kernel"]
     assert [each.name for each in launches] == 4 * (4 * ["strip_kernel"] + backward)
     fused = [event.input_shapes[0] for event in profile.events() if event.name == "AddRelu"]
     assert fused == 4 * [[4, 16, 16, 16], [4, 32, 8, 8], [4, 32, 8, 8], [4, 64, 4, 4]]

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from pydoc_data.topics import topics
+from statistics import fmean
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
+
+import structdrop as sd
 
 MASKED = ("FacebookAI/roberta-base",)
 CAUSAL = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M")
@@ -36,3 +39,14 @@ def load(name: str, samples: int, length: int) -> tuple[nn.Module, Loss, Loss]:
         return lambda: model(inputs[rows], labels=labels[rows].contiguous()).loss
 
     return model, loss_on(slice(0, None, 2)), loss_on(slice(1, None, 2))
+
+
+@torch.no_grad()
+def rise(model: nn.Module, loss: Loss, p: float, draws: int = 4) -> float:
+    """By what share of itself the loss rises, with every layer at `p` and the model's own dropout off."""
+    clean = float(loss())
+    for layer in model.modules():
+        if isinstance(layer, sd.Layer):
+            layer.p = p
+    with sd.monte_carlo(model):
+        return fmean(float(loss()) for _ in range(draws)) / clean - 1

@@ -6,30 +6,16 @@ python -m bench.probe_rates > bench/results/probe.csv
 import sys
 import time
 from collections.abc import Iterator
-from statistics import fmean
 
 import pandas as pd
 import torch
-from torch import nn
 
 import structdrop as sd
 
-from .language_losses import CAUSAL, MASKED, Loss, load
+from .language_losses import CAUSAL, MASKED, load, rise
 from .machine import describe
 
 RATES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.3)
-DRAWS = 4
-
-
-@torch.no_grad()
-def rise(model: nn.Module, loss: Loss, p: float, draws: int = DRAWS) -> float:
-    """By what share of itself the loss rises, with every layer at `p` and the model's own dropout off."""
-    clean = float(loss())
-    for layer in model.modules():
-        if isinstance(layer, sd.Layer):
-            layer.p = p
-    with sd.monte_carlo(model):
-        return fmean(float(loss()) for _ in range(draws)) / clean - 1
 
 
 def measure(name: str) -> Iterator[dict[str, object]]:

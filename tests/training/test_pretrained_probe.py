@@ -3,8 +3,7 @@
 import pytest
 
 import structdrop as sd
-from bench.language_losses import CAUSAL, load
-from bench.probe_rates import rise
+from bench.language_losses import CAUSAL, load, rise
 
 pytestmark = pytest.mark.slow
 

@@ -8,6 +8,10 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
+# Making an optimizer imports this, and its default arguments then hold the process group for good. gloo's
+# threads would outlive the run, and at times abort Python's exit. So it is imported before there is a group.
+import torch.distributed.nn
+
 RANK = int(os.environ.get("RANK", 0))
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 

@@ -43,6 +43,19 @@ def test_under_torchrun(tmp_path):
 
 
 @pytest.mark.slow
+def test_no_thread_of_gloos_is_left_to_abort_the_exit(tmp_path):
+    script = tmp_path / "threads.py"
+    script.write_text(
+        "import pathlib, sys; sys.path.insert(0, 'examples'); import train_vision\n"
+        "train_vision.main('--method dropblock --epochs 1 --train-size 64 --device cpu'.split())\n"
+        "print([each.read_text() for each in pathlib.Path('/proc/self/task').glob('*/comm')])"
+    )
+    out, _ = torchrun(script)
+    assert "python" in out
+    assert "gloo" not in out
+
+
+@pytest.mark.slow
 def test_in_bfloat16_the_compiled_triton_kernels_give_the_references_losses():
     """The model is channels_last, and its last stage has 64 channels on a map of 4x4."""
 

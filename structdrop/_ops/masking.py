@@ -103,7 +103,7 @@ class _DirectlyWithRelu(_Directly):
     """torch's ReLU gives its gradient the memory format of its output, and so must what takes its place.
 
     An average pool's gradient is NCHW even in a channels_last model. Handed on as it is, it would put each
-    BatchNorm of the last stage on a path that takes 25 times as long.
+    BatchNorm of the last stage on a path that takes a CPU 25 times as long.
     """
 
     @staticmethod

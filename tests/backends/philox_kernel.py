@@ -1,7 +1,7 @@
 import triton
 import triton.language as tl
 
-from structdrop._backends.triton import steps
+from structdrop._backends.triton.general import steps
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from structdrop import _backends
 from structdrop._backends import native
 from structdrop._backends.interface import Backend, try_a_launch
 from structdrop._backends.native import recipes
-from structdrop._backends.triton import tuning
+from structdrop._backends.triton.general import tuning
 from structdrop._commands.cases import cases
 from structdrop._commands.comparison import compare
 from structdrop._core import spec

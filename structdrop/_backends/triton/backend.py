@@ -6,10 +6,11 @@ from typing import Any
 
 from ..attention import AttentionKernels, HasAttention, Inputs
 from ..interface import Backend, Job, Launch, Lottery, Operands, PaddingJob, TokenCopy
-from . import token_launch, tuning
+from . import token_launch
 from .attention import launch as attention
 from .causal import launch as causal
-from .job_steps import JobSteps, Step
+from .general import tuning
+from .general.job_steps import JobSteps, Step
 from .launcher import Gpu, chance_arguments, describe
 from .sizes import Sizes
 

@@ -7,7 +7,8 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from ..interface import Lottery, PaddingJob, TokenCopy
-from . import tokens, tuning
+from . import tokens
+from .general import tuning
 from .launcher import Arguments, Launcher, chance_arguments, float_bits
 
 _WARPS = 4

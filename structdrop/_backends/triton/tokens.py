@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ..._core.spec import ROUNDING_SLACK
-from . import steps, tiles
+from .general import steps, tiles
 
 _SLACK = tl.constexpr(ROUNDING_SLACK)
 _INFINITY = tl.constexpr(float("inf"))

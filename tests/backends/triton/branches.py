@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import torch
 
-from structdrop._backends.triton import backend, job_steps, sizes, token_launch, tuning
+from structdrop._backends.triton import backend, sizes, token_launch
 from structdrop._backends.triton.causal import launch as causal_launch
 from structdrop._backends.triton.causal import plan as causal_plan
+from structdrop._backends.triton.general import job_steps, tuning
 from structdrop._backends.triton.strips import launch, plan
 from structdrop._commands.comparison import outcome
 from tools.offline.triton_kernels import compiling_nothing

@@ -19,7 +19,7 @@ import torch
 import triton
 
 import structdrop as sd
-from structdrop._backends.triton import tuning
+from structdrop._backends.triton.general import tuning
 from structdrop._commands.cases import unaligned, unaligned_channels_last
 from structdrop._commands.comparison import Case, channels_last, compare, contiguous
 from tests.support.samples import DTYPES, STRIDES

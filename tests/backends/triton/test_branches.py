@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from structdrop import ProbDropBlock
-from structdrop._backends.triton import tuning
+from structdrop._backends.triton.general import tuning
 from structdrop._backends.triton.strips import launch
 from structdrop._commands.cases import cases
 from structdrop._commands.comparison import compare
@@ -198,7 +198,7 @@ def test_check_fails_if_a_barrier_is_removed(tmp_path, file, number, case):
 
 
 def test_only_the_pointer_to_a_whole_tensor_is_cast():
-    kernels = "".join(path.read_text() for path in ROOT.glob("structdrop/_backends/triton/*.py"))
+    kernels = "".join(path.read_text() for path in ROOT.glob("structdrop/_backends/triton/general/*.py"))
     cast = re.findall(r"(\S*)\.to\(tl\.pointer_type", kernels)
     assert len(cast) == kernels.count("pointer_type") > 0
     assert all(re.fullmatch(r"\w+_ptr", each) for each in cast)

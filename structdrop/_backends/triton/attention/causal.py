@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ...._core.spec import LEAST_VISIBLE
-from .. import steps
+from ..general import steps
 from . import scores, seeds
 from .scores import INFINITY, LOG2_E
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .. import steps, tiles
+from ..general import steps, tiles
 from . import scores
 
 

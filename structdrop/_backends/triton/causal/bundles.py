@@ -8,7 +8,7 @@ its group in chunk `c`. A tensor of bundles is `[rows, lanes]`.
 import triton
 import triton.language as tl
 
-from .. import bits, tiles, tuning
+from ..general import bits, tiles, tuning
 
 _WARP = tl.constexpr(tuning.WARP)
 

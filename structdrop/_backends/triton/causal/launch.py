@@ -10,8 +10,8 @@ from ...._core.frames import Frame, Strides
 from ...._core.geometry import Geometry, geometry_for
 from ...._core.masks import WORD, Planes
 from ...interface import Job
-from .. import tuning
-from ..job_steps import JobSteps, Step
+from ..general import tuning
+from ..general.job_steps import JobSteps, Step
 from ..launcher import Arguments, Gpu, Launcher, bound_of
 from . import plan, rows, signals
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from triton import cdiv, next_power_of_2
 
-from .. import tuning
-from ..tuning import GROUP, WARP, WIDEST, Tiling
+from ..general import tuning
+from ..general.tuning import GROUP, WARP, WIDEST, Tiling
 
 _CHUNKS = 4  # a bundle's bytes
 

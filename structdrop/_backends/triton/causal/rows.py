@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from ...._core.spec import LEAST_VISIBLE
-from .. import bits, steps, tiles
+from ..general import bits, steps, tiles
 from . import bundles
 
 _LEAST_VISIBLE = tl.constexpr(LEAST_VISIBLE)

@@ -9,7 +9,7 @@ Sums are float64, and of an eighth of each value, so that a group's own cannot o
 import triton
 import triton.language as tl
 
-from .. import bits, steps, tiles
+from ..general import bits, steps, tiles
 
 _INFINITY = tl.constexpr(float("inf"))
 _CUT = ("segments", "span", "lead")

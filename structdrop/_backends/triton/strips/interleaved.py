@@ -6,7 +6,7 @@ A column is the channels of one vector. Each thread keeps to one column, and so 
 import triton
 import triton.language as tl
 
-from .. import steps
+from ..general import steps
 from . import packed, shared, thread
 from .thread import VECTOR
 

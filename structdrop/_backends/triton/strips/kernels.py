@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.experimental import gluon
 
-from .. import bits, steps
+from ..general import bits, steps
 from . import interleaved, packed, planar, shared, thread
 from .thread import VECTOR
 

@@ -7,7 +7,7 @@ from triton import cdiv
 from ...._core.frames import Frame
 from ...._core.masks import WORD
 from ...interface import Job
-from .. import bits, tuning
+from ..general import bits, tuning
 from ..launcher import Gpu, Launcher, bound_of
 from . import kernels, plan
 from .plan import VECTOR, WARP

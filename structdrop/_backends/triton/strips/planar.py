@@ -6,7 +6,7 @@ Memory is read and written in whole vectors, whatever the planes' size, so a vec
 import triton
 import triton.language as tl
 
-from .. import bits, steps
+from ..general import bits, steps
 from . import packed, shared, thread
 from .thread import VECTOR
 

@@ -7,7 +7,7 @@ A quad is four adjacent planes. Masks lie word by word, so one access takes a wo
 import triton
 import triton.language as tl
 
-from .. import bits, steps
+from ..general import bits, steps
 from . import packed, thread
 from .thread import VECTOR, WARP
 

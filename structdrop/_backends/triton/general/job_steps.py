@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from triton import cdiv
 
-from ..._core.frames import Frame, Strides
-from ..._core.geometry import Geometry
-from ..._core.masks import WORD, Planes
-from ..._core.spec import wide_dtype
-from ..interface import Job
+from ...._core.frames import Frame, Strides
+from ...._core.geometry import Geometry
+from ...._core.masks import WORD, Planes
+from ...._core.spec import wide_dtype
+from ...interface import Job
+from ..launcher import Arguments, Gpu, Launcher, bound_of
+from ..strips import launch as strips
 from . import bits, stepwise, tuning
-from .launcher import Arguments, Gpu, Launcher, bound_of
-from .strips import launch as strips
 from .whole import whole_layer_kernel
 
 # One or more launches. It may add scratch tensors to the arguments, for the steps after it.

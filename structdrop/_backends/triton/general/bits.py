@@ -8,7 +8,7 @@ import math
 import triton
 import triton.language as tl
 
-from ..._core.geometry import TAPS, Geometry, Pass
+from ...._core.geometry import TAPS, Geometry, Pass
 from . import tiles
 
 # A kernel's passes are one flat tuple, since Triton takes no nested ones. These are the places in one pass's

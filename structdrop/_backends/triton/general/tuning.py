@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from triton import cdiv, knobs, next_power_of_2
 
-from ..._core.frames import Frame
-from ..._core.masks import WORD
+from ...._core.frames import Frame
+from ...._core.masks import WORD
 
 GROUP = 8  # elements
 WARP = 32  # threads

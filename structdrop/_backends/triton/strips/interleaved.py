@@ -32,6 +32,20 @@ def column_at(pointer, sample_stride, sample, channel, me, STRIP: tl.constexpr):
 
 
 @triton.jit
+def prefetch_strip(pointer, sample_stride, program, me, planes, STRIP: tl.constexpr):
+    """Ask for each sector of another program's strip."""
+    SECTORS: tl.constexpr = max(STRIP.columns // 2, 1)
+    ROWS: tl.constexpr = STRIP.threads // SECTORS
+    sample, channel, live = locate(program, STRIP)
+    row = me // SECTORS
+    first = (pointer + sample.to(tl.int64) * sample_stride + channel).to(tl.int64)
+    first += me % SECTORS * 2 * VECTOR + row * STRIP.x_step
+    exists = (sample * STRIP.channels < planes) & (me % SECTORS * 2 * STRIP.vector < live)
+    for turn in tl.static_range((STRIP.size + ROWS - 1) // ROWS):
+        thread.prefetch(first + turn * ROWS * STRIP.x_step, exists & (row + turn * ROWS < STRIP.size))
+
+
+@triton.jit
 def is_live(me, live, STRIP: tl.constexpr):
     return me % STRIP.columns * STRIP.vector < live
 

@@ -40,6 +40,12 @@ def strip_kernel(
             residual = interleaved.column_at(residual_ptr, x_sample_stride, sample, channel, me, STRIP)
             affine = interleaved.load_affine(affine_ptr, channel, me, live, STRIP)
             interleaved.load_strip(memory, me, x, residual, affine, live, RELU, SALIENT, STRIP)
+            if STRIP.prefetch > 0:
+                later = tl.program_id(0) + STRIP.prefetch
+                if residual_ptr is not None and STRIP.prefetch_residual:
+                    interleaved.prefetch_strip(residual_ptr, x_sample_stride, later, me, planes, STRIP)
+                if STRIP.prefetch_residual != 2 or residual_ptr is None:
+                    interleaved.prefetch_strip(x_ptr, x_sample_stride, later, me, planes, STRIP)
         else:
             x = planar.vector_at(x_ptr, plane, me, STRIP)
             residual = planar.vector_at(residual_ptr, plane, me, STRIP)

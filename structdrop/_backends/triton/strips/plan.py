@@ -33,6 +33,8 @@ class Tuning(NamedTuple):
     registers: int = 72
     # The vectors of the residual that a thread has in flight. They wait in registers.
     batch: int = 4
+    prefetch: int = 0
+    prefetch_residual: int = 0
     # A program that applies a saved mask: its threads, and the vectors that each takes of planar maps.
     apply_threads: int = 128
     apply_turns: int = 4
@@ -76,6 +78,8 @@ class Strip(NamedTuple):
     columns: Any  # vectors at each pixel, if it is interleaved
     turns: Any  # vectors for each thread
     batch: Any  # turns whose residual is loaded together
+    prefetch: Any
+    prefetch_residual: Any
     word_turns: Any  # words of a quad for each thread
     # Where things begin in shared memory. The elements come first.
     mask: Any
@@ -140,6 +144,8 @@ def _lay_out(shape: MapShape, planes: int) -> Strip:
         columns=planes // vector,
         turns=cdiv(vectors, threads),
         batch=TUNING.batch,
+        prefetch=TUNING.prefetch,
+        prefetch_residual=TUNING.prefetch_residual,
         word_turns=cdiv(words * planes // _QUAD, threads),
         mask=mask,
         zeros=zeros,

@@ -134,6 +134,12 @@ def start_copy(shared_address, global_address, exists):
 
 
 @triton.jit
+def prefetch(global_address, exists):
+    """Into the L2 cache."""
+    _effect("@$2 prefetch.global.L2 [$1];", ",l,b", (global_address, exists))
+
+
+@triton.jit
 def await_copies():
     _effect("cp.async.commit_group; cp.async.wait_group 0;", "", ())
 

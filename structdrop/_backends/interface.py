@@ -54,6 +54,8 @@ class Operands(NamedTuple):
     residual: Tensor | None = None  # it has the strides of x
     gate: Tensor | None = None  # a mask for each plane; it is `mask` itself unless that is shared
     affine: Tensor | None = None  # `(2, C)` in float32, for `affine_add_relu`
+    # In the per-token form:
+    first_sample: int = 0  # as `first_plane`, for the phases of samples
 
 
 Launch = Callable[[Operands], None]
@@ -136,11 +138,15 @@ class Backend(ABC):
 
     @abstractmethod
     def drop_rows(self, job: Job) -> Launch:
-        """The causal form of `Tokens` and `AttentionMap`: fill `y`, and each row's mask and scale.
+        """The per-token form: fill `y`, which may be `x`, and each row's mask and scale.
 
-        `x` is never `y`. The geometry's map is `(rows, elements in each)`. Group `g` of row `t` draws
-        from the counter `(g, t, plane)`. A row that is padding gets no bits, and a scale of 1. For
-        attention, `padding` has a bit for each padded key.
+        The geometry's map is `(rows, elements in each)`. With `B = geometry.run`, sample `n` has the phase
+        `philox(0, 0xFFFFFFFF, n)[0] * B >> 32`, and its row `t` is in run `(t + phase) // B`. Group `g` of a
+        row draws from the counter `(g, run, plane)`. Samples and planes take two words of a counter, and are
+        numbered from `first_sample` and `first_plane`.
+
+        A row that is padding gets no bits, and a scale of 1. For attention, `padding` has a bit for each
+        padded key.
         """
 
     @abstractmethod

@@ -35,19 +35,24 @@ class Geometry(NamedTuple):
     reaches: tuple[Reach, ...]
     margins: tuple[int, ...]  # for each axis, the positions at either end that cannot be seeds
     covers: tuple[float, ...]  # for each axis, the mean number of positions whose block reaches an element
-    cover: float  # their product
+    exponent: float  # in `seed_rate`
     passes: tuple[Pass, ...]
-    attention: bool = False  # whether a causal map's rows are queries, and its columns keys
+    # In the per-token form:
+    attention: bool = False  # whether rows are queries, and columns keys
+    run: int = 1  # how many adjacent rows use the same draws
 
     def seed_rate(self, p: Chance) -> Chance:
-        cover = self.cover
-        return 1 - (1 - p) ** (1 / cover) if self.spec.fraction and cover != 1 else p
+        return p if self.exponent == 1 else 1 - (1 - p) ** self.exponent
 
 
 def geometry_for(
-    spec: Spec, map: tuple[int, ...], sequence: bool = False, attention: bool = False
+    spec: Spec, map: tuple[int, ...], sequence: bool = False, attention: bool = False, signals: bool = False
 ) -> Geometry:
+    """A causal spec takes the per-token form, except on `signals`, whose rows are single elements."""
     block = spec.block * len(map) if len(spec.block) == 1 else spec.block
+    run = 1
+    if spec.causal and not signals:  # a block spans tokens through their draws, not by dilation
+        run, block = block[0], (1, *block[1:])
     reaches = tuple(_reach(size, spec.leans_back) for size in block)
     if spec.causal:  # no block reaches an earlier row
         reaches = (Reach(0, block[0] - 1), *reaches[1:])
@@ -61,7 +66,8 @@ def geometry_for(
     covers = tuple(_axis_cover(length, reach) for length, reach in zip(map, reaches, strict=True))
     if spec.causal:  # an axis of tokens counts as endless, since its length tells of later tokens
         covers = (block[0], block[1] if attention else covers[1])
-    return Geometry(spec, map, reaches, margins, covers, math.prod(covers), tuple(passes), attention)
+    exponent = 1 / math.prod(covers) if spec.fraction else float(run)
+    return Geometry(spec, map, reaches, margins, covers, exponent, tuple(passes), attention, run)
 
 
 def _reach(size: int, leans_back: bool) -> Reach:

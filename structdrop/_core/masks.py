@@ -3,8 +3,8 @@
 Bit `i % 32` of `mask[n, c, i // 32]` is set where element `i` of that plane is dropped. Words lie in the
 order of the input: plane by plane, or interleaved. A mask or scale that planes share has axes of length 1.
 
-In the causal form of `Tokens` and `AttentionMap`, each row is such a plane, with words and a scale of its
-own. A sample's rows are in the order in which they lie in a contiguous input.
+In the per-token form, each row is such a plane, with words and a scale of its own. A sample's rows are in
+the order in which they lie in a contiguous input.
 """
 
 import math

@@ -18,10 +18,10 @@ Rescale = Literal["plane", "batch", "none", "expected"]
 ROUNDING_SLACK = 1 + 2.0**-40
 
 # ProbDropBlock's bound on sequences, where the user gives none.
-SEQUENCE_MAX_SALIENCY = 4.0
+SEQUENCE_MAX_SALIENCY = 2.0
 
-# In the causal form, a key with less than this probability counts as hidden from the query. It is far above
-# the least float32, so that backends agree however they treat an underflow.
+# In the per-token form, a key with less than this probability counts as hidden from the query. It is far
+# above the least float32, so that backends agree however they treat an underflow.
 LEAST_VISIBLE = 2.0**-100
 
 _SHARES: tuple[Share, ...] = ("channels", "batch")
@@ -45,7 +45,7 @@ class Spec(NamedTuple):
     leans_back: bool = False  # whether an even block runs further before its seed than after it
     stays_inside: bool = False  # whether seeds lie only where their whole block fits; the block is odd
     # Only for a salient spec:
-    causal: bool = False  # whether it takes the causal form, which works a row at a time
+    causal: bool = False  # whether it takes the per-token form, or on "NCL" the running mean
     max_saliency: float = math.inf
 
     @property

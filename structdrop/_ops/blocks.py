@@ -58,8 +58,9 @@ def drop_blocks(x: Tensor, request: Request, attention_mask: Tensor | None = Non
         return x
     if inplace and not is_compiling():
         _check_writable(x)
-    # A tile of the causal form reads the rows before it, which in place another may have overwritten.
-    y = _operation.run(x, attention_mask, new_draw(x, odds), spec, layout, inplace and not spec.causal)
+    # A running mean reads the elements before a tile, which in place another tile may have overwritten.
+    overwrites = inplace and not (spec.causal and layout is SIGNALS)
+    y = _operation.run(x, attention_mask, new_draw(x, odds), spec, layout, overwrites)
     return x.copy_(y) if inplace and y is not x else y
 
 

@@ -23,7 +23,7 @@ _LEAST_KEPT = 1e-30
 def drop_into(
     backend: Backend, x: Tensor, y: Tensor, attention_mask: Tensor | None, draw: Draw, method: Method
 ) -> Saved:
-    """Write the layer's output to `y`, which is new and not empty."""
+    """Write the layer's output to `y`, which is not empty. It may be `x`, except on signals."""
     spec, layout, _ = method
     storage, geometry, launch = prepare(backend, spec, layout, placement_of(x, y), attention_mask is not None)
     mask, scale, padding = saved = storage.allocate(y)
@@ -62,7 +62,9 @@ def prepare(backend: Backend, spec: Spec, layout: Layout, placement: Placement, 
     x, y = stand_ins(placement)
     storage = storage_for(y, layout, spec, padded)
     _, _, *map = layout._planes(y).shape
-    geometry = geometry_for(spec, tuple(map), sequence=True, attention=layout._pads_columns)
+    geometry = geometry_for(
+        spec, tuple(map), sequence=True, attention=layout._pads_columns, signals=layout is SIGNALS
+    )
     needs_copies = frame_for(layout, x, y) is None
     if needs_copies:
         x = y = y.new_empty(y.shape)

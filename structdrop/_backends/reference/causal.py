@@ -1,4 +1,4 @@
-"""ProbDropBlock's causal form."""
+"""ProbDropBlock's causal forms: the per-token form, and the running mean of "NCL"."""
 
 import torch
 from torch import Tensor
@@ -29,9 +29,9 @@ def drop_rows(job: Job, operands: Operands, first_row: int = 0) -> None:
     count = counted.sum(3, keepdim=True)
     mean = (magnitude / count).sum(3, keepdim=True)
 
-    draw = row_draws(operands.key, _planes(job, operands), range(first_row, first_row + rows), row).view(
-        x.shape
-    )
+    samples = range(operands.first_sample, operands.first_sample + frame.samples)
+    tokens = range(first_row, first_row + rows)
+    draw = row_draws(operands.key, samples, _planes(job, operands), tokens, row, geometry.run)
     dropped = _dropped(draw, saliency(magnitude, mean, geometry.spec), real, geometry, operands)
 
     kept = (counted & ~dropped).sum(3, keepdim=True)

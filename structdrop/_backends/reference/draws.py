@@ -19,12 +19,8 @@ def philox(key: Tensor, counter: list[Tensor]) -> list[Tensor]:
 
 def words(key: Tensor, planes: range, groups: int) -> Tensor:
     """`(planes, groups, 4)`: the words of each counter (group, plane)."""
-    return _words_at(key, planes, torch.arange(groups, device=key.device))
-
-
-def _words_at(key: Tensor, planes: range, group: Tensor) -> Tensor:
-    plane = torch.arange(planes.start, planes.stop, device=key.device).view(-1, *[1] * group.dim())
-    return torch.stack(philox(key, [group & _LOW, group >> 32, plane & _LOW, plane >> 32]), -1)
+    group = torch.arange(groups, device=key.device)
+    return _words_at(key, group & _LOW, group >> 32, _numbers(planes, key)[:, None])
 
 
 def draws(key: Tensor, planes: range, size: int) -> Tensor:
@@ -32,11 +28,24 @@ def draws(key: Tensor, planes: range, size: int) -> Tensor:
     return _by_element(words(key, planes, (size + 7) // 8))[..., :size]
 
 
-def row_draws(key: Tensor, planes: range, rows: range, size: int) -> Tensor:
-    """`(planes, rows, size)`. Each row begins a group, and its number is the counter's second word."""
-    row = torch.arange(rows.start, rows.stop, device=key.device)[:, None]
+def row_draws(key: Tensor, samples: range, planes: range, rows: range, size: int, run: int) -> Tensor:
+    """`(samples, planes of each, rows, size)`. Each row begins a group, and a run of rows shares its draws."""
+    sample = _numbers(samples, key).view(-1, 1, 1, 1)
+    phase = (
+        _words_at(key, torch.zeros_like(sample), torch.full_like(sample, _LOW), sample)[..., 0] * run >> 32
+    )
+    runs = (_numbers(rows, key)[:, None] + phase) // run
     group = torch.arange((size + 7) // 8, device=key.device)
-    return _by_element(_words_at(key, planes, row << 32 | group))[..., :size]
+    plane = _numbers(planes, key).view(len(samples), -1, 1, 1)
+    return _by_element(_words_at(key, group, runs, plane))[..., :size]
+
+
+def _numbers(numbers: range, key: Tensor) -> Tensor:
+    return torch.arange(numbers.start, numbers.stop, device=key.device)
+
+
+def _words_at(key: Tensor, first: Tensor, second: Tensor, last_two: Tensor) -> Tensor:
+    return torch.stack(philox(key, [first, second, last_two & _LOW, last_two >> 32]), -1)
 
 
 def _by_element(plain: Tensor) -> Tensor:

@@ -44,17 +44,13 @@ def forward(backend: Backend, inputs: Inputs, results: Results, salient: Salient
 
 def _forward_by_rows(backend: Backend, inputs: Inputs, results: Results, salient: SalientDraw) -> None:
     for piece in pieces_of(inputs, whole_planes=False):
-        window = rows.with_rows_before(piece, salient)
-        part = part_of(inputs, window)
-        probabilities = _softmax(part, results, window)
-        weights, mask, scale = (
-            each[:, :, piece.rows.start - window.rows.start :]
-            for each in rows.drop(backend, probabilities, salient, window)
-        )
+        part = part_of(inputs, piece)
+        weights = _softmax(part, results, piece)
+        mask, scale = rows.drop(backend, weights, salient, piece)
         piece.rows_of(results.out).copy_(weights @ part.value)
         piece.rows_of(results.mask).copy_(mask)
         piece.rows_of(results.scale).copy_(scale)
-        del probabilities, weights  # before the next are made
+        del weights  # before the next are made
 
 
 def _forward_by_planes(

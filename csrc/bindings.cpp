@@ -59,7 +59,8 @@ Dtype read_dtype(Record record) {
 Chance read_chance(Record record, const char* name) {
   const py::object chance = field(record, name);
   if (py::isinstance<py::float_>(chance)) return {chance.cast<double>(), nullptr};
-  return {0, address<double>(record, name)};
+  if (!py::isinstance<py::tuple>(chance)) return {1, address<double>(record, name)};
+  return {field(chance, "exponent").cast<double>(), address<double>(chance, "p")};
 }
 
 View read_strides(Record strides) {
@@ -154,6 +155,8 @@ class Prepared {
     const py::object geometry = job.attr("geometry");
     if (geometry.is_none()) return;
     method_ = read_method(geometry.attr("spec"));
+    method_.independent_planes = flag(py::object(geometry.attr("spec")), "has_independent_planes");
+    method_.elementwise = flag(geometry, "is_elementwise");
     for (const Record pass : geometry.attr("passes")) passes_.push_back(read_pass(pass));
   }
 

@@ -1,6 +1,7 @@
 // What Python hands to a native backend: raw pointers and strides, so that no binary depends on torch.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <vector>
 
@@ -53,12 +54,15 @@ struct Executor {
   uintptr_t stream;  // and its stream
 };
 
-// A p or a seed rate, given by value unless `live` points to it.
+// A p or a seed rate. It is `number`, or else 1 - (1 - p) ** number for the p that `live` points to.
 struct Chance {
-  double fixed;
+  double number;
   const double* live;
 
-  SD_INLINE double value(int64_t index = 0) const { return live ? live[index] : fixed; }
+  SD_INLINE double value(int64_t index = 0) const {
+    if (!live) return number;
+    return number == 1 ? live[index] : 1 - exp(log(1 - live[index]) * number);
+  }
 };
 
 // The orders are those of structdrop/_core/frames.py.
@@ -97,6 +101,7 @@ struct Method {
   Chance seed_rate;     // with padding, one for each sample
   int64_t first_plane;  // the number, among the draws, of the job's first plane
   bool salient, fraction, bounded;
+  bool independent_planes, elementwise;  // as in structdrop/_core/spec.py and geometry.py
   double max_saliency;  // infinity unless bounded
   Rescale rescale;
   Share share;

@@ -92,7 +92,7 @@ void prepare(const Job& job) {
 
 int64_t drop(const Job& whole, const Method& method, const std::vector<Pass>& passes, void*) {
   const bool applies = whole.y.data != nullptr;
-  const bool in_one_sweep = applies && !method.shared() && method.rescale != Rescale::kBatch;
+  const bool in_one_sweep = applies && method.independent_planes;
   const bool writes_y = in_one_sweep || (whole.relu && method.salient);
   Job job = method.shared() ? shared_masks(whole) : whole;
   if (writes_y)

@@ -28,13 +28,11 @@ template <class T, class Gpu> class Launches {
   int64_t drop(const Job& whole, const Method& method, const std::vector<Pass>& passes,
                void* workspace) const {
     const Job applying = merge_samples(whole);
-    if (!method.shared() && !method.salient && passes.empty() && !is_counted(method.rescale)) {
+    if (method.elementwise) {
       draw_seeds(applying, method, nullptr);
       return 0;
     }
-    if (!method.shared() && method.rescale != Rescale::kBatch &&
-        launch_whole_layer(applying, method, passes, nullptr))
-      return 0;
+    if (method.independent_planes && launch_whole_layer(applying, method, passes, nullptr)) return 0;
 
     Job masking = whole;
     masking.y = masking.gate = View{};

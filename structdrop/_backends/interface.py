@@ -14,15 +14,18 @@ from torch import Tensor
 from .._core.frames import Frame, Strides
 from .._core.geometry import Geometry, geometry_for
 from .._core.masks import Planes, pack
-from .._core.spec import DROPOUT, Chance
+from .._core.spec import DROPOUT, Chance, SeedRate
 from .._core.torch_internals import real_tensors
+
+# No kernel is compiled for one size of plane above this, so a shorter plane can stand in for a larger one.
+LARGEST_FITTED_PLANE = 2**16
 
 # What the layer is applied to.
 LayerInput = Literal["x", "relu(x)", "relu(x + residual)"]
 
 
 class Unavailable(Exception):
-    """A backend cannot run here. The message gives the cause and the cure."""
+    """A backend, or one of its kernels, cannot run here. The message gives the cause and the fix."""
 
 
 class Job(NamedTuple):
@@ -46,7 +49,7 @@ class Operands(NamedTuple):
     padding: Tensor | None = None
     # To draw a mask:
     key: Tensor | None = None
-    seed_rate: Chance = 0.0  # with `counts`, one for each sample
+    seed_rate: SeedRate = 0.0  # with `counts`, one for each sample
     counts: Tensor | None = None  # with padding, `(N,)`: the real elements in each plane of a sample
     first_plane: int = 0  # the first mask's number among the draws, where x is a part of a larger tensor
     real: Tensor | None = None  # in the causal form with padding, `(N, T)` flags; they replace `counts`

@@ -10,6 +10,9 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 BlockSize = int | Sequence[int]
 
+# On each axis. Kernels multiply a block's size by strides and counts, in integers of a fixed width.
+LARGEST_BLOCK = 2**16
+
 _Choice = TypeVar("_Choice", bound=str)
 
 
@@ -96,6 +99,13 @@ def check_sizes(name: str, value: BlockSize) -> tuple[int, ...]:
     if not 1 <= len(sizes) <= 3:
         raise ValueError(f"{name}={value!r} has {len(sizes)} axes; give 1, 2 or 3")
     return tuple(sizes)
+
+
+def check_block(block_size: BlockSize) -> tuple[int, ...]:
+    block = check_sizes("block_size", block_size)
+    if any(size > LARGEST_BLOCK for size in block):
+        raise ValueError(f"block_size={block_size!r} is too large; use at most {LARGEST_BLOCK} on each axis")
+    return block
 
 
 def as_int(value: int) -> int:

@@ -3,7 +3,10 @@
 import math
 from typing import NamedTuple
 
-from .spec import Chance, Spec
+from torch import Tensor
+
+from .checks import check_block
+from .spec import Chance, LiveRate, SeedRate, Spec
 
 # Shifts to each side in one pass. One pass then serves blocks up to 9, and two up to 49.
 TAPS = 4
@@ -41,14 +44,23 @@ class Geometry(NamedTuple):
     attention: bool = False  # whether rows are queries, and columns keys
     run: int = 1  # how many adjacent rows use the same draws
 
-    def seed_rate(self, p: Chance) -> Chance:
-        return p if self.exponent == 1 else 1 - (1 - p) ** self.exponent
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether an element's output needs nothing from any other, as in Dropout."""
+        spec = self.spec
+        return spec.share == "none" and not (self.passes or spec.counts_drops or spec.salient)
+
+    def seed_rate(self, p: Chance) -> SeedRate:
+        if self.exponent == 1:
+            return p
+        return LiveRate(p, self.exponent) if isinstance(p, Tensor) else 1 - (1 - p) ** self.exponent
 
 
 def geometry_for(
     spec: Spec, map: tuple[int, ...], sequence: bool = False, attention: bool = False, signals: bool = False
 ) -> Geometry:
     """A causal spec takes the per-token form, except on `signals`, whose rows are single elements."""
+    check_block(spec.block)  # an exported program brings its spec straight to an operator
     block = spec.block * len(map) if len(spec.block) == 1 else spec.block
     run = 1
     if spec.causal and not signals:  # a block spans tokens through their draws, not by dilation

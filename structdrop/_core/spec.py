@@ -5,11 +5,24 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from .checks import BlockSize, check_choice, check_flag, check_max_saliency, check_sizes
+from .checks import LARGEST_BLOCK, BlockSize, check_block, check_choice, check_flag, check_max_saliency
 from .layouts import LayoutOption, is_sequence
 
 # A probability as a float, or as a float64 tensor, which a compiled or captured graph reads on each run.
 Chance = float | torch.Tensor
+
+
+class LiveRate(NamedTuple):
+    """The seed rate `1 - (1 - p) ** exponent`, of a `p` in memory. Kernels work it out, to save launches."""
+
+    p: torch.Tensor
+    exponent: float
+
+    def value(self) -> torch.Tensor:
+        return 1 - (1 - self.p) ** self.exponent
+
+
+SeedRate = Chance | LiveRate
 
 Share = Literal["none", "channels", "batch"]
 Rescale = Literal["plane", "batch", "none", "expected"]
@@ -53,6 +66,11 @@ class Spec(NamedTuple):
         """Whether the scale depends on how many elements were dropped."""
         return self.rescale in ("plane", "batch")
 
+    @property
+    def has_independent_planes(self) -> bool:
+        """Whether a plane's output needs nothing from any other, so that one launch or sweep can write it."""
+        return self.share == "none" and self.rescale != "batch"
+
 
 DROPOUT = Spec(salient=False, block=(1,), share="none", fraction=True, rescale="expected")
 
@@ -60,10 +78,15 @@ DROPOUT = Spec(salient=False, block=(1,), share="none", fraction=True, rescale="
 def block_spec(block_size: BlockSize, rate: str, rescale: str, salient: bool = False) -> Spec:
     """The spec of a layer with one mask for each plane."""
     # A layer's attributes may be set at any time, so each call checks them. The usual ones pass at a glance.
-    if type(block_size) is int and block_size > 0 and rate == "fraction" and rescale in _RESCALES:
+    if (
+        type(block_size) is int
+        and rate == "fraction"
+        and rescale in _RESCALES
+        and 0 < block_size <= LARGEST_BLOCK
+    ):
         return Spec(salient, (block_size,), "none", True, rescale)
     fraction = check_choice("rate", rate, ("fraction", "seed")) == "fraction"
-    block = check_sizes("block_size", block_size)
+    block = check_block(block_size)
     return Spec(salient, block, "none", fraction, check_choice("rescale", rescale, _RESCALES))
 
 

@@ -16,7 +16,7 @@ from .._core.layouts import (
     resolve_layout,
 )
 from .._core.masks import Saved, storage_for
-from .._core.spec import NOT_A_SEQUENCE, Chance, Spec
+from .._core.spec import NOT_A_SEQUENCE, SeedRate, Spec
 from .._core.torch_internals import base_of
 from . import causal
 from .draw import Draw, Odds, new_draw
@@ -97,7 +97,7 @@ def drop_into(
         return causal.drop_into(backend, x, y, attention_mask, draw, method)
     storage, geometry, launch = prepare(backend, spec, layout, placement_of(x, y), padded, "x")
     mask, scale, padding = saved = storage.allocate(y)
-    seed_rate: Chance
+    seed_rate: SeedRate
     if attention_mask is None or padding is None:
         seed_rate, counts = geometry.seed_rate(draw.chance()), None
     else:

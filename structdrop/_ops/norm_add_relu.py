@@ -53,7 +53,7 @@ def suits(norm: Norm, x: Tensor, residual: Tensor, request: Request) -> bool:
         return False
     if not (add_relu.are_alike(x, residual) and add_relu.are_alike(x, norm.input)):
         return False
-    one_launch = request.spec.salient and request.spec.rescale != "batch" and not request.spec.causal
+    one_launch = request.spec.salient and request.spec.has_independent_planes and not request.spec.causal
     name, _ = resolve_layout(request.layout, request.spec.block, x)._for_operators()
     return one_launch and request.training is True and name == "NCHW"
 
@@ -134,7 +134,7 @@ def _prepare(backend: Backend, method: Method, placement: Placement) -> Prepared
     """None unless the backend has a kernel for it."""
     x, y = stand_ins(placement)
     frame = frame_for(method.layout, x, y)
-    if frame is None:
+    if frame is None or not method.spec.has_independent_planes:
         return None
     storage = storage_for(y, method.layout, method.spec, padded=False, gated=True)
     geometry = geometry_for(method.spec, tuple(y.shape[2:]))

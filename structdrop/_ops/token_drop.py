@@ -168,7 +168,7 @@ def _drop(
         scores = torch.empty_like(logits)
         weights = weight.to(scores.dtype).contiguous().expand_as(x)
         backend.copy_tokens(TokenCopy(_with_adjacent_channels(x), y, other=weights, dots=scores))
-        prefix = min(prefix, x.shape[1])
+        prefix = min(check_count("prefix", prefix, 0), x.shape[1])
         backend.choose_tokens(Lottery(y, scores, real, prefix, draw.key, draw.chance(), dropped, logits))
     return y, dropped, logits
 

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from .._core.checks import check_count, check_input, is_number
+from .._core.checks import check_block, check_count, check_input, is_number
 from .._layers.modules import Layer
 from .._ops.blocks import Request, drop_blocks
 from .._ops.draw import Odds
@@ -34,7 +34,8 @@ def map_of(x: Tensor, map_axes: int) -> tuple[int, ...]:
 
 
 def check_side(block_size: int) -> int:
-    return check_count("block_size", block_size, 1)
+    (size,) = check_block(check_count("block_size", block_size, 1))
+    return size
 
 
 def check_amount(name: str, value: float) -> float:

@@ -22,6 +22,7 @@ from triton.runtime.cache import get_cache_manager
 _SHARED_KIB = {75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 120: 99}
 SHARED_BYTES = {capability: 1024 * size for capability, size in _SHARED_KIB.items()}
 THREADS = 1024
+PROCESSORS = 132  # an H100's
 
 
 class Kernel(NamedTuple):
@@ -59,7 +60,10 @@ def posing_as(capability: int, on_launch: OnLaunch) -> Iterator[None]:
         get_current_stream=lambda _: 0,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
         utils=SimpleNamespace(
-            get_device_properties=lambda device: {"max_shared_mem": SHARED_BYTES[device]},
+            get_device_properties=lambda device: {
+                "max_shared_mem": SHARED_BYTES[device],
+                "multiprocessor_count": PROCESSORS,
+            },
             load_binary=lambda *_: (None, None, 0, 0, THREADS),
         ),
         launcher_cls=_Launcher,

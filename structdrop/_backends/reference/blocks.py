@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 
 from ..._core.geometry import Geometry, Reach
 from ..._core.masks import pack, unpack
-from ..._core.spec import Chance, Spec
+from ..._core.spec import LiveRate, SeedRate, Spec
 from ..interface import Job, Operands, PaddingJob
 from .draws import draws
 
@@ -80,8 +80,10 @@ def find_padding(job: PaddingJob) -> None:
     job.seed_rates.copy_(-(log_kept / cover).expm1())
 
 
-def as_tensor(chance: Chance) -> Tensor:
+def as_tensor(chance: SeedRate) -> Tensor:
     """One number stays on the CPU if it is there, since not every device has float64."""
+    if isinstance(chance, LiveRate):
+        return chance.value()
     return chance if isinstance(chance, Tensor) else torch.tensor(chance, dtype=torch.float64, device="cpu")
 
 

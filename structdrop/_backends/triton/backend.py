@@ -13,45 +13,66 @@ from .general import tuning
 from .general.job_steps import JobSteps, Step
 from .launcher import Gpu, chance_arguments, describe
 from .sizes import Sizes
+from .strips import launch as strips
 
 
 class Triton(Backend, HasAttention):
-    def __init__(self, device: int | None) -> None:
-        """`device` is the GPU's index, or None for Triton's interpreter."""
+    def __init__(self, device: int | None, sizes: Sizes | None = None, **choices: bool) -> None:
+        """`device` is the GPU's index, or None for Triton's interpreter. `choices` are fields of `Gpu`."""
         self.device = device
-        self._sizes = Sizes()
+        self._sizes = sizes or Sizes()
+        self._choices = choices
         self._mask_of_seeds = lru_cache(maxsize=4096)(lambda job: _in_turn(self._steps(job).mask_of_seeds()))
 
     @cached_property
     def _gpu(self) -> Gpu:
         """Asked at the first job, since the driver can fail to start, as a launch can."""
-        return describe(self.device)
+        return describe(self.device)._replace(**self._choices)
+
+    @cached_property
+    def simpler(self) -> Backend:
+        return Triton(self.device, self._sizes, tuned=False)
+
+    @cached_property
+    def for_huge_tensors(self) -> Backend:
+        return Triton(self.device, self._sizes, tuned=False, far=True)
 
     def draw_mask(self, job: Job) -> Launch:
-        return self._drop(job, applies=False)
+        return _in_turn(self._drop(job, applies=False))
 
     def apply_mask(self, job: Job) -> Launch:
         # A mask's planes may be a sequence's rows, which say nothing of whether maps change their size.
-        return _in_turn([JobSteps(job, self._gpu, self._sizes.was_varying(job.frame)).apply_mask()])
+        return _in_turn([self._apply_mask(JobSteps(job, self._gpu, self._sizes.was_varying(job.frame)))])
 
     def drop(self, job: Job) -> Launch:
-        return self._drop(job, applies=True)
-
-    def _drop(self, job: Job, applies: bool) -> Launch:
-        steps = self._steps(job)
-        spec = steps.geometry.spec
-        if spec.share == "none" and not (steps.geometry.passes or spec.counts_drops or spec.salient):
-            return _in_turn(steps.draw_seeds(applies))
-        if spec.share == "none" and spec.rescale != "batch" and tuning.fits_one_program(job.frame):
-            return _in_turn([steps.whole_layer(applies)])
-        return _in_turn(steps.draw_mask() + [steps.apply_mask()] * applies)
+        return _in_turn(self._drop(job, applies=True))
 
     # Every kernel that reads x reads the job's source, and every one that writes y also fills the gate.
     add_relu = drop
 
     def affine_add_relu(self, job: Job) -> Launch | None:
-        step = self._steps(job).affine_layer()
-        return None if step is None else _in_turn([step])
+        """Only the interleaved strip kernel takes an `affine`."""
+        steps = self._strips(self._steps(job), applies=True) if job.frame.interleaved else None
+        return None if steps is None else _in_turn(steps)
+
+    def _drop(self, job: Job, applies: bool) -> list[Step]:
+        general = self._steps(job)
+        if general.geometry.is_elementwise:
+            return general.draw_seeds(applies)
+        is_small = tuning.fits_one_program(job.frame)
+        if applies and general.geometry.spec.has_independent_planes:
+            if tuned := self._strips(general, applies):
+                return tuned
+            if is_small:
+                return [general.whole_layer(applies)]
+        tuned = self._strips(general, applies=False) or (not is_small and strips.in_bands(job, self._gpu))
+        return (tuned or general.draw_mask()) + ([self._apply_mask(general)] if applies else [])
+
+    def _strips(self, general: JobSteps, applies: bool) -> list[Step] | None:
+        return None if general.varying else strips.whole_planes(general.job, self._gpu, applies)
+
+    def _apply_mask(self, general: JobSteps) -> Step:
+        return strips.apply_mask(general.job, self._gpu) or general.apply_mask()
 
     def drop_rows(self, job: Job) -> Launch:
         return _in_turn(causal.drop_rows(job, self._gpu))

@@ -13,7 +13,7 @@ from torch import Tensor
 from triton import knobs
 from triton.runtime import driver
 
-from ..._core.spec import Chance, Spec
+from ..._core.spec import LiveRate, SeedRate, Spec
 from ..interface import Unavailable, is_out_of_memory
 
 Arguments = dict[str, Any]
@@ -33,18 +33,23 @@ class Gpu(NamedTuple):
     device: int | None  # its index, or None for Triton's interpreter
     capability: int  # such as 90; it is 0 unless the GPU is NVIDIA's
     shared_bytes: int  # the most that one program can have
+    processors: int
+    # What the backend chooses to run on it:
+    tuned: bool = True  # whether the kernels of `strips` may run
+    far: bool = False  # whether offsets take 64 bits even where 32 would do
 
 
 def describe(device: int | None) -> Gpu:
     if device is None:
-        return Gpu(None, 0, 0)
+        return Gpu(None, 0, 0, 0)
     active = driver.active
     if active.get_current_device() != device:
         with torch.cuda.device(device):
             return describe(device)
     target = active.get_current_target()
     capability = target.arch if target.backend == "cuda" else 0
-    return Gpu(device, capability, active.utils.get_device_properties(device)["max_shared_mem"])
+    properties = active.utils.get_device_properties(device)
+    return Gpu(device, capability, properties["max_shared_mem"], properties["multiprocessor_count"])
 
 
 class Launcher:
@@ -143,8 +148,9 @@ def bound_of(spec: Spec) -> float | None:
     return spec.max_saliency if spec.max_saliency < torch.finfo(torch.float32).max else None
 
 
-def chance_arguments(chance: Chance, spare: Tensor) -> Arguments:
+def chance_arguments(chance: SeedRate, spare: Tensor) -> Arguments:
     """Those of `steps.read_chance`. By value, `spare` fills the pointer's place. Nothing may write it."""
     if isinstance(chance, float):
         return {"chance_bits": float_bits(chance), "chance_ptr": spare}
-    return {"chance_bits": -1, "chance_ptr": chance.view(torch.int64)}
+    p, exponent = chance if isinstance(chance, LiveRate) else (chance, 1.0)
+    return {"chance_bits": -float_bits(exponent), "chance_ptr": p.view(torch.int64)}

@@ -13,7 +13,6 @@ from ...._core.masks import WORD, Planes
 from ...._core.spec import wide_dtype
 from ...interface import Job
 from ..launcher import Arguments, Gpu, Launcher, bound_of
-from ..strips import launch as strips
 from . import bits, stepwise, tuning
 from .whole import whole_layer_kernel
 
@@ -46,12 +45,10 @@ class JobSteps:
 
     def _scaled(self, steps: list[Step]) -> list[Step]:
         if self.geometry.spec.counts_drops:
-            return [_start_counting, *steps, self._scales()]
+            return [start_counting, *steps, self._scales()]
         return [*steps, _scale_by_one]
 
     def whole_layer(self, applies: bool) -> Step:
-        if not self.varying and (tuned := strips.whole_layer(self.job, self.gpu, applies)):
-            return tuned
         spec, map = self.geometry.spec, self.geometry.map
         shape = self._shape(reads=applies or spec.salient, writes=applies)
         return self._launcher(
@@ -66,14 +63,6 @@ class JobSteps:
             PASSES=bits.pass_records(bits.passes_of(self.geometry), len(map)),
             **self._method(),
         )
-
-    def affine_layer(self) -> Step | None:
-        """Only the interleaved strip kernel takes an `affine`."""
-        frame = self.job.frame
-        one_launch = tuning.fits_one_program(frame) and self.geometry.spec.rescale != "batch"
-        if self.varying or not (frame.interleaved and one_launch):
-            return None
-        return strips.whole_layer(self.job, self.gpu, applies=True)
 
     def draw_seeds(self, applies: bool) -> list[Step]:
         salient = self.geometry.spec.salient
@@ -94,8 +83,6 @@ class JobSteps:
 
     def apply_mask(self) -> Step:
         job = self.job
-        if tuned := strips.apply_mask(job, self.gpu):
-            return tuned
         mask_for, scale_for = _one_for(job.masks, job.frame), _one_for(job.scales, job.frame)
         shape = self._shape(reads=True, writes=True, may_merge="sample" not in (mask_for, scale_for))
         grid = tuning.applying(shape)
@@ -200,7 +187,7 @@ class JobSteps:
             varying=self.varying,
             itemsize=job.dtype.itemsize if reads else torch.int32.itemsize,
             alignment=alignment,
-            far=_last_offset(frame) >= tuning.FAR,
+            far=self.gpu.far or _last_offset(frame) >= tuning.FAR,
         )
 
     def _launcher(
@@ -229,7 +216,7 @@ class JobSteps:
         )
 
 
-def _start_counting(arguments: Arguments) -> None:
+def start_counting(arguments: Arguments) -> None:
     arguments["dropped_ptr"] = torch.zeros_like(arguments["scale_ptr"], dtype=torch.int64)
 
 

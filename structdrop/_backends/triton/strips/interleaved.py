@@ -6,7 +6,6 @@ A column is the channels of one vector. Each thread keeps to one column, and so 
 import triton
 import triton.language as tl
 
-from ..general import steps
 from . import packed, shared, thread
 from .thread import VECTOR
 
@@ -75,10 +74,7 @@ def load_strip(
     )
     if SALIENT:
         shared.post_parts(memory, me, parts, STRIP)
-        tl.debug_barrier()
-        if me < STRIP.planes:
-            mean = shared.sum_of_parts(memory, me, STRIP)
-            thread.store_floats(memory + STRIP.factors + 4 * me, (steps.inverse_mean(mean),))
+        shared.invert_means(memory, me, STRIP)
 
 
 @triton.jit
@@ -118,16 +114,17 @@ def _draw_group(
             seeds = shared.seed_byte(None, None, draws, 4 * quad + i, group, COUNT, FRACTION)
         else:
             seeds = shared.seed_byte(
-                _each(values, i), inverses[i], draws, 4 * quad + i, group, COUNT, FRACTION
+                each(values, i), inverses[i], draws, 4 * quad + i, group, COUNT, FRACTION
             )
         thread.store_byte(byte + STRIP.mask + 4 * i, seeds)
         if GATED:
-            zeros = _zeros(_each(pixels, i * WORDS // 4), STRIP.dtype)
+            zeros = _zeros(each(pixels, i * WORDS // 4), STRIP.dtype)
             thread.store_byte(byte + STRIP.zeros + 4 * i, zeros >> 16 * (i % (4 // WORDS)))
 
 
 @triton.jit
-def _each(tuples, AT: tl.constexpr):
+def each(tuples, AT: tl.constexpr):
+    """Item `AT` of each of the tuples."""
     picked = ()
     for i in tl.static_range(len(tuples)):
         picked += (tuples[i][AT],)
@@ -141,13 +138,6 @@ def _zeros(words, DTYPE: tl.constexpr):
     for k in tl.static_range(len(words)):
         zeros |= packed.where_zero(words[k], DTYPE) & 0x10001 << k
     return zeros
-
-
-@triton.jit
-def store_words(masks, live, quad, word, words, STRIP: tl.constexpr):
-    """`masks` is the address of the first word of the strip's first plane."""
-    address = masks + 4 * (word * STRIP.channels + 4 * quad)
-    thread.store(address, words, (word < STRIP.words) & (4 * quad < live))
 
 
 @triton.jit

@@ -17,9 +17,10 @@ def strip_kernel(
     RELU: tl.constexpr, SALIENT: tl.constexpr, FRACTION: tl.constexpr, RESCALE: tl.constexpr,
     PASSES: tl.constexpr, STRIP: tl.constexpr,
 ):  # fmt: skip
-    """With no y, it stops at the mask, and `rescale="batch"` adds its count to `dropped_ptr`.
+    """y = s * mask * scale, where s is x, relu(x), relu(x + residual) or relu(affine(x) + residual).
 
-    With y and a ReLU, the mask that it stores is the gate. `planes` counts those of all samples.
+    With no y, it stops at the mask and the scale. With y and a ReLU, the mask that it stores is the gate.
+    `planes` counts those of all samples, and `rescale="batch"` needs a zero at `dropped_ptr`.
     """
     GATED: tl.constexpr = RELU and y_ptr is not None
     me = thread.number(STRIP.threads)
@@ -65,16 +66,20 @@ def strip_kernel(
         tl.debug_barrier()
         if at < LAST or y_ptr is not None:
             shared.store_dilated(memory, me, grown, STRIP)
-    _scale(memory, me, scale_ptr, dropped_ptr, plane, live, seed_rate, RESCALE, STRIP)
+    if RESCALE == "batch":
+        count = planes.to(tl.int64) * STRIP.size
+        shared.scale_the_batch(memory, me, live, scale_ptr, dropped_ptr, count, STRIP)
+    elif me < live:
+        _scale(memory, me, scale_ptr, plane, seed_rate, RESCALE, STRIP)
 
+    first_word = sample * STRIP.channels * STRIP.words + channel if STRIP.interleaved else plane * STRIP.words
+    masks = (mask_ptr + first_word).to(tl.int64)
     for turn in tl.static_range(STRIP.word_turns):
         quad, word = shared.my_word(me, turn, STRIP)
         words = shared.with_zeros(memory, quad, word, grown[turn], STRIP) if GATED else grown[turn]
-        if STRIP.interleaved:
-            masks = (mask_ptr + sample * STRIP.channels * STRIP.words + channel).to(tl.int64)
-            interleaved.store_words(masks, live, quad, word, words, STRIP)
-        else:
-            planar.store_words((mask_ptr + plane * STRIP.words).to(tl.int64), live, quad, word, words, STRIP)
+        shared.save_words(
+            masks, STRIP.channels, STRIP.words, live, quad, word, words, word < STRIP.words, STRIP
+        )
 
     if y_ptr is not None:
         tl.debug_barrier()
@@ -86,23 +91,14 @@ def strip_kernel(
 
 
 @triton.jit
-def _scale(
-    memory, me, scale_ptr, dropped_ptr, plane, live, seed_rate, RESCALE: tl.constexpr, STRIP: tl.constexpr
-):
+def _scale(memory, me, scale_ptr, plane, seed_rate, RESCALE: tl.constexpr, STRIP: tl.constexpr):
     """A thread for each plane works out its scale, saves it, and leaves it in the factors."""
-    if RESCALE == "batch":
-        if me < 32:
-            total = tl.cast(0, tl.float32)
-            for each in range(me, live, 32):
-                total += shared.sum_of_parts(memory, each, STRIP)
-            thread.add_to(dropped_ptr.to(tl.int64), thread.sum_over_lanes(total, 1, 32).to(tl.int64), me == 0)
-    elif me < live:
-        dropped = shared.sum_of_parts(memory, me, STRIP).to(tl.int32) if RESCALE == "plane" else None
-        scale = steps.scale_of(tl.cast(STRIP.size, tl.int32), dropped, seed_rate, RESCALE, tl.float32)
-        thread.store_floats(memory + STRIP.factors + 4 * me, (scale,))
-        thread.store_floats(
-            (scale_ptr + plane + me).to(tl.int64), (scale,), (plane + me == 0) | (RESCALE == "plane")
-        )
+    dropped = shared.sum_of_parts(memory, me, STRIP).to(tl.int32) if RESCALE == "plane" else None
+    scale = steps.scale_of(tl.cast(STRIP.size, tl.int32), dropped, seed_rate, RESCALE, tl.float32)
+    thread.store_floats(memory + STRIP.factors + 4 * me, (scale,))
+    thread.store_floats(
+        (scale_ptr + plane + me).to(tl.int64), (scale,), (plane + me == 0) | (RESCALE == "plane")
+    )
 
 
 @gluon.jit(do_not_specialize=["vectors", "size", "reciprocal", "shift"])
@@ -110,7 +106,7 @@ def apply_planar_kernel(
     x_ptr, y_ptr, mask_ptr, scale_ptr, vectors, size, reciprocal, shift,
     ALIGNMENT: tl.constexpr, OWN_SCALES: tl.constexpr, THREADS: tl.constexpr, TURNS: tl.constexpr,
 ):  # fmt: skip
-    """A thread takes `TURNS` vectors. Each plane has a scale of its own, or all share one.
+    """y = x * mask * scale. A thread takes `TURNS` vectors. Each plane has a scale of its own, or all share one.
 
     `n * reciprocal >> 32 + shift` is `n // size`, for any element's number n.
     """
@@ -137,11 +133,17 @@ def apply_planar_kernel(
         thread.store(y + turn * THREADS * VECTOR, output, first + turn * THREADS < vectors)
 
 
-@gluon.jit(do_not_specialize=["channels", "size", "items"])
+@gluon.jit(
+    do_not_specialize=["x_sample_stride", "x_step", "y_sample_stride", "y_step", "channels", "size", "items"]
+)
 def apply_interleaved_kernel(
-    x_ptr, y_ptr, mask_ptr, scale_ptr, channels, size, items, OWN_SCALES: tl.constexpr, THREADS: tl.constexpr
-):
-    """A thread takes one item: a column's vectors at the 8 pixels of a group. x and y are dense."""
+    x_ptr, x_sample_stride, x_step, y_ptr, y_sample_stride, y_step, mask_ptr, scale_ptr, channels, size, items,
+    OWN_SCALES: tl.constexpr, THREADS: tl.constexpr,
+):  # fmt: skip
+    """y = x * mask * scale. A thread takes one item: a column's vectors at the 8 pixels of a group.
+
+    The steps are the bytes from one pixel to the next.
+    """
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
     ELEMENTS: tl.constexpr = 8 * VECTOR // DTYPE.primitive_bitwidth
     item = tl.program_id(0) * THREADS + thread.number(THREADS)
@@ -151,16 +153,16 @@ def apply_interleaved_kernel(
         channel = ((item - row * columns) * ELEMENTS).to(tl.int32)
         sample = (row // groups).to(tl.int32)
         group = (row - sample * groups).to(tl.int32)
-        step, count = columns.to(tl.int32) * VECTOR, size - 8 * group
-        start = (sample * size + 8 * group) * channels + channel
-        x, y = (x_ptr + start).to(tl.int64), (y_ptr + start).to(tl.int64)
+        count = size - 8 * group
+        x = (x_ptr + sample.to(tl.int64) * x_sample_stride + channel).to(tl.int64) + 8 * group * x_step
+        y = (y_ptr + sample.to(tl.int64) * y_sample_stride + channel).to(tl.int64) + 8 * group * y_step
         vectors = ()
         for k in tl.static_range(8):
-            vectors += (thread.load(x + k * step, 4, k < count),)
+            vectors += (thread.load(x + k * x_step, 4, k < count),)
         if OWN_SCALES:
             scales = thread.load_floats((scale_ptr + sample * channels + channel).to(tl.int64), ELEMENTS)
         else:
             scales = thread.load_floats(scale_ptr.to(tl.int64), 1) * ELEMENTS
         words = (mask_ptr + (sample * ((size + 31) >> 5) + (group >> 2)) * channels + channel).to(tl.int64)
         dropped = interleaved.mask_bytes(words, group, ELEMENTS)
-        interleaved.store_group(y, step, vectors, dropped, scales, count, DTYPE)
+        interleaved.store_group(y, y_step, vectors, dropped, scales, count, DTYPE)

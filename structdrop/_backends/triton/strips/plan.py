@@ -8,6 +8,7 @@ import triton.language as tl
 from triton import cdiv, next_power_of_2
 
 from ...._core.masks import WORD
+from ...interface import LARGEST_FITTED_PLANE
 
 DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
@@ -17,6 +18,7 @@ _GROUP = 8  # elements
 _QUAD = 4  # planes
 _SECTOR = 32  # bytes: the least that memory delivers
 _MOST_THREADS = 1024
+_BAND_TURNS = 4  # words of a quad that a thread holds while a band is dilated
 _MOST_PLANES = WARP * _QUAD  # a warp sums over all of a strip's quads
 
 
@@ -38,6 +40,13 @@ class Tuning(NamedTuple):
     # A program that applies a saved mask: its threads, and the vectors that each takes of planar maps.
     apply_threads: int = 128
     apply_turns: int = 4
+    # A program that takes a band: its threads, and the bytes of each pixel if it is interleaved.
+    band_threads: int = 512
+    band_width: int = 32
+    band_registers: int = 64
+    # Bands are cut to give each SM this many, unless they would then be under this many times their halo.
+    bands_an_sm: int = 4
+    halos_a_band: int = 8
 
 
 TUNING = Tuning()
@@ -66,6 +75,7 @@ class Strip(NamedTuple):
     x_step: Any
     y_step: Any
     planes: Any
+    quad: Any
     threads: Any
     # A plane:
     map: Any
@@ -88,20 +98,78 @@ class Strip(NamedTuple):
     factors: Any  # one for each plane: first the inverse of its mean, then its scale
     bytes: Any
 
-    def compiled_in(self) -> "Strip":
-        return Strip(*map(tl.constexpr, self))
+
+class Band(NamedTuple):
+    """What is compiled into the kernels of `bands`. Fields that a `Strip` has too mean the same."""
+
+    interleaved: Any
+    aligned: Any  # whether each plane is whole, aligned vectors
+    dtype: Any
+    vector: Any
+    planes: Any
+    quad: Any
+    threads: Any
+    columns: Any
+    column_planes: Any
+    rows: Any  # threads for each column
+    batch: Any  # groups of each plane that a thread loads together
+    words: Any  # the most of each plane, with the halo
+    word_turns: Any
+    mask: Any
+    parts: Any
+    factors: Any
+    bytes: Any
+
+
+def compiled_in(record: Strip | Band) -> Strip | Band:
+    return type(record)(*map(tl.constexpr, record))
+
+
+def band_for(interleaved: bool, dtype: torch.dtype, size: int) -> Band:
+    vector, threads = VECTOR // dtype.itemsize, TUNING.band_threads
+    planes, column_planes = (TUNING.band_width // dtype.itemsize, _QUAD) if interleaved else (_QUAD, 1)
+    parts = 4 * _QUAD * _BAND_TURNS * threads
+    factors = parts + 4 * planes * (threads // WARP)
+    return Band(
+        interleaved=interleaved,
+        aligned=interleaved or size % vector == 0,
+        dtype=DTYPES[dtype],
+        vector=vector,
+        planes=planes,
+        quad=_QUAD,
+        threads=threads,
+        columns=planes // column_planes,
+        column_planes=column_planes,
+        rows=threads * column_planes // planes,
+        batch=1 if interleaved else vector // 2,
+        words=parts // (4 * planes),
+        word_turns=_BAND_TURNS,
+        mask=0,
+        parts=parts,
+        factors=factors,
+        bytes=factors + 4 * planes,
+    )
+
+
+def bands_of_a_plane(band: Band, words: int, halo: int, strips: int, processors: int) -> int:
+    """How many bands a plane of `words` is cut into, if each is drawn with `halo` more words."""
+    wanted = TUNING.bands_an_sm * processors // strips
+    worthwhile = words // max(TUNING.halos_a_band * halo, band.rows * band.batch // 4)
+    return max(min(wanted, worthwhile), cdiv(words, band.words - halo))
 
 
 def strip_for(shape: MapShape, shared_bytes: int) -> Strip | None:
     """None if even the narrowest strip needs more than `shared_bytes`."""
     size, itemsize = math.prod(shape.map), shape.dtype.itemsize
     vector = VECTOR // itemsize
+    if size > LARGEST_FITTED_PLANE:
+        return None
     planes = min(next_power_of_2(TUNING.strip_bytes // (size * itemsize) + 1) // 2, _MOST_PLANES)
     if shape.interleaved:
         planes = min(max(planes, TUNING.least_width // itemsize), next_power_of_2(shape.channels))
         fewest = min(planes, _SECTOR // itemsize)
     else:  # each strip must begin at a whole vector
-        fewest = max(vector // math.gcd(size, vector), _QUAD)
+        fewest = vector // math.gcd(size, vector)
         planes = max(planes, fewest)
     return _widest_that_fits(shape, planes, fewest, shared_bytes)
 
@@ -117,9 +185,9 @@ def _lay_out(shape: MapShape, planes: int) -> Strip:
     size, itemsize = math.prod(shape.map), shape.dtype.itemsize
     groups, words, vector = cdiv(size, _GROUP), cdiv(size, WORD), VECTOR // itemsize
     vectors = planes * size // vector
-    # Each plane needs a thread, and one warp at most shares a planar plane.
+    # Each plane needs a thread.
     threads = max(next_power_of_2(cdiv(vectors * VECTOR, TUNING.thread_bytes)), planes, WARP)
-    threads = min(threads, _MOST_THREADS, _MOST_THREADS if shape.interleaved else WARP * planes)
+    threads, quad = min(threads, _MOST_THREADS), min(planes, _QUAD)
 
     # A planar plane's last group is read whole, even where that is past the strip's end.
     elements = planes * size + (0 if shape.interleaved else 2 * _GROUP)
@@ -134,6 +202,7 @@ def _lay_out(shape: MapShape, planes: int) -> Strip:
         x_step=shape.x_step,
         y_step=shape.y_step,
         planes=planes,
+        quad=quad,
         threads=threads,
         map=shape.map,
         size=size,
@@ -146,7 +215,7 @@ def _lay_out(shape: MapShape, planes: int) -> Strip:
         batch=TUNING.batch,
         prefetch=TUNING.prefetch,
         prefetch_residual=TUNING.prefetch_residual,
-        word_turns=cdiv(words * planes // _QUAD, threads),
+        word_turns=cdiv(words * planes // quad, threads),
         mask=mask,
         zeros=zeros,
         parts=parts,

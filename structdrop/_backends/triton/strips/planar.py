@@ -8,7 +8,7 @@ import triton.language as tl
 
 from ..general import bits, steps
 from . import packed, shared, thread
-from .thread import VECTOR
+from .thread import VECTOR, WARP
 
 
 @triton.jit
@@ -34,7 +34,7 @@ def load_strip(memory, me, x, residual, live, RELU: tl.constexpr, STRIP: tl.cons
 def draw_seeds(
     memory, me, draws, SALIENT: tl.constexpr, GATED: tl.constexpr, FRACTION: tl.constexpr, STRIP: tl.constexpr
 ):
-    """A team of lanes takes each plane. If `GATED`, it notes the plane's zeros too."""
+    """A team of threads takes each plane. If `GATED`, it notes the plane's zeros too."""
     TEAM: tl.constexpr = STRIP.threads // STRIP.planes
     plane, lane = me // TEAM, me % TEAM
     inverse = steps.inverse_mean(_mean(memory, plane, lane, TEAM, STRIP)) if SALIENT else None
@@ -70,7 +70,15 @@ def _mean(memory, plane, lane, TEAM: tl.constexpr, STRIP: tl.constexpr):
             mean += _part_of_mean(memory, plane, turn * TEAM + lane, 8, STRIP)
     if STRIP.size % 8 != 0 and lane == TEAM - 1:
         mean += _part_of_mean(memory, plane, WHOLE, STRIP.size % 8, STRIP)
-    return thread.sum_over_lanes(mean, 1, TEAM)
+    mean = thread.sum_over_lanes(mean, 1, TEAM)
+    if TEAM > WARP:
+        parts = memory + STRIP.parts + 4 * plane * (TEAM // WARP)
+        thread.store_floats(parts + 4 * (lane // WARP), (mean,), lane % WARP == 0)
+        tl.debug_barrier()
+        mean = tl.cast(0, tl.float32)
+        for warp in tl.static_range(TEAM // WARP):
+            mean += thread.load_floats(parts + 4 * warp, 1)[0]
+    return mean
 
 
 @triton.jit
@@ -111,16 +119,6 @@ def _zeros(words, DTYPE: tl.constexpr):
     for i in tl.static_range(len(words)):
         zeros |= packed.where_zero(words[i], DTYPE) & (1 << i if DTYPE == tl.float32 else 0x20001 << 2 * i)
     return zeros | zeros >> 16
-
-
-@triton.jit
-def store_words(masks, live, quad, word, words, STRIP: tl.constexpr):
-    """`masks` is the address of the first word of the strip's first plane."""
-    for i in tl.static_range(4):
-        plane = 4 * quad + i
-        thread.store(
-            masks + 4 * (plane * STRIP.words + word), (words[i],), (word < STRIP.words) & (plane < live)
-        )
 
 
 @triton.jit

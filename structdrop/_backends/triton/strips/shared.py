@@ -1,7 +1,8 @@
 """The steps on a strip in shared memory that are the same in both orders.
 
-`STRIP` is a `plan.Strip`, `memory` the address of shared memory, and `me` the thread's number.
-A quad is four adjacent planes. Masks lie word by word, so one access takes a word of each plane of a quad.
+`STRIP` is a `plan.Strip` or `plan.Band`, `memory` the address of shared memory, and `me` the thread's number.
+A quad is four adjacent planes, or all those of a strip that has fewer. Masks lie word by word, so one access
+takes a word of each plane of a quad.
 """
 
 import triton
@@ -10,6 +11,9 @@ import triton.language as tl
 from ..general import bits, steps
 from . import packed, thread
 from .thread import VECTOR, WARP
+
+# A shared count holds the elements dropped in its low bits, and above them how many programs have added to it.
+_COUNT_BITS = tl.constexpr(40)
 
 
 @triton.jit
@@ -83,6 +87,37 @@ def sum_of_parts(memory, plane, STRIP: tl.constexpr):
 
 
 @triton.jit
+def invert_means(memory, me, STRIP: tl.constexpr):
+    """End the sums that are the planes' means, and leave their inverses in the factors."""
+    tl.debug_barrier()
+    if me < STRIP.planes:
+        mean = sum_of_parts(memory, me, STRIP)
+        thread.store_floats(memory + STRIP.factors + 4 * me, (steps.inverse_mean(mean),))
+
+
+@triton.jit
+def scale_the_batch(memory, me, live, scale_ptr, dropped_ptr, count, STRIP: tl.constexpr):
+    """`count_and_scale` for all programs, from the parts of what each plane has dropped."""
+    if me < WARP:
+        total = tl.cast(0, tl.float32)
+        for each in range(me, live, WARP):
+            total += sum_of_parts(memory, each, STRIP)
+        total = thread.sum_over_lanes(total, 1, WARP)
+        if me == 0:
+            count_and_scale(scale_ptr, dropped_ptr, total, count, tl.num_programs(0))
+
+
+@triton.jit
+def count_and_scale(scale_ptr, dropped_ptr, dropped, count, programs):
+    """Add to a count that `programs` share. The last of them to do so stores the scale of `count` elements."""
+    added = dropped.to(tl.int64) + (1 << _COUNT_BITS)
+    total = thread.add_to(dropped_ptr.to(tl.int64), added) + added
+    if total >> _COUNT_BITS == programs:
+        scale = steps.scale_of(count, total & (1 << _COUNT_BITS) - 1, None, "plane", tl.float32)
+        thread.store_floats(scale_ptr.to(tl.int64), (scale,))
+
+
+@triton.jit
 def byte_of(plane, group, STRIP: tl.constexpr):
     """Where a group's byte lies within a mask."""
     return 4 * ((group >> 2) * STRIP.planes + plane) + (group & 3)
@@ -90,13 +125,13 @@ def byte_of(plane, group, STRIP: tl.constexpr):
 
 @triton.jit
 def quad_at(mask, quad, word, STRIP: tl.constexpr):
-    return mask + 4 * (word * STRIP.planes + 4 * quad)
+    return mask + 4 * (word * STRIP.planes + STRIP.quad * quad)
 
 
 @triton.jit
 def my_word(me, TURN: tl.constexpr, STRIP: tl.constexpr):
     """The quad and the word that a thread dilates in one turn."""
-    QUADS: tl.constexpr = STRIP.planes // 4
+    QUADS: tl.constexpr = STRIP.planes // STRIP.quad
     return me % QUADS, me // QUADS + TURN * (STRIP.threads // QUADS)
 
 
@@ -106,7 +141,7 @@ def dilated(memory, me, PASSES: tl.constexpr, AT: tl.constexpr, STRIP: tl.conste
     turns = ()
     for turn in tl.static_range(STRIP.word_turns):
         quad, word = my_word(me, turn, STRIP)
-        grown = (tl.cast(0, tl.uint32),) * 4
+        grown = (tl.cast(0, tl.uint32),) * STRIP.quad
         if word < STRIP.words:
             grown = _dilate(memory + STRIP.mask, quad, word, PASSES, AT, STRIP)
         turns += (grown,)
@@ -125,13 +160,13 @@ def _dilate(mask, quad, word, PASSES: tl.constexpr, AT: tl.constexpr, STRIP: tl.
     near = ()
     for i in tl.static_range(len(OFFSETS)):
         exists = (word + OFFSETS[i]).to(tl.uint32) < STRIP.words
-        near += (thread.load(quad_at(mask, quad, word + OFFSETS[i], STRIP), 4, exists),)
+        near += (thread.load(quad_at(mask, quad, word + OFFSETS[i], STRIP), STRIP.quad, exists),)
 
     within = bits.lowest(STRIP.size - 32 * word if AT + bits.RECORD == len(PASSES) else tl.cast(32, tl.int32))
-    grown = (tl.cast(0, tl.uint32),) * 4
-    for tap in tl.static_range(len(_shifts(PASSES, AT))):
-        fills = within & bits.fillable(_shifts(PASSES, AT)[tap], stride, period, lines, PASSES, AT)
-        grown = _with_moved(grown, near, fills, OFFSETS, _shifts(PASSES, AT)[tap] * STRIDE)
+    grown = (tl.cast(0, tl.uint32),) * STRIP.quad
+    for tap in tl.static_range(len(shifts_of(PASSES, AT))):
+        fills = within & bits.fillable(shifts_of(PASSES, AT)[tap], stride, period, lines, PASSES, AT)
+        grown = _with_moved(grown, near, fills, OFFSETS, shifts_of(PASSES, AT)[tap] * STRIDE)
     return grown
 
 
@@ -140,7 +175,7 @@ def _with_moved(grown, near, fills, OFFSETS: tl.constexpr, DISTANCE: tl.constexp
     """Add the bits of the words `near`, moved `DISTANCE` places towards the plane's end."""
     LOW: tl.constexpr = _place(OFFSETS, -DISTANCE >> 5)
     results = ()
-    for plane in tl.static_range(4):
+    for plane in tl.static_range(len(grown)):
         moved = near[LOW][plane]
         if DISTANCE % 32 != 0:
             moved = thread.bits_from(moved, near[LOW + 1][plane], -DISTANCE & 31)
@@ -157,7 +192,7 @@ def _stride(map, axis):
 
 
 @triton.constexpr_function
-def _shifts(passes, at):
+def shifts_of(passes, at):
     """A pass's shifts, and the 0 by which bits stay where they are."""
     record = [int(each) for each in passes][at : at + bits.RECORD.value]
     return tuple(sorted({0, *record[bits.SHIFTS.value :]}))
@@ -166,7 +201,7 @@ def _shifts(passes, at):
 @triton.constexpr_function
 def _offsets(passes, at, stride):
     """The words, counted from a thread's own, from which a pass moves bits into it."""
-    distances = [shift * stride for shift in _shifts(passes, at)]
+    distances = [shift * stride for shift in shifts_of(passes, at)]
     return tuple(sorted({(bit - distance) // 32 for distance in distances for bit in (0, 31)}))
 
 
@@ -183,10 +218,21 @@ def store_dilated(memory, me, turns, STRIP: tl.constexpr):
 
 
 @triton.jit
+def save_words(masks, channels, words, live, quad, word, values, exists, STRIP: tl.constexpr):
+    """Store a word of each plane of a quad. `masks` is the address of the first word of the strip's first."""
+    if STRIP.interleaved:
+        thread.store(masks + 4 * (word * channels + 4 * quad), values, exists & (4 * quad < live))
+    else:
+        for i in tl.static_range(STRIP.quad):
+            plane = STRIP.quad * quad + i
+            thread.store(masks + 4 * (plane * words + word), (values[i],), exists & (plane < live))
+
+
+@triton.jit
 def count_bits(turns):
     """For each plane of the quad. Floats count a plane exactly."""
     counts = ()
-    for plane in tl.static_range(4):
+    for plane in tl.static_range(len(turns[0])):
         count = tl.cast(0, tl.int32)
         for turn in tl.static_range(len(turns)):
             count += bits.popcount(turns[turn][plane])
@@ -197,10 +243,10 @@ def count_bits(turns):
 @triton.jit
 def with_zeros(memory, quad, word, dropped, STRIP: tl.constexpr):
     """A quad's words of the gate."""
-    zeros = thread.load(quad_at(memory + STRIP.zeros, quad, word, STRIP), 4, word < STRIP.words)
+    zeros = thread.load(quad_at(memory + STRIP.zeros, quad, word, STRIP), STRIP.quad, word < STRIP.words)
     within = bits.lowest(STRIP.size - 32 * word)
     gate = ()
-    for plane in tl.static_range(4):
+    for plane in tl.static_range(STRIP.quad):
         gate += (dropped[plane] | zeros[plane] & within,)
     return gate
 

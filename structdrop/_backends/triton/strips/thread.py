@@ -87,6 +87,13 @@ def load(address, WORDS: tl.constexpr, exists=True):
     return tl.inline_asm_elementwise(TEXT, CONSTRAINTS, operands, _word_types(WORDS), False, 1)
 
 
+@triton.jit
+def load_half(global_address, exists):
+    """16 bits, as the low half of a word."""
+    TEXT: tl.constexpr = "mov.b32 $0, 0; @$2 ld.global.u16 $0, [$1];"
+    return tl.inline_asm_elementwise(TEXT, "=&r,l,b", (global_address, exists), tl.uint32, False, 1)
+
+
 @triton.constexpr_function
 def _word_types(words):
     return (tl.uint32,) * words
@@ -181,6 +188,7 @@ def sum_over_lanes(value, NEAREST: tl.constexpr, SPAN: tl.constexpr):
 
 
 @triton.jit
-def add_to(global_address, count, exists):
-    """Atomically, to 64 bits."""
-    _effect("@$3 red.global.gpu.relaxed.add.u64 [$1], $2;", ",l,l,b", (global_address, count, exists))
+def add_to(global_address, count):
+    """Atomically, to 64 bits. Returns what was there before."""
+    TEXT: tl.constexpr = "atom.global.gpu.relaxed.add.u64 $0, [$1], $2;"
+    return tl.inline_asm_elementwise(TEXT, "=l,l,l", (global_address, count), tl.int64, False, 1)

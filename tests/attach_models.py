@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from structdrop import Layer
+from structdrop import Layer, ProbDropBlock
 
 WIDTH, HEADS = 16, 2
 
 # Padded on the right, not at all, and on the left.
 MASK = torch.tensor([[1] * 6 + [0] * 4, [1] * 10, [0] * 3 + [1] * 7])
 IDS = torch.arange(5, 35).view(3, 10)
+
+# The one block layer that needs to be told a sequence's padding.
+PAPERS_FORM = ProbDropBlock(0.3, 2, causal=False)
 
 
 def images(height=64, width=96):

@@ -4,10 +4,10 @@ import inspect
 import re
 from collections.abc import Callable
 from functools import cache
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
 from .._core.checks import full_name
 
@@ -136,30 +136,3 @@ def parameters(kind: Any) -> dict[str, inspect.Parameter]:
             if not any(each.kind is each.VAR_POSITIONAL for each in listed):
                 break
     return found
-
-
-def scratch_copy(module: nn.Module, stand_in: Callable[[Tensor], Any]) -> nn.Module:
-    """A copy in eval mode and without hooks, which can be run without changing the module.
-
-    It holds `stand_in(tensor)` in the place of each parameter, buffer and other tensor.
-    """
-    copies: dict[nn.Module, nn.Module] = {each: object.__new__(type(each)) for each in module.modules()}
-
-    def copied(value: Any) -> Any:
-        if isinstance(value, (nn.Module, Tensor)):
-            return stand_in(value) if isinstance(value, Tensor) else copies.get(value, value)
-        if isinstance(value, MethodType):
-            return MethodType(value.__func__, copied(value.__self__))
-        if type(value) is dict:
-            return {key: copied(each) for key, each in value.items()}
-        return [copied(each) for each in value] if type(value) is list else value
-
-    for original, copy in copies.items():
-        nn.Module.__init__(copy)
-        for name, value in vars(original).items():
-            if name in ("_parameters", "_buffers", "_modules"):
-                vars(copy)[name] = copied(dict(value))
-            elif name not in vars(copy) and name not in ("forward", "_compiled_call_impl"):
-                vars(copy)[name] = copied(value)
-        vars(copy)["training"] = False
-    return copies[module]

@@ -17,6 +17,7 @@ from .._core.checks import check_choice, check_flag
 from .._layers import modules
 from .._layers.modules import AttentionDropout, BlockLayer, Layer
 from .._layers.rates import users_rate
+from .runtime.reading import needs_padding
 from .runtime.site import Site, sites_on
 from .tail.forward import FusedForward
 
@@ -105,13 +106,14 @@ def row_for(name: str, site: Site, layer: Layer, fused: bool) -> Row:
     given = copy.deepcopy(layer)
     given.p = users_rate(layer)
     layout = "(N, T, C)" if isinstance(layer, AttentionDropout) else "any"
+    _, seen = getattr(site, "seen", None) or (None, None)
     if isinstance(layer, BlockLayer) and isinstance(given, BlockLayer):
-        _, seen = getattr(site, "seen", None) or (None, None)
         layout = str(seen or layer.layout or _UNTOLD)
         given.layout = None if site.chose_layout else layer.layout
     padding = str(site.padding or "none")
-    if site.at == "attention" and site.reads_padding and isinstance(layer, BlockLayer):
+    if site.at == "attention" and site.reads_padding:
         padding = "the attention's mask"
+    padding = padding if needs_padding(layer, seen) else "none"
     return Row(Choice(name, site.at, given, site.fuse, site.mask, site.note), layout, padding, fused)
 
 

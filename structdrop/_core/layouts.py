@@ -34,7 +34,7 @@ class Layout:
         return x
 
     def _for_causal_masks(self) -> "Layout":
-        """The layout whose planes each have a mask of their own in the causal form."""
+        """The layout whose planes each have a mask of their own in the per-token form."""
         return self
 
     def _prefix(self) -> int:
@@ -44,16 +44,16 @@ class Layout:
     def _map_axes(self) -> int:
         return 2
 
-    def _tokens_in(self, x: Tensor) -> int:
-        """The length of a sequence."""
-        return x.shape[-2]
+    def _padding_shape(self, x: Tensor) -> tuple[int, ...]:
+        """The shape of an attention mask for the sequences in `x`."""
+        return x.shape[0], x.shape[2]
 
     def _check_input(self, x: Tensor) -> None:
         """Raise unless `x` can be seen in this layout."""
 
     def _real_elements(self, real: Tensor) -> Tensor:
         """Flags that broadcast against the input, from the `(N, T)` flags of its real tokens."""
-        return real[:, :, None]
+        return real[..., None]
 
     def _for_operators(self) -> tuple[str, tuple[int, ...]]:
         """A name and numbers, from which `layout_from` makes this layout again."""
@@ -62,7 +62,9 @@ class Layout:
 
 @dataclass(frozen=True)
 class Tokens(Layout):
-    """The layout of a sequence, `(N, T, C)`. A plane is `T x C / heads`: one head of one sample.
+    """The layout of a sequence, `(..., T, C)`. A plane is `T x C / heads`: one head of one sample.
+
+    Each index of the leading axes is a sample, so `(T, C)` is one sample. An attention mask is `(..., T)`.
 
     Args:
         heads: how many planes the channels are split into. It divides C.
@@ -86,11 +88,15 @@ class Tokens(Layout):
     def _for_causal_masks(self) -> Layout:
         return _Rows(as_int(self.heads))
 
+    def _padding_shape(self, x: Tensor) -> tuple[int, ...]:
+        return tuple(x.shape[:-1])
+
     def _check_input(self, x: Tensor) -> None:
-        _check_axes(self, x, 3)
-        if x.shape[2] % self.heads:
+        if x.dim() < 2:
+            raise ValueError(f"layout={self!r} needs (..., T, C), but x has shape {tuple(x.shape)}")
+        if x.shape[-1] % self.heads:
             raise ValueError(
-                f"layout={self!r} cannot split {x.shape[2]} channels; pass heads that divide them"
+                f"layout={self!r} cannot split {x.shape[-1]} channels; pass heads that divide them"
             )
 
     def _for_operators(self) -> tuple[str, tuple[int, ...]]:
@@ -197,9 +203,6 @@ class _Signals(Layout):
 
     def _planes(self, x: Tensor) -> Tensor:
         return x[..., None]
-
-    def _tokens_in(self, x: Tensor) -> int:
-        return x.shape[2]
 
     def _real_elements(self, real: Tensor) -> Tensor:
         return real[:, None, :]
@@ -323,7 +326,7 @@ def check_attention_mask(attention_mask: Tensor, x: Tensor, layout: Layout) -> N
         raise TypeError(f"attention_mask is a {type(attention_mask).__name__}; pass a tensor of (N, T)")
     if layout._pads_columns and x.shape[2] != x.shape[3]:
         raise ValueError(f"attention_mask needs square maps, but x has shape {tuple(x.shape)}; pass none")
-    expected = (x.shape[0], layout._tokens_in(x))
+    expected = layout._padding_shape(x)
     if attention_mask.shape != expected:
         raise ValueError(
             f"attention_mask has shape {tuple(attention_mask.shape)}; pass (N, T), here {expected}, "

@@ -1,5 +1,6 @@
 """Drops blocks, or single elements: the operation behind every layer but Attention Dropout."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from .._core.checks import check_flag, check_input, check_tensor
 from .._core.layouts import (
     SIGNALS,
     LayoutOption,
+    Tokens,
     check_attention_mask,
     check_layout,
     resolve_layout,
@@ -60,8 +62,15 @@ def drop_blocks(x: Tensor, request: Request, attention_mask: Tensor | None = Non
         _check_writable(x)
     # A running mean reads the elements before a tile, which in place another tile may have overwritten.
     overwrites = inplace and not (spec.causal and layout is SIGNALS)
-    y = _operation.run(x, attention_mask, new_draw(x, odds), spec, layout, overwrites)
-    return x.copy_(y) if inplace and y is not x else y
+    batch = x
+    if x.dim() != 3 and isinstance(layout, Tokens):  # operations take exactly one axis of samples
+        batch = x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
+        attention_mask = None if attention_mask is None else attention_mask.reshape(batch.shape[:2])
+    y = _operation.run(batch, attention_mask, new_draw(x, odds), spec, layout, overwrites)
+    if y is batch and y.data_ptr() == x.data_ptr():
+        return x
+    y = y if batch is x else y.view(x.shape)
+    return x.copy_(y) if inplace else y
 
 
 def _check_writable(x: Tensor) -> None:

@@ -1,11 +1,11 @@
-"""The way to the kernels of ProbDropBlock's causal form, in which nothing is summed over a plane."""
+"""The way to the kernels of ProbDropBlock's causal forms, in which nothing is summed over a plane."""
 
 from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
 
-from .._backends.interface import Backend, Job, Launch, Operands
+from .._backends.interface import Backend, Launch, Operands
 from .._core.frames import frame_for
 from .._core.geometry import Geometry, geometry_for
 from .._core.layouts import SIGNALS, Layout, real_tokens
@@ -14,7 +14,7 @@ from .._core.spec import DROPOUT, Chance, Spec
 from .draw import Draw
 from .method import Method, Prepared
 from .padding import find_padding
-from .placement import Placement, is_aligned, placement_of, stand_ins
+from .placement import Placement, UnplacedJob, fit, placement_of, stand_ins
 
 # Below this chance of being kept, a signal is not rescaled, since the scale could overflow.
 _LEAST_KEPT = 1e-30
@@ -65,14 +65,15 @@ def prepare(backend: Backend, spec: Spec, layout: Layout, placement: Placement, 
     geometry = geometry_for(
         spec, tuple(map), sequence=True, attention=layout._pads_columns, signals=layout is SIGNALS
     )
-    needs_copies = frame_for(layout, x, y) is None
-    if needs_copies:
-        x = y = y.new_empty(y.shape)
-    frame = frame_for(layout, x, y)
-    assert frame is not None
-    entry = backend.drop_signals if layout is SIGNALS else backend.drop_rows
-    launch = entry(Job(frame, x.dtype, is_aligned(x), storage.masks, storage.scales, padded, geometry))
-    return Prepared(storage, geometry, partial(_on_contiguous_copies, launch) if needs_copies else launch)
+    job = UnplacedJob(storage.masks, storage.scales, padded, geometry)
+    if layout is not SIGNALS:
+        return Prepared(storage, geometry, fit(backend.drop_rows, job, layout, placement))
+    if frame_for(layout, x, y):
+        return Prepared(storage, geometry, fit(backend.drop_signals, job, layout, placement))
+    # `fit` would run the kernel in place on a copy, which this one cannot do.
+    dense = y.new_empty(y.shape)
+    launch = fit(backend.drop_signals, job, layout, placement_of(dense, dense))
+    return Prepared(storage, geometry, partial(_on_contiguous_copies, launch))
 
 
 def _on_contiguous_copies(launch: Launch, operands: Operands) -> None:

@@ -1,7 +1,7 @@
-"""Attached models, as releases 0.1.0 and 0.2.0 pickled them. They keep their sites.
+"""Attached models, as earlier releases pickled them. They keep their sites.
 
-Such a pickle names classes in `structdrop._attach`. The modules at the end give it those names, each for
-today's class or for one here that reads the old attributes.
+A pickle of 0.1.0 or 0.2.0 names classes in `structdrop._attach`. The modules at the end give it those
+names, each for today's class or for one here that reads the old attributes.
 """
 
 import sys
@@ -43,8 +43,12 @@ class _Axes:
     knows_batch, ends = True, ()
 
 
+def _reading_3(in_chunks: bool = False, **same: Any) -> dict[str, Any]:
+    return same
+
+
 def _reading(site: str, axes: Any = None, of_images: bool = False, **same: Any) -> dict[str, Any]:
-    found = {"site": site, "expects_grid": of_images, **same}
+    found = _reading_3(site=site, expects_grid=of_images, **same)
     if axes is None:
         return found
     found |= {"finds_layout": True, "channels_last": axes.usually_last, "heads": axes.heads}
@@ -189,6 +193,8 @@ class Relay(Stored):
             self.source.follow(None, args, kwargs)
         return self.source.read(args, kwargs)
 
+
+Stored.earlier["Reading", 3] = _turning_into(Reading, _reading_3)
 
 _GUARD = _turning_into(CausalWatch, _guard)
 _TIMM = OldTimmAttention("", "attn_drop.structdrop")

@@ -203,6 +203,4 @@ def test_one_call_is_enough(entry):
         if call.layout in ("NCHW", "NHWC"):  # the images are square, so the map's axes are the equal ones
             height, width = call.x.shape[2:] if call.layout == "NCHW" else call.x.shape[1:3]
             assert height == width
-        if call.layout == HEADS:
-            is_padded = "attention_mask" in inputs and call.x.shape[1] == 24
-            assert torch.equal(call.mask, MASK.bool()) if is_padded else call.mask is None or call.mask.all()
+        assert call.mask is None or call.layout != HEADS

@@ -61,7 +61,7 @@ def _attached(name):
     build, after, _, _ = MODELS[name]
     torch.manual_seed(0)
     model = build()
-    sd.attach(model, sd.DropBlock(0.3, 2), after=after)
+    sd.attach(model, m.PAPERS_FORM, after=after)
     return model
 
 

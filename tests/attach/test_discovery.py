@@ -150,7 +150,7 @@ def test_a_users_transformer_gets_its_grid_or_its_padding():
     assert layouts(model, m.on_images) == [sd.TokenGrid((4, 6), 1)] * 2
 
     blocks = nn.ModuleList([m.Mixer(), m.Mixer()])
-    sd.attach(blocks, BLOCK)
+    sd.attach(blocks, m.PAPERS_FORM)
     (call,) = m.calls_in(blocks, lambda blocks: blocks[0](m.tokens(), MASK))
     assert (call.layout, call.mask.tolist()) == (sd.Tokens(HEADS), MASK.bool().tolist())
 
@@ -173,7 +173,7 @@ def test_a_mask_of_unknown_form_is_an_error_until_the_plan_names_its_form(form, 
             return self.blocks(x)
 
     model = Masked()
-    plan = sd.plan(model, sd.DropBlock(layout=sd.Tokens()), after="blocks.0").to_dict()
+    plan = sd.plan(model, sd.ProbDropBlock(0.3, layout=sd.Tokens(), causal=False), after="blocks.0").to_dict()
     sd.attach(model, plan)
     with pytest.raises(ValueError, match=r"argument mask of Masked.*attention_mask"):
         model(m.tokens(), mask)
@@ -186,39 +186,37 @@ def test_a_mask_of_unknown_form_is_an_error_until_the_plan_names_its_form(form, 
 
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 @pytest.mark.parametrize("after", [None, "**.fc2", "**.layernorm_embedding"])
-def test_a_decoder_gets_its_own_padding(after, implementation):
+def test_an_encoder_beside_a_decoder_gets_its_own_padding(after, implementation):
     model = m.bart(attn_implementation=implementation)
-    sd.attach(model, BLOCK, after=after)
-    target = MASK.flip(0)
-    calls = m.calls_in(model, lambda model: model(IDS, MASK, IDS, target))
-    assert {"encoder", "decoder"} == {call.name.partition(".")[0] for call in calls}
-    for call in calls:
-        assert torch.equal(call.mask, (target if call.name.startswith("decoder") else MASK).bool())
+    sd.attach(model, m.PAPERS_FORM, after=after, exclude="decoder")
+    calls = m.calls_in(model, lambda model: model(IDS, MASK, IDS, MASK.flip(0)))
+    assert {call.name.partition(".")[0] for call in calls} == {"encoder"}
+    assert all(torch.equal(call.mask, MASK.bool()) for call in calls)
 
 
 @pytest.mark.parametrize("after", [None, "feature_projection.projection", "**.feed_forward"])
 def test_an_audio_model_gets_the_padding_of_its_frames(after):
     convolutions = {"conv_dim": [8] * 2, "conv_stride": [5, 4], "conv_kernel": [5, 4]}
     model = m.transformer("wav2vec2", **convolutions, num_conv_pos_embedding_groups=2, mask_time_prob=0.0)
-    sd.attach(model, BLOCK, after=after)
+    sd.attach(model, m.PAPERS_FORM, after=after)
     heard = torch.arange(200) < torch.tensor([[200], [120]])
     calls = m.calls_in(model, lambda model: model(torch.randn(2, 200), heard.long()))
     assert {str(call.mask.sum(1).tolist()) for call in calls} == {"[10, 6]"}
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-def test_a_model_that_pads_further_and_a_cache():
+def test_a_model_that_pads_further_and_a_tuned_prefix():
     model = m.transformer("longformer", attention_window=8)
-    sd.attach(model, BLOCK)
+    sd.attach(model, m.PAPERS_FORM)
     assert [call.mask.tolist() for call in m.calls_in(model, m.on_text)] == [
         nn.functional.pad(MASK, (0, 6)).bool().tolist()
     ] * 4
 
-    model = m.transformer("llama", num_key_value_heads=1)
-    sd.attach(model, BLOCK)
-    cache = model(IDS[:, :2], MASK[:, :2]).past_key_values
-    calls = m.calls_in(model, lambda model: model(IDS[:, 2:], MASK, past_key_values=cache))
-    assert [call.mask.tolist() for call in calls] == [MASK[:, 2:].bool().tolist()] * 4
+    model = m.transformer("bert", "AutoModelForSequenceClassification")
+    sd.attach(model, m.PAPERS_FORM)
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(model, peft.PrefixTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=3))
+    assert [torch.equal(call.mask, MASK.bool()) for call in m.calls_in(model, m.on_text)] == [True] * 4
 
 
 @pytest.mark.parametrize("after", ["BasicBlock", "resnet.BasicBlock", "timm.models.resnet.BasicBlock"])
@@ -253,7 +251,7 @@ def test_a_second_attach_shares_masks_and_grids_with_the_first():
 
     model = m.transformer("bert")
     for site in ("**.output.dropout", "**.intermediate", "embeddings", "BertLayer"):
-        sd.attach(model, BLOCK, after=site)
+        sd.attach(model, m.PAPERS_FORM, after=site)
     assert [torch.equal(call.mask, MASK.bool()) for call in m.calls_in(model, m.on_text)] == [True] * 9
 
 
@@ -290,7 +288,7 @@ def test_a_dict_may_begin_with_other_things():
 
 def test_an_additive_mask_of_two_axes_is_refused():
     model = m.Mixer()
-    sd.attach(model, BLOCK, after=m.Mixer)
+    sd.attach(model, m.PAPERS_FORM, after=m.Mixer)
     with pytest.raises(ValueError, match="attention_mask"):
         model(m.tokens(), torch.zeros(MASK.shape).masked_fill(MASK == 0, -torch.inf))
 
@@ -303,17 +301,17 @@ def test_the_batch_may_come_second(layer):
     assert [call.x.shape for call in calls] == [(3, 10, WIDTH)] * 2
 
 
-def test_a_block_that_may_turn_its_tokens_needs_a_layout():
+def test_the_papers_form_needs_a_layout_in_a_block_that_may_turn_its_tokens():
     class Turned(TimeFirst):
         def forward(self, x):
             return super().forward(x.transpose(0, 1)).transpose(0, 1)
 
     model = nn.Sequential(Turned(), Turned())
-    sd.attach(model, BLOCK)
+    sd.attach(model, m.PAPERS_FORM)
     with pytest.raises(ValueError, match=r"\(N, T, C\) or \(T, N, C\).*layout=Tokens"):
         model(m.tokens())
     sd.detach(model)
-    sd.attach(model, sd.DropBlock(layout=sd.Tokens()))
+    sd.attach(model, sd.ProbDropBlock(0.3, layout=sd.Tokens(), causal=False))
     assert [call.x.shape for call in m.calls_in(model, lambda model: model(m.tokens()))] == [
         (3, 10, WIDTH)
     ] * 2
@@ -321,7 +319,7 @@ def test_a_block_that_may_turn_its_tokens_needs_a_layout():
 
 def test_a_site_may_return_one_of_transformers_outputs():
     model = m.transformer("bert")
-    sd.attach(model, BLOCK, after="encoder")
+    sd.attach(model, m.PAPERS_FORM, after="encoder")
     output = model(IDS, MASK).last_hidden_state
     assert (output[MASK == 1] == 0).any()
     assert output[MASK == 0].all()
@@ -341,7 +339,7 @@ def test_a_site_that_never_runs_is_warned_of_once():
 @pytest.mark.parametrize("kind", ["deberta-v2", "mpnet"])
 def test_a_dropout_on_attention_probabilities_is_a_site(kind):
     model = m.transformer(kind)
-    sd.attach(model, BLOCK, after=nn.Dropout)
+    sd.attach(model, m.PAPERS_FORM, after=nn.Dropout)
     calls = m.calls_in(model, m.on_text)
     assert [call.x.dim() for call in calls if call.layout == sd.AttentionMap()] == [4, 4]
     assert all(torch.equal(call.mask, MASK.bool()) and m.dropped(call) > 0 for call in calls)

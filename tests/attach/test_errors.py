@@ -57,7 +57,7 @@ REFUSALS = [
     (lambda: nn.Linear(2, 2), BLOCK, {}, "no site found: Linear has no block.*after="),
     (mlp, BLOCK, {}, r"no site found.*classes that repeat are Residual \(3\), Linear \(6\)$"),
     (mlp, BLOCK, {"after": "Residue"}, r"matches nothing.*Residual \(3\)"),
-    (m.bart, BLOCK, {"after": "**.encoder_attn.k_proj"}, "the encoder's tokens"),
+    (m.bart, SALIENT, {"after": "**.encoder_attn.k_proj"}, "the encoder's tokens"),
     (lambda: m.transformer("mpnet"), RANKED, {"after": nn.Dropout}, "returns attention probabilities"),
     (with_attention, BLOCK, {"attention": True}, "already attached, at 'encoder.layer.0.attention.self'"),
     (m.timm_resnet, BLOCK, {"after": ["layer1.*", "layer5.*"]}, r"no site found: after='layer5\.\*'"),
@@ -94,7 +94,7 @@ REFUSALS = [
     (m.timm_convnext, BLOCK, {"after": "**.norm"}, "cannot tell the order"),
     (lambda: m.timm_vit(patch_drop_rate=0.2), BLOCK, {}, "drops patches.*Tokens"),
     (lambda: m.timm_vit().blocks, BLOCK, {}, "cannot find the grid"),
-    (lambda: m.transformer("mpnet").encoder, BLOCK, {}, "padding mask.*attach to the whole model"),
+    (lambda: m.transformer("mpnet").encoder, SALIENT, {}, "padding mask.*attach to the whole model"),
 ]
 
 
@@ -164,7 +164,7 @@ def test_a_mask_that_is_not_causal_is_served():
 
 def test_padding_on_a_grid_is_refused():
     model = m.transformer("vit")
-    sd.attach(model, BLOCK)
+    sd.attach(model, sd.ProbDropBlock())
     with pytest.raises(ValueError, match=r"got padding.*layout=Tokens"):
         model(m.images(), attention_mask=(torch.arange(25) < 20).expand(2, -1))
 
@@ -230,6 +230,6 @@ def test_an_old_transformers_is_refused(version, monkeypatch):
 
 def test_a_mask_that_is_not_the_sites_own_is_refused():
     model = m.Tagger()
-    sd.attach(model, sd.DropBlock(layout=sd.Tokens()), after="blocks.0")
+    sd.attach(model, sd.ProbDropBlock(0.3, layout=sd.Tokens(), causal=False), after="blocks.0")
     with pytest.raises(ValueError, match=r"site 'blocks.0.1' .* mask of \(3, 7\) is not its own"):
         model(m.tokens(), MASK[:, :7])

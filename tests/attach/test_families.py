@@ -112,8 +112,7 @@ def test_each_block_drops_and_eval_and_detach_change_nothing(name):
     for call, output in zip(calls, outputs, strict=True):
         assert 0.1 < m.dropped(call) < 0.8
         assert torch.equal(call.y, output[0] if isinstance(output, tuple) else output)
-        if isinstance(call.layout, sd.Tokens):
-            assert torch.equal(call.mask, MASK.bool())
+        assert call.mask is None
     assert all(weight.grad.isfinite().all() for weight in model.parameters() if weight.grad is not None)
 
     for hook in hooks:
@@ -136,7 +135,7 @@ def test_by_default_transformers_drop_on_both_branches_and_spare_the_stream(name
     for call, layout in zip(calls[:: 2 if is_transformer else 1], layouts, strict=True):
         assert call.layout == layout or name in ("timm-convnext", "timm-swin", "timm-swinv2")
         assert not call.x.any() or 0.1 < m.dropped(call) < 0.8  # some branches start at zero
-        assert not isinstance(layout, sd.Tokens) or torch.equal(call.mask, MASK.bool())
+        assert call.mask is None
 
     # With every branch dropped whole, the input still reaches the last block's output.
     blocks = sd.plan(build(), sd.DropBlock(), where="block").sites
@@ -166,8 +165,7 @@ def test_attention_drops_in_each_block_and_is_otherwise_the_models_own(name):
         assert torch.allclose(real_rows, torch.tensor(1.0), atol=1e-5)
         assert m.dropped(call) > 0.1
         assert not torch.equal(call.y[:, 0] == 0, call.y[:, 1] == 0)
-        if name in TEXT:
-            assert torch.equal(call.mask, MASK.bool())
+        assert call.mask is None
     assert not torch.equal(m.seeded(run, model), trained)
 
     for layer in m.layers(model).values():
@@ -176,6 +174,15 @@ def test_attention_drops_in_each_block_and_is_otherwise_the_models_own(name):
     torch.testing.assert_close(m.seeded(run, model)[real], trained[real])
     sd.detach(model)
     assert m.fingerprint(model) == before
+
+
+@pytest.mark.parametrize("name", [*TEXT, "deberta-v2", "mpnet", "torch"])
+def test_the_papers_form_gets_the_padding(name):
+    (build, run), _ = ALL[name]
+    model, attention = build(), name not in ("deberta-v2", "mpnet")
+    sd.attach(model, m.PAPERS_FORM, attention=attention)
+    calls = m.calls_in(model, run)
+    assert [torch.equal(call.mask, MASK.bool()) for call in calls] == [True] * (6 if attention else 4)
 
 
 def test_every_block_of_the_table_is_tested():
@@ -233,6 +240,6 @@ def test_a_subclass_of_a_known_block_is_known():
             return super().forward(*args, **kwargs)
 
     model = Mine(WIDTH, HEADS, batch_first=True)
-    assert sd.attach(model, sd.DropBlock(0.3)) == ["dropout1", "dropout2"]
+    assert sd.attach(model, m.PAPERS_FORM) == ["dropout1", "dropout2"]
     calls = m.calls_in(model, lambda model: model(m.tokens(), None, MASK == 0))
     assert [torch.equal(call.mask, MASK.bool()) for call in calls] == [True] * 2

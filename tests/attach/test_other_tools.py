@@ -16,6 +16,7 @@ from tests.attach_models import (
     HEADS,
     IDS,
     MASK,
+    PAPERS_FORM,
     WIDTH,
     Tagger,
     bart,
@@ -138,11 +139,11 @@ class Denoiser(nn.Module):
 
 def test_an_error_at_one_site_says_how_to_leave_it_out():
     model = Denoiser()
-    sd.attach(model, sd.DropBlock(0.3), after=nn.Dropout)
+    sd.attach(model, PAPERS_FORM, after=nn.Dropout)
     with pytest.raises(ValueError, match=r"exclude=.*time\.1"):
         on_images(model)
     model = Denoiser()
-    assert sd.attach(model, sd.DropBlock(0.3), after=nn.Dropout, exclude="time.1") == ["body.1"]
+    assert sd.attach(model, PAPERS_FORM, after=nn.Dropout, exclude="time.1") == ["body.1"]
     (call,) = calls_in(model, on_images)
     assert dropped(call) == pytest.approx(0.3, abs=0.05)
 
@@ -153,9 +154,9 @@ def test_a_mask_that_hides_the_diagonal_is_no_padding(additive):
     if additive:
         mask = torch.zeros(mask.shape).masked_fill(~mask, torch.finfo(torch.float32).min)
     model = transformer("bert")
-    sd.attach(model, sd.DropBlock(0.3, 2))
+    sd.attach(model, PAPERS_FORM)
     calls = calls_in(model, lambda model: model(torch.randint(2, 40, (4, 32)), attention_mask=mask))
-    assert sum(map(dropped, calls)) / len(calls) == pytest.approx(0.3, abs=0.05)
+    assert [bool(call.mask.all()) for call in calls] == [True] * 4
 
 
 def test_attention_dropout_spares_the_token_that_the_head_reads():
@@ -170,7 +171,7 @@ def test_attention_dropout_spares_the_token_that_the_head_reads():
 def test_fx_does_not_lose_the_padding():
     """Only the traced model takes the mask."""
     model = Tagger()
-    sd.attach(model, sd.DropBlock(0.5, 2), after="blocks.1")
+    sd.attach(model, PAPERS_FORM, after="blocks.1")
     with pytest.raises(TypeError, match=r"torch\.fx .*attention_mask"):
         torch.fx.symbolic_trace(model)
 
@@ -260,11 +261,12 @@ def test_a_feed_forward_that_runs_in_chunks(chunk):
     calls = calls_in(model, on_text)
     assert len({call.name for call in calls}) == 4
     assert sum(map(dropped, calls)) / len(calls) > 0.1
-    # Padding passes through each layer, so every layer must know where it is.
-    for name in {call.name for call in calls}:
-        x, y = (torch.cat([getattr(call, part) for call in calls if call.name == name], 1) for part in "xy")
-        assert torch.equal(x[MASK == 0], y[MASK == 0])
     assert not torch.equal(on_text(model), clean)
+
+    sd.detach(model)
+    sd.attach(model, PAPERS_FORM)  # which needs the whole sequence
+    with pytest.raises(ValueError, match=r"is not its own.*exclude="):
+        on_text(model)
 
 
 # Fused blocks

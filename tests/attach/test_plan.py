@@ -57,8 +57,9 @@ def test_the_table_and_what_a_call_fills_in():
     assert "".join(heading).replace(" ", "") == "siteatlayerlayoutpaddingfused"
     assert [cell.strip() for cell in rows[1] if cell] == [
         *("blocks.0.mlp", "branch", "DropBlock(p=0.2, block_size=2)"),
-        *("(a call will tell)", "attn_mask of Block", "no"),
+        *("(a call will tell)", "none", "no"),
     ]
+    assert str(sd.plan(m.timm_vit(depth=1), sd.ProbDropBlock())).count("attn_mask of Block") == 2
     m.on_images(model)
     assert str(sd.plan(model)).count("TokenGrid(size=(4, 6), prefix=1)") == 2
     assert str(sd.plan(m.timm_resnet(), sd.DropBlock())).count(" yes") == 5

@@ -84,7 +84,7 @@ def test_the_models_own_attention_dropout_is_off(case):
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 def test_every_dropout_of_roberta_is_replaced_and_gets_the_padding(implementation):
     model = m.transformer("roberta", "AutoModelForSequenceClassification", attn_implementation=implementation)
-    sites = sd.attach(model, sd.ProbDropBlock(0.3, 2), after=nn.Dropout, attention=True)
+    sites = sd.attach(model, m.PAPERS_FORM, after=nn.Dropout, attention=True)
     assert len(sites) == sum(isinstance(module, nn.Dropout) for module in model.modules()) == 8
     *calls, pooled, projected = m.calls_in(model, m.on_text)
     assert len(calls) == 7
@@ -110,7 +110,7 @@ def test_what_padding_holds_changes_no_real_token(implementation):
 @pytest.mark.parametrize("form", ["bool", "additive"])
 def test_a_mask_of_four_axes(form):
     model = m.transformer("bert")
-    sd.attach(model, sd.DropBlock(0.3), after=nn.Dropout, attention=True)
+    sd.attach(model, m.PAPERS_FORM, after=nn.Dropout, attention=True)
     mask = MASK.bool()[:, None, None] if form == "bool" else (1.0 - MASK[:, None, None]) * -1e4
     calls = m.calls_in(model, lambda model: m.on_text(model, mask))
     assert [torch.equal(call.mask, MASK.bool()) for call in calls] == [True] * 7
@@ -121,7 +121,7 @@ def test_a_mask_of_four_axes(form):
 )
 def test_torch_layers_with_the_batch_second_or_absent(options, sites):
     model = m.torch_encoder(batch_first=False)
-    sd.attach(model, sd.DropBlock(0.3), **options)
+    sd.attach(model, m.PAPERS_FORM, **options)
     x, padding = m.tokens().transpose(0, 1), MASK == 0
     calls = m.calls_in(model, lambda model: model(x, src_key_padding_mask=padding))
     assert [(call.x.shape, call.mask.tolist()) for call in calls] == [
@@ -140,7 +140,7 @@ def test_torch_encoder_infers_on_nested_tensors():
         torch.testing.assert_close(model(m.tokens()[:2], src_key_padding_mask=MASK[:2] == 0), expected)
 
 
-@pytest.mark.parametrize("layer", [sd.DropBlock(0.3, layout=sd.Tokens()), sd.AttentionDropout(WIDTH, 0.3)])
+@pytest.mark.parametrize("layer", [m.PAPERS_FORM, sd.AttentionDropout(WIDTH, 0.3)])
 def test_any_model_passes_on_its_attention_mask(layer):
     model = Tagger()
     sd.attach(model, layer, after=nn.GRU)
@@ -160,7 +160,7 @@ def test_a_layout_that_was_given_is_kept():
 
 def test_timm_passes_on_its_mask():
     model = m.timm_vit()
-    sd.attach(model, sd.DropBlock(0.3, layout=sd.Tokens(HEADS)), attention=True)
+    sd.attach(model, sd.ProbDropBlock(0.3, layout=sd.Tokens(HEADS), causal=False), attention=True)
     real = torch.arange(25) < torch.tensor([[20], [25]])
     calls = m.calls_in(model, lambda model: model(m.images(), attn_mask=real[:, None, None]))
     assert [torch.equal(call.mask, real) for call in calls] == [True] * 6
@@ -235,6 +235,6 @@ def test_timms_boolean_mask_holds():
 
 def test_deberta_may_be_given_a_mask_of_floats():
     model = m.transformer("deberta-v2")
-    sd.attach(model, sd.DropBlock(0.3))
+    sd.attach(model, m.PAPERS_FORM)
     calls = m.calls_in(model, lambda model: m.on_text(model, MASK.float()))
     assert [torch.equal(call.mask, MASK.bool()) for call in calls] == [True] * 4

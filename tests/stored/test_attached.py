@@ -21,9 +21,9 @@ def stored(request):
     return models if request.param > 1 else pickle.loads(pickle.dumps(models))  # it can be saved again
 
 
-def test_sites_get_their_padding_and_grid(stored):
+def test_sites_keep_their_layouts(stored):
     calls = m.calls_in(stored["tagger"], lambda model: model(m.tokens(), MASK))
-    assert [torch.equal(call.mask, MASK.bool()) for call in calls] == [True] * 2
+    assert [call.mask for call in calls] == [None] * 2  # its layers need none
     calls += m.calls_in(stored["patches"], m.on_images)
     assert [call.layout for call in calls[2:]] == [sd.TokenGrid((4, 6), 1)] * 2
     calls += m.calls_in(stored["convolution"], m.on_images)
@@ -58,6 +58,24 @@ def test_version_3_of_attention_of_a_fused_block_and_of_a_plan():
     assert torch.equal(m.seeded(m.on_tokens, again), m.seeded(m.on_tokens, models["encoder"]))
 
 
+def test_the_causal_form_of_version_3_becomes_the_per_token_form():
+    folder = Path(__file__).parent
+    models = torch.load(folder / "causal-3.pt", weights_only=False)
+    planned = m.torch_encoder()
+    sd.attach(planned, json.loads((folder / "plan-2.json").read_text()))
+    for stored, new, options, run in [
+        (models["tagger"], m.Tagger(), {"after": "blocks.*"}, lambda model: model(m.tokens(), MASK)),
+        (models["encoder"], m.torch_encoder(), {"attention": True}, m.on_tokens),
+        (planned, m.torch_encoder(), {"attention": True}, m.on_tokens),
+    ]:
+        new.load_state_dict(stored.state_dict())
+        sd.attach(new, sd.ProbDropBlock(0.3, 2, max_saliency=2), **options)
+        assert torch.equal(m.seeded(run, stored), m.seeded(run, new))
+        assert torch.equal(m.seeded(run, pickle.loads(pickle.dumps(stored))), m.seeded(run, new))
+    calls = m.calls_in(models["paper"], m.on_tokens)
+    assert [torch.equal(call.mask, MASK.bool()) for call in calls] == [True] * 4
+
+
 def _without_vectors(state):
     return {key: value for key, value in state.items() if "structdrop" not in key}
 
@@ -89,7 +107,8 @@ def test_the_libraries_models_keep_their_sites(of_libraries, name, run):
     assert {call.name for call in calls} == layers.keys()
     for call in calls:
         assert m.dropped(call) > 0.05
-        assert "vit" in name or torch.equal(call.mask, MASK.bool())
+        needs_padding = name in ("bert", "ranked", "batch second")
+        assert torch.equal(call.mask, MASK.bool()) if needs_padding else call.mask is None
     assert len(sd.plan(model)) == len(layers)
     sd.detach(model)
     assert not m.layers(model)

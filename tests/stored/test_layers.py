@@ -114,7 +114,7 @@ def test_a_program_exported_with_version_1_gives_what_it_gave():
 
 
 def _on_sequences(layers, x, real):
-    """What the program `exported-2.pt2` was exported from."""
+    """What the programs `exported-2.pt2` and `exported-3.pt2` were exported from."""
     heads = x.unflatten(2, (2, 8)).transpose(1, 2)
     return (
         layers["tokens"](x, real),
@@ -140,6 +140,30 @@ def test_version_2_on_sequences_keeps_the_papers_form(kind):
     torch.testing.assert_close(outputs, stored["outputs"])
     (gradient,) = torch.autograd.grad(sum(y.square().sum() for y in outputs), x)
     torch.testing.assert_close(gradient, stored["gradient"], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "bound"), [("pickled", 2), ("exported", 4)])
+def test_version_3_on_sequences_takes_the_per_token_form(kind, bound):
+    """An exported program holds the bound as a number, so it keeps the default of its release."""
+    if kind == "exported":
+        program = torch.export.load(STORED / "exported-3.pt2").module()
+    else:
+        program = partial(_on_sequences, torch.load(STORED / "causal-3.pt", weights_only=False)["layers"])
+    layer = partial(sd.ProbDropBlock, max_saliency=bound)
+    built = {
+        "tokens": layer(0.3, (3, 2), layout=sd.Tokens(2)),
+        "signals": layer(0.3, 2, layout="NCL"),
+        "map": layer(0.05, 2, layout=sd.AttentionMap(), rate="seed"),
+        "any": layer(0.3, 2),
+    }
+
+    def results(run):
+        x = tokens().requires_grad_()
+        torch.manual_seed(1)
+        outputs = run(x, MASK.bool())[:-1]  # the last is on a map, which has no bound by default
+        return outputs, torch.autograd.grad(sum(y.square().sum() for y in outputs), x)
+
+    torch.testing.assert_close(results(program), results(partial(_on_sequences, built)))
 
 
 @pytest.mark.parametrize(

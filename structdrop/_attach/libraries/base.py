@@ -81,10 +81,6 @@ class Library:
         """The argument of `holder` that marks the padding of a site in it. Not asked about a `Family`."""
         return None
 
-    def runs_in_chunks(self, block: nn.Module) -> bool:
-        """Whether the block may run its parts on a few tokens at a time."""
-        return False
-
     def carrier(self, node: Node) -> Any:
         """If the module checkpoints itself: the class of a pre-hook that brings masks into its reruns."""
         return None

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from .base import SEQUENCE, Family, Library
 
 _LAYER = "torch.nn.modules.transformer.Transformer{}Layer"
 _MASKS = ("attention_mask", "tgt_key_padding_mask", "src_key_padding_mask", "key_padding_mask")
+_SECOND_SEQUENCE = re.compile(r"(mem|enc|context|cross|source|src)(?!.*(mask|len|pos|causal))\w*")
 _ARGUMENTS = list(inspect.signature(F.multi_head_attention_forward).parameters)
 
 
@@ -37,8 +39,11 @@ class Torch(Library):
         return super().is_causal(node)
 
     def padding(self, holder: Node, site: Node) -> Padding | None:
-        name = next((name for name in _MASKS if name in parameters(type(holder.module))), None)
+        names = list(parameters(type(holder.module)))
+        name = next((name for name in _MASKS if name in names), None)
         marks = "real" if name == "attention_mask" else "padded"
+        if name in _MASKS[2:] and any(map(_SECOND_SEQUENCE.fullmatch, names[1:])):
+            marks = "unknown"  # it may well be the other sequence's
         return Padding.of(holder.module, name, marks=marks) if name else None
 
     def attention_site(self, node: Node) -> AttentionSite | None:

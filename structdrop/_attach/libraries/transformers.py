@@ -114,8 +114,6 @@ class Transformers(Library):
         if not self.is_model(module):
             shares = getattr(holder.tower.module, "_supports_sdpa", False) and _SHARED in _globals_of(module)
             return Padding.of(module, "attention_mask") if holder.is_block and shares else None
-        if "decoder_attention_mask" in parameters(type(module)) and "encoder" not in inside:
-            return Padding.of(module, "decoder_attention_mask")
         if module.main_input_name != "input_ids" and hasattr(module, "_get_feature_vector_attention_mask"):
             # An adapter shortens the frames again, at the end of the base model.
             has_option = (
@@ -126,9 +124,6 @@ class Transformers(Library):
             return WaveformPadding.of(module, "attention_mask", model=module, options=options)
         pads_further = hasattr(module, "_pad_to_window_size") or hasattr(module, "_pad_to_block_size")
         return (WindowPadding if pads_further else Padding).of(module, "attention_mask")
-
-    def runs_in_chunks(self, block: nn.Module) -> bool:
-        return hasattr(block, "chunk_size_feed_forward")
 
     def carrier(self, node: Node) -> Any:
         return CarryIntoCheckpoints if self.is_block(node.module) else None
@@ -218,7 +213,7 @@ class WaveformPadding(Padding):
     model: Any = None
     options: Any = None
 
-    def real_keys(self, mask: Tensor, length: int, new: int | None) -> Tensor:
+    def real_keys(self, mask: Tensor, length: int) -> Tensor:
         if mask.shape[1] == length:
             return mask != 0
         return self.model._get_feature_vector_attention_mask(length, mask.long(), **self.options)
@@ -227,7 +222,7 @@ class WaveformPadding(Padding):
 class WindowPadding(Padding):
     """The `attention_mask` of a model that pads its input further, to a whole number of windows."""
 
-    def real_keys(self, mask: Tensor, length: int, new: int | None) -> Tensor:
+    def real_keys(self, mask: Tensor, length: int) -> Tensor:
         return nn.functional.pad(mask != 0, (0, max(length - mask.shape[1], 0)))
 
 

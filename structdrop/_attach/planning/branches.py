@@ -9,6 +9,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,8 +17,9 @@ import torch
 from torch import nn
 
 from ..._core.torch_internals import replace_call
-from ..anatomy import parameters, scratch_copy
+from ..anatomy import parameters
 from ..nodes import Node
+from ..scratch import scratch_copy
 
 _ADDS = re.compile(r"_*[ri]?add(cmul)?_*")
 _KEEPS_THE_SHAPE = re.compile(r"_*[ri]?(mul|truediv|div|getitem|dropout|to|type|type_as|contiguous|call)_*")
@@ -70,12 +72,14 @@ class _Tensor:
         return [*other, self] if isinstance(other, (tuple, list)) else self._run.make("add", (other, self))
 
     def __bool__(self) -> bool:
+        self._run.make("bool", self)  # which raises once the run is over
         return self._run.answer()
 
 
 def _add_operator(name: str, result: Any = None) -> None:
     def method(self: _Tensor, *others: Any) -> Any:
-        return self._run.make(name, (self, others)) if result is None else result
+        made = self._run.make(name, (self, others))
+        return made if result is None else result
 
     setattr(_Tensor, f"__{name}__", method)
 
@@ -103,14 +107,25 @@ class _Run:
     def __init__(self, block: Node) -> None:
         self._block, self._guess, self._questions = block, False, 0
         self._calls: Counter[nn.Module] = Counter()
-        self._copy = scratch_copy(block.module, lambda _: _Tensor(self))
-        originals = {node.module: node for node in reversed(block.downwards)}
-        pairs = zip(self._copy.modules(), block.module.modules(), strict=True)
-        self._nodes = {copy: originals.get(original) for copy, original in pairs}
-        for copy in self._nodes:
-            replace_call(copy, partial(self._call, copy))
+        self._is_over = False
+
+    @contextmanager
+    def on_a_copy(self) -> Iterator[None]:
+        with scratch_copy(self._block.module, lambda _: _Tensor(self)) as self._copy:
+            originals = {node.module: node for node in reversed(self._block.downwards)}
+            pairs = zip(self._copy.modules(), self._block.module.modules(), strict=True)
+            self._nodes = {copy: originals.get(original) for copy, original in pairs}
+            for copy in self._nodes:
+                replace_call(copy, partial(self._call, copy))
+            yield
+        self._is_over = True
 
     def make(self, name: str, sources: Any, call: Any = None, weights: int = 0) -> _Tensor:
+        if self._is_over:
+            raise RuntimeError(
+                f"this is no tensor, but a stand-in that {self._block} stored while attach or plan looked "
+                "for its branches; clear the list or cache that holds it after calling those"
+            )
         steps = sorted((each._step for each in _within(sources) if each._step), key=lambda step: step.weights)
         if not steps or _NO_VALUES.fullmatch(name):
             return _Tensor(self)
@@ -201,8 +216,8 @@ def find_branches(block: Node) -> dict[Node, bool]:
     Cross-attention, for one, may run only when the block is given the encoder's tokens.
     """
     optional = [name for name, each in parameters(type(block.module)).items() if each.default is None]
-    with torch.random.fork_rng([]):
-        run = _Run(block)
+    run = _Run(block)
+    with run.on_a_copy():
         always = run.branches([])
         found = {*always, *(run.branches(optional) if optional else ())}
     return {node: node in always for node in sorted(found, key=lambda node: node.order)}

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..anatomy import scratch_copy
 from ..nodes import Node
 from ..runtime.causality import flows_one_way
 from ..runtime.site import first_tensor
+from ..scratch import scratch_copy
 
 _SIDE = 5  # of the map that a module is tried on
 
@@ -33,8 +33,7 @@ def _try(node: Node) -> dict[int, bool]:
     shape = (1, node.weights[0].takes, *[_SIDE] * max(node.map_axes))
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
     try:
-        copy = scratch_copy(node.module, _on_cpu)
-        with torch.no_grad(), torch.random.fork_rng([]):
+        with scratch_copy(node.module, _on_cpu) as copy, torch.no_grad():
             found = {
                 axis: flows_one_way(lambda x: first_tensor(copy.forward(x.clone())), x, axis)
                 for axis in range(2, x.dim())

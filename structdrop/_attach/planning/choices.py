@@ -3,9 +3,11 @@
 import copy
 from collections.abc import Iterator
 
+from ..._core.layouts import Tokens
 from ..._layers.modules import AttentionDropout, Layer
 from ..libraries.base import SEQUENCE, is_among
 from ..nodes import Node
+from ..runtime.reading import needs_padding
 from ..table import Choice
 from .blocks import is_transformer
 from .branches import find_branches
@@ -58,7 +60,7 @@ def _on_branches(block: Node, layer: Layer, is_free: bool) -> list[tuple[Node, s
     layout = getattr(layer, "layout", None)
     if not branches:
         note = "no branch was found"
-    elif not all(output.knows_batch for output in outputs):
+    elif needs_padding(layer, Tokens()) and not all(output.knows_batch for output in outputs):
         note = "its branches may have the batch second"
     elif is_free and isinstance(layout, str) and any(output.kind != layout for output in outputs):
         note = "its branches may not have the layer's layout"

@@ -17,18 +17,9 @@ from ..runtime.grids import PatchGrid
 
 _GRID = ("feat_size", "input_dimensions", "grid_size", "hw_shape", "thw", "x_size", "size")
 _SIDES = (("height", "width"), ("H", "W"))
-# Names that do not tell how an argument marks padding. A decoder's own tokens are its target.
-_UNKNOWN = (
-    "tgt_mask",
-    "trg_mask",
-    "mask",
-    "masks",
-    "pad_mask",
-    "padding_mask",
-    "src_mask",
-    "attn_mask",
-    "lengths",
-)
+# Names that do not tell how an argument marks padding, the likeliest first. A decoder's own are its target's.
+_UNKNOWN = (r"t(gt|rg)_\w*(mask|lens|lengths)", r"masks?", r"\w*(pad\w*mask|lens|lengths)", r"\w+_masks?")
+_OF_OTHER_TOKENS = re.compile("head_|mem|enc|cross|context")
 
 
 class Sources:
@@ -48,8 +39,10 @@ class Sources:
         found = [(holder, known) for holder in holders if (known := _known_padding(holder, node))][:1] or [
             (holder, Padding.of(holder.module, name, marks="unknown"))
             for holder in holders
-            for name in _UNKNOWN
-            if not holder.library.is_regular and not holder.family and name in parameters(type(holder.module))
+            if not holder.library.is_regular and not holder.family
+            for pattern in _UNKNOWN
+            for name in parameters(type(holder.module))
+            if re.fullmatch(pattern, name) and not _OF_OTHER_TOKENS.match(name)
         ]
         if mask not in (None, "none") and not found:
             raise ValueError(f"the plan gives {node} mask={mask!r}, but no call around it takes a mask")

@@ -13,7 +13,7 @@ from ..libraries.base import PATCHES, SEQUENCE
 from ..nodes import Node
 from ..runtime.hooks import replace
 from ..runtime.keeper import Keeper
-from ..runtime.reading import Reading
+from ..runtime.reading import Reading, needs_padding
 from ..runtime.site import OutputSite, Site, sites_on
 from ..table import Choice
 from ..tail.forward import FusedForward, can_fuse
@@ -92,7 +92,7 @@ class Wiring:
             helper = OutputSite(
                 dropout.name, self.changes.add_layer(dropout.module, layer), at="probabilities"
             )
-            if isinstance(layer, BlockLayer) and site.reads_padding:
+            if site.reads_padding and needs_padding(layer):
                 self._connect(helper, dropout, layer, Output())
             site.path = f"{site.dropout}.{helper.path}"
             self.changes.add(helper.put_on, dropout.module)
@@ -139,13 +139,22 @@ class Wiring:
                 reading.widths, reading.channels_last = output.widths, output.channels_last
             self._find_grid(site, reading, node, output, getattr(layer, "causal", None) is True)
         reading.on_grid = site.grid is not None or isinstance(layout, TokenGrid)
-        site.padding = self._sources.padding(node, is_branch, reading.on_grid, site.mask)
-        near = node.nearest_block
-        if site.padding is None and site.mask is None and output.kind == SEQUENCE and near and near.family:
-            raise ValueError(f"the padding mask of {node} is passed further up; attach to the whole model")
-        reading.in_chunks = (
-            block is not None and block is not node and block.library.runs_in_chunks(block.module)
-        )
+        # Unless a call shows a grid or signals, a layer without a layout of its own gets tokens.
+        may_be_signals = reading.channels_last is not True or 1 in (block or node.parent or node).map_axes
+        only_tokens = layout is None and not reading.on_grid and not may_be_signals
+        if needs_padding(layer, Tokens() if only_tokens else None):
+            site.padding = self._sources.padding(node, is_branch, reading.on_grid, site.mask)
+            near = node.nearest_block
+            if (
+                site.padding is None
+                and site.mask is None
+                and output.kind == SEQUENCE
+                and near
+                and near.family
+            ):
+                raise ValueError(
+                    f"the padding mask of {node} is passed further up; attach to the whole model"
+                )
         if isinstance(layout, AttentionMap):
             return
         if (
@@ -155,17 +164,20 @@ class Wiring:
             and not is_branch
         ):
             reading.attention_heads = own_heads(node.parent.module)
+        mixes_tokens = needs_padding(layer, Tokens())
         # A layout that the user gave describes the output as it is, unless more is known.
         if output.kind == SEQUENCE or is_branch or (layout is None and output.knows_batch):
             reading.batch_first = output.batch_first is not False
-        elif reading.finds_layout:
+        elif reading.finds_layout and mixes_tokens:
             reading.batch_first = None
-        if output.kind == SEQUENCE:
-            # Two axes are a sequence without a batch in torch.nn, and a pooled token in transformers.
-            if output.batch_first is not None:
-                reading.missing_axis = 0
-            elif not isinstance(layer, AttentionDropout):  # dropping a sample's only token is never meant
-                reading.missing_axis = 1
+        # Two axes are a sequence without a batch in torch.nn, and all of a batch's tokens on a branch.
+        # Elsewhere they are one pooled token for each sample, which AttentionDropout must not drop.
+        if output.kind == SEQUENCE and output.batch_first is not None:
+            reading.missing_axis = 0
+        elif not mixes_tokens and (reading.finds_layout or isinstance(layout, Tokens)):
+            reading.missing_axis = 0 if is_branch or not site.chose_layout else 1
+        elif output.kind == SEQUENCE and not isinstance(layer, AttentionDropout):
+            reading.missing_axis = 1
 
     def _find_grid(
         self, site: OutputSite, reading: Reading, node: Node, output: Output, causal: bool
@@ -174,7 +186,7 @@ class Wiring:
         dropper = next((n for n in node.upwards(tower) if n.library.drops_patches(n.module)), None)
         if dropper and output.kind == PATCHES and not causal:
             raise ValueError(f"{dropper} drops patches, which leaves no grid; pass layout=Tokens(heads)")
-        if not dropper and not causal and (node.block or node).width:
+        if not dropper and not causal and output.knows_batch and (node.block or node).width:
             site.grid = self._sources.grid(node, site.at == "branch")
         if site.grid is None and output.kind == PATCHES:
             if not causal and not tower.library.is_model(tower.module):
@@ -209,7 +221,7 @@ def _needs_reading(layer: Layer, output: Output) -> bool:
         return isinstance(layer, AttentionDropout)
     if layer.layout is None:
         return output.kind == PATCHES or output.widths is not None
-    return layer.layout == "NCL" or not isinstance(layer.layout, str)
+    return needs_padding(layer) if layer.layout == "NCL" else not isinstance(layer.layout, str)
 
 
 def _layout_for(node: Node, output: Output, given: LayoutOption, is_branch: bool) -> LayoutOption:

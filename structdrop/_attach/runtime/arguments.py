@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..._core.torch_internals import call_with_passing_effects
 from ..anatomy import parameters
 from .hooks import Stored
 
@@ -81,15 +80,10 @@ class Padding(Argument):
         others = (
             each for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and each is not value
         )
-        return Mask(self, value, next((each for each in others if each.dim() > 1), None), {})
+        return Mask(self, value, next((each for each in others if each.dim() > 1), None))
 
-    def real_keys(self, mask: Tensor, length: int, new: int | None) -> Tensor | None:
-        """Returns `(N, T)`, nonzero for a real token, or None if the mask holds no padding.
-
-        Args:
-            length: of the site's output.
-            new: how many tokens the call was given, if the mask may also cover earlier ones in a cache.
-        """
+    def real_keys(self, mask: Tensor, length: int) -> Tensor | None:
+        """For an output of that length: `(N, T)`, nonzero for a real token, or None for no padding."""
         if self.marks == "lengths":
             return torch.arange(length, device=mask.device) < mask[:, None]
         if self.marks == "unknown" and not self._is_additive(mask, length):
@@ -97,15 +91,12 @@ class Padding(Argument):
         if self.marks == "padded":
             return may_attend(mask) if mask.is_floating_point() else mask == 0
         if mask.dim() < 3 and not self.name.endswith("attn_mask"):
-            real = mask if mask.is_floating_point() else mask != 0  # the layer refuses an additive one
-            return real if new is None else real[..., -new:]
+            return mask if mask.is_floating_point() else mask != 0  # the layer refuses an additive one
         mask = mask[:, None] if mask.dim() == 3 and not self.name.endswith("attn_mask") else mask
         allowed = may_attend(
             (mask != 0 if self.marks == "binary" else mask)[(None,) * (4 - mask.dim())][:, 0]
         )
-        queries = new if allowed.shape[1] == 1 and new is not None else allowed.shape[1]
-        seen = allowed.any(1)  # padding is what no query may see
-        return seen if queries in (1, seen.shape[1]) and new is None else _of_queries(seen, allowed, queries)
+        return allowed.any(1)  # padding is what no query may see
 
     def _is_additive(self, mask: Tensor, length: int) -> bool:
         """Whether a mask of unknown form is additive. False if it holds no padding. Unclear is an error."""
@@ -127,14 +118,13 @@ class Padding(Argument):
 
 
 class Mask(NamedTuple):
-    """The padding of one call. It is decoded only by a site that drops."""
+    """The padding of one call. It is decoded only for a layer that needs it."""
 
     argument: Padding
     value: Any
     input: Tensor | None  # the call's, for its length; the compiler would fix a number in its graph
-    served: dict[str, int]  # for each site that is run a chunk at a time, where its next chunk begins
 
-    def real_tokens(self, site: str, length: int, in_chunks: bool) -> Tensor | None:
+    def real_tokens(self, length: int) -> Tensor | None:
         """`(N, T)`, for the site's output of that length. The caller checks that it fits."""
         mask = self.value
         if not isinstance(mask, Tensor):
@@ -144,15 +134,10 @@ class Mask(NamedTuple):
                 f"attach cannot read padding from {self.argument}, a {type(mask).__name__}; pass a tensor, "
                 "or load the model with attn_implementation='sdpa'"
             )
-        tokens = length if self.input is None else self.input.shape[1]
-        in_chunks = in_chunks and length < tokens and tokens % length == 0
-        has_cache = self.input is not None and (in_chunks or length == tokens) and tokens < mask.shape[-1]
-        real = self.argument.real_keys(mask, tokens if in_chunks else length, tokens if has_cache else None)
-        if real is None or not in_chunks or real.shape[-1] != tokens:
-            return real
-        start = self.served.get(site, 0)
-        call_with_passing_effects(lambda: self.served.update({site: (start + length) % tokens}))
-        return real[:, start : start + length]
+        real = self.argument.real_keys(mask, length)
+        # The mask may also cover keys before the call's own tokens, as it does under prefix tuning.
+        is_whole = self.input is not None and self.input.shape[1] == length
+        return real[..., -length:] if real is not None and is_whole else real
 
 
 def may_attend(mask: Tensor) -> Tensor:
@@ -165,15 +150,3 @@ def can_look() -> bool:
     if torch.compiler.is_compiling():
         return False
     return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-
-
-def _of_queries(seen: Tensor, allowed: Tensor, queries: int) -> Tensor:
-    """The flags of those keys that are the queries themselves, where a cache holds more keys.
-
-    They need not be the last, since a static cache has room to spare. They begin as far in as a query can
-    see beyond its own row.
-    """
-    keys, rows = (torch.arange(size, device=seen.device) for size in (seen.shape[1], queries))
-    last_seen = (allowed * keys).amax(2).expand(-1, queries)
-    first = (last_seen - (rows if allowed.shape[1] > 1 else queries - 1)).max().clamp(0, len(keys) - queries)
-    return seen[:, first + rows]

@@ -10,17 +10,19 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
+from ..._core.layouts import AttentionMap
 from ..._core.torch_internals import call_with_passing_effects
 from ..._layers import attention
-from ..._layers.modules import BlockLayer
 from .arguments import Args, Kwargs, may_attend
 from .calls import is_traced
 from .hooks import replace
+from .reading import needs_padding
 from .site import Site
 
 # The keyword by which a pre-hook hands its module to our `forward`, which DataParallel's replicas share.
 CALLED = "_structdrop_module"
 _SITE = "_structdrop_attention"  # the module's attribute
+_LAYOUT = AttentionMap()
 
 
 @dataclass(eq=False)
@@ -94,7 +96,7 @@ def real_keys(layer: nn.Module, query: Tensor, key: Tensor, mask: Tensor | None)
     """Returns which keys are real, as `(N, T)`: those that some query may see. None if that is of no use."""
     if type(mask) is not Tensor or query.dim() != 4 or query.shape[2] != key.shape[2]:
         return None
-    if not isinstance(layer, BlockLayer):
+    if not needs_padding(layer, _LAYOUT):
         return None
     seen = may_attend(mask.detach()[(None,) * (4 - mask.dim())].amax((1, 2)))
     return seen.expand(query.shape[0], key.shape[2])

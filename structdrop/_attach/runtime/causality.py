@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..._core.torch_internals import assert_without_waiting
 from ..._layers.modules import AttentionDropout
-from ..anatomy import scratch_copy
+from ..scratch import scratch_copy
 from .arguments import HIDDEN, Args, Argument, Kwargs, can_look
 from .calls import is_traced
 from .hooks import Stored
@@ -131,7 +131,6 @@ def behaves_causally(module: nn.Module, args: Args, kwargs: Kwargs, axes: tuple[
     # Any other object, such as a cache of keys, might be changed by a run.
     rest = [each if _is_plain(each) else None for each in args[1:]]
     kwargs = {name: each if _is_plain(each) else None for name, each in kwargs.items()}
-    copy = scratch_copy(module, lambda each: each if isinstance(each, nn.Parameter) else each.clone())
 
     def run(x: Tensor) -> Tensor:
         with (
@@ -141,7 +140,10 @@ def behaves_causally(module: nn.Module, args: Args, kwargs: Kwargs, axes: tuple[
             return first_tensor(copy.forward(x.clone(), *rest, **kwargs))
 
     try:
-        verdicts = {flows_one_way(run, x.detach(), axis) for axis in axes}
+        with scratch_copy(
+            module, lambda each: each if isinstance(each, nn.Parameter) else each.clone()
+        ) as copy:
+            verdicts = {flows_one_way(run, x.detach(), axis) for axis in axes}
     except Exception:  # whatever the module's own code makes of these inputs
         return None
     return True if True in verdicts else False if False in verdicts else None

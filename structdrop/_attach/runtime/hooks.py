@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..._core.torch_internals import forward_hooks, remove_forward_hooks
 
-FORMAT = 3
+FORMAT = 4
 
 # The attribute in which a module lists those that were replaced: each as `(original,)`, or `()` if it is new.
 ORIGINALS = "_structdrop_changes"
@@ -24,6 +24,7 @@ class Stored:
     """
 
     kinds: ClassVar[dict[str, type]] = {}
+    earlier: ClassVar[dict[tuple[str, int], type]] = {}  # by kind and format, where the fields have changed
 
     def __init_subclass__(cls) -> None:
         Stored.kinds[cls.__name__] = cls
@@ -62,7 +63,7 @@ def unpickle(format: int, kind: str, next_hook_id: int) -> Stored:
         )
     # Otherwise a hook that is added later could get the id of one in the pickle, and take its place.
     RemovableHandle.next_id = max(RemovableHandle.next_id, next_hook_id)
-    return object.__new__(Stored.kinds[kind])
+    return object.__new__(Stored.earlier.get((kind, format)) or Stored.kinds[kind])
 
 
 unpickle.__module__ = "structdrop._attach"  # as pickles name it

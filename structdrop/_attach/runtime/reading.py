@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._core.layouts import AttentionMap, LayoutOption, TokenGrid, Tokens
+from ..._layers.modules import BlockLayer, Dropout, ProbDropBlock
 from .arguments import Mask, Padding, can_look
 from .hooks import Stored
 
@@ -16,6 +17,13 @@ CHANNELS_FIRST = {3: "NCL", 4: "NCHW", 5: "NCDHW"}
 
 # Class, distillation and register tokens are few. Any more may not all come before the patches.
 MOST_PREFIX = 16
+
+
+def needs_padding(layer: nn.Module, layout: LayoutOption = None) -> bool:
+    """Whether the values of padding would reach real tokens' outputs, in that layout or the layer's own."""
+    if isinstance(layer, ProbDropBlock):
+        return layer.causal is False or not isinstance(layout or layer.layout, (Tokens, AttentionMap))
+    return not isinstance(layer, (BlockLayer, Dropout))
 
 
 class View(NamedTuple):
@@ -44,7 +52,6 @@ class Reading(Stored):
     on_grid: bool = False  # whether tokens are patches, whose grid cannot hold padding
     expects_grid: bool = False  # whether a warning is due if they turn out to have none
     spared: int = 0  # class tokens, at the start of a sequence of patches that has no grid
-    in_chunks: bool = False  # whether the site may be run on a few tokens at a time
     attention_heads: int | None = None  # of a module that may return attention probabilities
 
     def is_map(self, x: Tensor) -> bool:
@@ -55,23 +62,16 @@ class Reading(Stored):
         """From now on, read patches as a sequence."""
         self.on_grid, self.expects_grid, self.finds_layout = False, False, True
 
-    def view(self, x: Tensor, mask: Mask | None, grid: Any) -> View:
+    def view(self, x: Tensor, grid: Any) -> View:
         if self._is_attention(x):
-            return View(x, self._fit(mask, x, 2) if x.shape[2] == x.shape[3] else None, AttentionMap())
+            return View(x, None, AttentionMap())
         if x.dim() == 2 and self.missing_axis is not None:
-            return self._tokens(x.unsqueeze(self.missing_axis), None if self.missing_axis else mask, None)
+            x = x.unsqueeze(self.missing_axis)
+            return View(x, None, self._sequence(x) if self.finds_layout else None)
         if self.finds_layout and x.dim() not in CHANNELS_FIRST:
             raise self._unfit(x, "which is neither a map nor a sequence")
         if not self._is_channels_last(x):
-            # A convolution with a stride or without padding changes the length, and no mask follows that.
-            is_plain = (
-                mask is not None and type(mask.argument) is Padding and mask.argument.marks != "unknown"
-            )
-            real = (
-                mask.real_tokens(self.site, x.shape[2], False) if mask and is_plain and x.dim() == 3 else None
-            )
-            fits = real is not None and real.shape == (x.shape[0], x.shape[2])
-            return View(x, real if fits else None, CHANNELS_FIRST[x.dim()] if self.finds_layout else None)
+            return View(x, None, CHANNELS_FIRST[x.dim()] if self.finds_layout else None)
         if self.finds_layout and x.dim() > 3:
             return (
                 View(x, None, "NHWC")
@@ -83,9 +83,32 @@ class Reading(Stored):
                 f"attach cannot tell whether site {self.site!r} returns (N, T, C) or (T, N, C); "
                 "for the first, give the layer layout=Tokens(heads)"
             )
-        if self.batch_first:
-            return self._tokens(x, mask, grid)
-        return self._tokens(x.transpose(0, 1), mask, grid, (1, 0, 2))
+        return self._tokens(x, grid) if self.batch_first else self._tokens(x.transpose(0, 1), grid, (1, 0, 2))
+
+    def padded(self, view: View, layer: nn.Module, mask: Mask | None, output: Tensor) -> View:
+        """The view of the site's `output`, with the padding of its call."""
+        x, layout = view.x, view.layout or getattr(layer, "layout", None)
+        is_pooled = output.dim() == 2 and self.missing_axis == 1
+        if mask is None or x.dim() < 3 or is_pooled:
+            return view
+        if isinstance(layout, AttentionMap):
+            return view._replace(padding=self._fit(mask, x, 2)) if x.shape[2] == x.shape[-1] else view
+        if layout == "NCL":
+            # A convolution with a stride or without padding changes the length, and no mask follows that.
+            # A running mean can do without a mask of unknown form, since padding mostly comes last.
+            is_unknown = mask.argument.marks == "unknown" and getattr(layer, "causal", None) is not False
+            real = None if is_unknown or type(mask.argument) is not Padding else mask.real_tokens(x.shape[2])
+            fits = real is not None and real.shape == (x.shape[0], x.shape[2])
+            return view._replace(padding=real) if fits else view
+        if (real := self._fit(mask, x, 1)) is None:
+            return view
+        if not isinstance(layout, TokenGrid):
+            return view._replace(padding=real if view.padding is None else view.padding & (real != 0))
+        if can_look() and not real.all():
+            raise ValueError(
+                f"site {self.site!r} got padding, which no grid holds; attach with layout=Tokens()"
+            )
+        return view
 
     def _is_attention(self, x: Tensor) -> bool:
         if x.dim() != 4 or x.shape[1] != self.attention_heads:
@@ -106,18 +129,13 @@ class Reading(Stored):
             )
         return self.channels_last
 
-    def _tokens(self, x: Tensor, mask: Mask | None, grid: Any, back: tuple[int, ...] | None = None) -> View:
-        real = self._fit(mask, x, x.dim() - 2) if x.dim() > 2 else None
+    def _tokens(self, x: Tensor, grid: Any, back: tuple[int, ...] | None = None) -> View:
         layout = self._grid_layout(x, tuple(grid)) if grid is not None and self.on_grid else None
         if layout is not None or (self.on_grid and not self.finds_layout):
-            if real is not None and can_look() and not real.all():
-                raise ValueError(
-                    f"site {self.site!r} got padding, which no grid holds; attach with layout=Tokens()"
-                )
             return View(x, None, layout, back)
+        real = None
         if self.spared:  # the layer leaves padding as it is
-            later = torch.arange(x.shape[1], device=x.device).expand(x.shape[0], -1) >= self.spared
-            real = later if real is None else later & (real != 0)
+            real = torch.arange(x.shape[1], device=x.device).expand(x.shape[0], -1) >= self.spared
         if not self.finds_layout:
             return View(x, real, None, back)
         if not torch.compiler.is_compiling() and self.expects_grid:
@@ -127,7 +145,10 @@ class Reading(Stored):
                 "sequence; to choose, give the layer layout=TokenGrid(size, prefix) or layout=Tokens(heads)",
                 stacklevel=1,
             )
-        return View(x, real, Tokens(1 if x.shape[2] % self.heads else self.heads), back)
+        return View(x, real, self._sequence(x), back)
+
+    def _sequence(self, x: Tensor) -> Tokens:
+        return Tokens(1 if x.shape[2] % self.heads else self.heads)
 
     def _grid_layout(self, x: Tensor, grid: tuple[int, ...]) -> TokenGrid | None:
         """The tokens' layout on the grid. One of four sides is the shape of a map before it was flattened."""
@@ -140,10 +161,9 @@ class Reading(Stored):
             raise self._unfit(x, f"which does not fill the model's grid of patches, {grid}")
         return TokenGrid(grid, prefix)
 
-    def _fit(self, mask: Mask | None, x: Tensor, axis: int) -> Tensor | None:
+    def _fit(self, mask: Mask, x: Tensor, axis: int) -> Tensor | None:
         """The mask as `(N, T)`, for an output that has its tokens on that axis."""
-        real = None if mask is None else mask.real_tokens(self.site, x.shape[axis], self.in_chunks)
-        if real is None:
+        if (real := mask.real_tokens(x.shape[axis])) is None:
             return None
         real = real[None] if real.dim() == 1 else real
         if real.dim() != 2 or real.shape[0] not in (1, x.shape[0]) or real.shape[1] != x.shape[axis]:

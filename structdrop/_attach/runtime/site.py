@@ -16,7 +16,7 @@ from ..._ops.norm_add_relu import Norm
 from .arguments import Args, Argument, Kwargs, Mask, Source
 from .calls import Enclosing
 from .hooks import Stored, left_on, replace
-from .reading import Reading, View, restore
+from .reading import Reading, View, needs_padding, restore
 
 # The keyword by which a block's pre-hook tells its `forward` to run the layer, and the site's hook not to.
 FUSED = "_structdrop_fused_block"
@@ -114,7 +114,7 @@ class OutputSite(Site):
                 "name in after= a module that returns a tensor, or a tuple or dict that holds one first"
             )
         if x.is_nested:
-            return _drop_nested(layer, x, padded=self.reading is not None)
+            return _drop_nested(layer, x)
         view = self._view(layer, x, args, kwargs, new_grid)
         inputs = (view.x,) if view.padding is None else (view.x, view.padding)
         y = layer(*inputs) if view.layout is None else layer(*inputs, _layout=view.layout)
@@ -124,9 +124,11 @@ class OutputSite(Site):
         view = View(x)
         if self.reading is not None:
             has_tokens = not self.reading.is_map(x)
-            mask = self.padding.read(args, kwargs) if self.padding and has_tokens else None
-            grid = (new_grid or self.grid.read(args, kwargs)) if self.grid and has_tokens else None
-            view = self.reading.view(x, mask, grid)
+            has_grid = has_tokens and x.dim() > 2
+            grid = (new_grid or self.grid.read(args, kwargs)) if self.grid and has_grid else None
+            view = self.reading.view(x, grid)
+            if self.padding and has_tokens and needs_padding(layer, view.layout):
+                view = self.reading.padded(view, layer, self.padding.read(args, kwargs), x)
         if not torch.compiler.is_compiling():
             self.has_run, self.seen = True, (tuple(x.shape), view.layout)
         return view
@@ -154,8 +156,11 @@ def view_in_graph(layer: Any, x: Tensor, mask: Any, grid: Any) -> View:
     site = layer._site
     if grid is None and site.grid and not site.reading.is_map(x):
         grid = site.grid.read((x,), {})
+    view = site.reading.view(x, grid)
+    if mask is None or site.reading.is_map(x) or not needs_padding(layer, view.layout):
+        return view
     argument: Any = getattr(site.padding, "argument", site.padding)
-    return site.reading.view(x, None if mask is None else Mask(argument, mask, None, {}), grid)
+    return site.reading.padded(view, layer, Mask(argument, mask, None), x)
 
 
 torch.fx.wrap("view_in_graph")
@@ -197,10 +202,10 @@ def _replaced(output: Any, key: Any, y: Any) -> Any:
     return type(output)(*items) if hasattr(output, "_fields") else type(output)(items)
 
 
-def _drop_nested(layer: nn.Module, x: Tensor, padded: bool) -> Tensor:
+def _drop_nested(layer: nn.Module, x: Tensor) -> Tensor:
     """torch's encoder makes a nested tensor of a padded batch, when it infers."""
     lengths = [len(sample) for sample in x.unbind()]
     batch = x.to_padded_tensor(0.0)
     real = torch.arange(batch.shape[1], device=x.device) < torch.tensor(lengths, device=x.device)[:, None]
-    y = layer(batch, real) if padded else layer(batch)
+    y = layer(batch, real) if needs_padding(layer) else layer(batch)
     return torch.nested.as_nested_tensor([y[index, :length] for index, length in enumerate(lengths)])

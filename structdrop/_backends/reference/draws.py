@@ -29,11 +29,10 @@ def draws(key: Tensor, planes: range, size: int) -> Tensor:
 
 
 def row_draws(key: Tensor, samples: range, planes: range, rows: range, size: int, run: int) -> Tensor:
-    """`(samples, planes of each, rows, size)`. Each row begins a group, and a run of rows shares its draws."""
+    """`(samples, planes of each, rows, size)`. Each row begins a group. A run of rows shares its draws."""
     sample = _numbers(samples, key).view(-1, 1, 1, 1)
-    phase = (
-        _words_at(key, torch.zeros_like(sample), torch.full_like(sample, _LOW), sample)[..., 0] * run >> 32
-    )
+    first_word = _words_at(key, torch.zeros_like(sample), torch.full_like(sample, _LOW), sample)[..., 0]
+    phase = first_word * run >> 32
     runs = (_numbers(rows, key)[:, None] + phase) // run
     group = torch.arange((size + 7) // 8, device=key.device)
     plane = _numbers(planes, key).view(len(samples), -1, 1, 1)

@@ -123,6 +123,12 @@ Pass read_pass(Record record) {
   return pass;
 }
 
+std::vector<Pass> read_passes(Record geometry) {
+  std::vector<Pass> passes;
+  for (const Record pass : geometry.attr("passes")) passes.push_back(read_pass(pass));
+  return passes;
+}
+
 Reach read_reach(Record geometry, int axis) {
   const py::object reach = geometry.attr("reaches")[py::int_(axis)];
   return {number(reach, "before"), number(reach, "after")};
@@ -133,6 +139,7 @@ Method with_draw(Method method, Record operands) {
   method.key = address<uint64_t>(operands, "key");
   method.seed_rate = read_chance(operands, "seed_rate");
   method.first_plane = number(operands, "first_plane");
+  method.first_sample = number(operands, "first_sample");
   return method;
 }
 
@@ -154,7 +161,7 @@ class Prepared {
     const py::object geometry = job.attr("geometry");
     if (geometry.is_none()) return;
     method_ = read_method(geometry.attr("spec"));
-    for (const Record pass : geometry.attr("passes")) passes_.push_back(read_pass(pass));
+    passes_ = read_passes(geometry);
   }
 
   int64_t drop(const Executor& executor, Record operands, uintptr_t workspace, bool applies) const {
@@ -192,6 +199,7 @@ CausalJob read_causal_job(Record record) {
   job.row = item(geometry.attr("map"), 1);
   job.attention = flag(geometry, "attention");
   job.later_rows = read_reach(geometry, 0).after;
+  job.run = static_cast<int>(number(geometry, "run"));
   job.along_row = read_reach(geometry, 1);
   job.x = read_strides(frame.attr("x"));
   job.y = read_strides(frame.attr("y"));
@@ -212,13 +220,15 @@ CausalJob read_causal_job(Record record) {
 class PreparedCausal {
  public:
   explicit PreparedCausal(Record job)
-      : job_(read_causal_job(job)), method_(read_method(py::object(job.attr("geometry").attr("spec")))) {}
+      : job_(read_causal_job(job)),
+        method_(read_method(py::object(job.attr("geometry").attr("spec")))),
+        passes_(read_passes(py::object(job.attr("geometry")))) {}
 
   int64_t drop_rows(const Executor& executor, Record operands, uintptr_t workspace) const {
     const CausalJob job = job_with(executor, operands);
     const Method method = with_draw(method_, operands);
     const py::gil_scoped_release others_may_run;
-    return structdrop::drop_rows(job, method, reinterpret_cast<void*>(workspace));
+    return structdrop::drop_rows(job, method, passes_, reinterpret_cast<void*>(workspace));
   }
 
   void drop_signals(const Executor& executor, Record operands) const {
@@ -237,6 +247,7 @@ class PreparedCausal {
 
   const CausalJob job_;
   const Method method_;
+  const std::vector<Pass> passes_;
 };
 
 void call_find_padding(const Executor& executor, Record record) {
@@ -349,8 +360,8 @@ BlockDraw read_block_draw(Record geometry, Record operands, Record dropped) {
   const int64_t queries = item(geometry.attr("map"), 0);
   const Reach rows = read_reach(geometry, 0);
   draw.rows = {std::min(rows.before, queries), std::min(rows.after, queries)};
-  draw.columns = read_reach(geometry, 1);
-  for (const Record pass : geometry.attr("passes")) draw.passes.push_back(read_pass(pass));
+  draw.run = static_cast<int>(number(geometry, "run"));
+  draw.passes = read_passes(geometry);
   draw.padding = address<uint32_t>(operands, "padding");
   draw.dropped = static_cast<int64_t*>(read_heads(dropped).data);
   return draw;

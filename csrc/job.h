@@ -94,8 +94,9 @@ struct Pass {
 
 struct Method {
   const uint64_t* key;
-  Chance seed_rate;     // with padding, one for each sample
-  int64_t first_plane;  // the number, among the draws, of the job's first plane
+  Chance seed_rate;      // with padding, one for each sample
+  int64_t first_plane;   // the number, among the draws, of the job's first plane
+  int64_t first_sample;  // and of its first sample
   bool salient, fraction, bounded;
   double max_saliency;  // infinity unless bounded
   Rescale rescale;
@@ -127,17 +128,18 @@ struct PaddingJob {
   double* seed_rates;
 };
 
-// ProbDropBlock's causal form. A plane is `rows` rows of `row` adjacent elements, and x is never y.
+// ProbDropBlock's causal forms. A plane is `rows` rows of `row` adjacent elements.
 // For `drop_rows`, `at(n, c, t)` of all four views leads to row t, which has words and a scale of its own.
-// For `drop_signals` a row is one element: a plane's elements are adjacent, as are the bits of its mask, and
-// the one scale is given.
+// For `drop_signals` a row is one element: a plane's elements are adjacent, as are the bits of its mask, the
+// one scale is given, and x is never y.
 struct CausalJob {
   Executor executor;
   Dtype dtype;
   int64_t samples, channels, rows, row;
   bool attention;  // whether a row's elements are keys, which may be hidden or padding
   View x, y, mask, scale;
-  int64_t later_rows;  // how many rows a block reaches after its seed's
+  int64_t later_rows;  // for signals: how many rows a block reaches after its seed's
+  int run;             // for rows: how many of them share their draws
   Reach along_row;
   const bool* real;         // (N, rows), or null
   const uint32_t* padding;  // with `real`, for attention and signals: each sample's tokens that are not
@@ -174,7 +176,8 @@ struct Lottery {
 // Otherwise it returns 0.
 int64_t drop(const Job& job, const Method& method, const std::vector<Pass>& passes, void* workspace);
 void apply_mask(const Job& job);
-int64_t drop_rows(const CausalJob& job, const Method& method, void* workspace);
+int64_t drop_rows(const CausalJob& job, const Method& method, const std::vector<Pass>& passes,
+                  void* workspace);
 void drop_signals(const CausalJob& job, const Method& method);
 void find_padding(const PaddingJob& job);
 void copy_tokens(const TokenJob& job, const Products& products, const bool* dropped);

@@ -7,7 +7,7 @@
 
 namespace structdrop {
 
-// In the causal form, a key with less than this probability counts as hidden from the query.
+// In the per-token form, a key with less than this probability counts as hidden from the query.
 constexpr float kLeastVisible = 0x1p-100f;
 
 struct Odds {
@@ -24,12 +24,14 @@ struct Odds {
         everything(method.fraction && seed_rate == 1 ? ~0u : 0u) {}
 };
 
-// Zero, which gives no seeds, where the mean is zero or not finite. A subnormal one counts as the least
-// normal.
-template <class W> SD_INLINE W inverse_mean(W mean) {
+// A subnormal mean counts as the least normal one.
+template <class W> SD_INLINE W normal_mean(W mean) {
   const W least = static_cast<W>(sizeof(W) == sizeof(double) ? DBL_MIN : FLT_MIN);
-  return mean > 0 ? 1 / (mean > least ? mean : least) : 0;
+  return mean > least ? mean : least;
 }
+
+// Zero, which gives no seeds, where the mean is zero or not finite.
+template <class W> SD_INLINE W inverse_mean(W mean) { return mean > 0 ? 1 / normal_mean(mean) : 0; }
 
 SD_INLINE bool is_counted(Rescale rescale) {
   return rescale == Rescale::kPlane || rescale == Rescale::kBatch;

@@ -25,6 +25,12 @@ SD_INLINE Vector<uint16_t> load_raw(const uint16_t* from, int count) {
   return Vector<uint16_t>(v);
 }
 
+SD_INLINE Halves load_halves(const uint16_t* from, int count) {
+  if (count == 2 * kLanes) return piece<Halves>(from);
+  if (count < kLanes) return Halves(_mm256_set_m128i(__m128i{}, __m128i(load_raw(from, count))));
+  return Halves(_mm256_set_m128i(__m128i(load_raw(from + kLanes, count - kLanes)), piece<__m128i>(from)));
+}
+
 SD_INLINE void store_raw(uint16_t* to, Vector<uint16_t> v, int count) {
   __m128i rest = __m128i(v);
   if (count & 4) std::memcpy(to, &rest, 8), rest = _mm_srli_si128(rest, 8);
@@ -59,6 +65,22 @@ SD_INLINE uint32_t bits_below(Floats a, Floats b) {
 
 SD_INLINE uint32_t bits_at_least(Floats a, Floats b) {
   return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GE_OQ));
+}
+
+// Packing with saturation keeps the signs, but works within each half of a vector.
+SD_INLINE uint32_t sign_bits(const Floats (&v)[4]) {
+  const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(__m256i(v[0]), __m256i(v[1])),
+                                           _mm256_packs_epi32(__m256i(v[2]), __m256i(v[3])));
+  return _mm256_movemask_epi8(_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+}
+
+SD_INLINE uint32_t sign_bits(const Halves (&v)[2]) {
+  return _mm256_movemask_epi8(
+      _mm256_permute4x64_epi64(_mm256_packs_epi16(__m256i(v[0]), __m256i(v[1])), 0xD8));
+}
+
+SD_INLINE Halves high_halves(Words even, Words odd) {
+  return Halves(_mm256_blend_epi16(__m256i(even >> 16), __m256i(odd), 0xAA));
 }
 
 SD_INLINE Floats at_most(float bound, Floats v) { return _mm256_min_ps(_mm256_set1_ps(bound), v); }

@@ -18,6 +18,10 @@ SD_INLINE void store_raw(uint16_t* to, Vector<uint16_t> v, int count) {
   _mm256_mask_storeu_epi16(to, first_lanes(count), __m256i(v));
 }
 
+SD_INLINE Halves load_halves(const uint16_t* from, int count) {
+  return Halves(_mm512_maskz_loadu_epi16((uint64_t{1} << count) - 1, from));
+}
+
 SD_INLINE void multiply_wide(Words a, uint32_t b, Words& high, Words& low) {
   const __m512i factor = _mm512_set1_epi32(b);
   const __m512i even = _mm512_mul_epu32(__m512i(a), factor);
@@ -30,6 +34,10 @@ SD_INLINE float sum_lanes(Floats v) { return _mm512_reduce_add_ps(v); }
 SD_INLINE uint32_t bits_below(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ); }
 SD_INLINE uint32_t bits_of_zeros(Floats v) { return _mm512_cmp_ps_mask(v, Floats{}, _CMP_EQ_OQ); }
 SD_INLINE uint32_t bits_at_least(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
+SD_INLINE uint32_t sign_bits(const Floats (&v)[2]) {
+  return _mm512_kunpackw(_mm512_movepi32_mask(__m512i(v[1])), _mm512_movepi32_mask(__m512i(v[0])));
+}
+SD_INLINE uint32_t sign_bits(const Halves (&v)[1]) { return _mm512_movepi16_mask(__m512i(v[0])); }
 SD_INLINE Floats at_most(float bound, Floats v) { return _mm512_min_ps(_mm512_set1_ps(bound), v); }
 
 SD_INLINE Floats zero_bits(uint32_t dropped, Floats v, int first = 0) {

@@ -52,6 +52,13 @@ template <class T> SD_INLINE void store_raw(T* to, Vector<T> v, int count) {
   std::memcpy(to, &v, count * sizeof(T));
 }
 
+// The first `count` halves, and zeros after them.
+template <class T> SD_INLINE Halves load_halves(const T* from, int count) {
+  Halves v{};
+  std::memcpy(&v, from, count * sizeof(T));
+  return v;
+}
+
 template <class V> SD_INLINE void multiply_wide(V a, uint32_t b, V& high, V& low) {
   const Vector<uint64_t> product = convert<uint64_t>(a) * b;
   high = convert<uint32_t>(product >> 32);
@@ -72,6 +79,23 @@ template <class V> SD_INLINE uint32_t bits_below(V a, V b) {
 // Bit i is set where a[i] >= b[i], which NaN is not.
 template <class V> SD_INLINE uint32_t bits_at_least(V a, V b) {
   return sum_lanes(convert<uint32_t>(a >= b) & (1u << lane_numbers()));
+}
+
+// The sign bits of a word's elements, which fill these vectors of Floats or Halves.
+template <class V, int kCount> SD_INLINE uint32_t sign_bits(const V (&vectors)[kCount]) {
+  uint32_t bits = 0;
+  for (int i = 0; i < kCount; ++i) {
+    const Words words = Words(vectors[i]), lanes = lane_numbers();
+    const Words signs = std::is_same_v<V, Halves> ? ((words >> 15 & 1) | words >> 31 << 1) << 2 * lanes
+                                                  : words >> 31 << lanes;
+    bits |= sum_lanes(signs) << i * kWord / kCount;
+  }
+  return bits;
+}
+
+// The high halves of two vectors' words, in turn.
+template <class V> SD_INLINE Halves high_halves(V even, V odd) {
+  return Halves(even >> 16 | (odd & 0xFFFF0000u));
 }
 
 // NaN stays NaN.
@@ -204,7 +228,7 @@ SD_INLINE void store(BFloat16* to, Floats v, int count = kLanes) {
 SD_INLINE Halves scale_bfloat16(Halves halves, float scale) {
   const Words low = round_to_bfloat16(Floats(Words(halves) << 16) * scale);
   const Words high = round_to_bfloat16(Floats(Words(halves) & 0xFFFF0000u) * scale);
-  return Halves(low >> 16 | (high & 0xFFFF0000u));
+  return high_halves(low, high);
 }
 
 // Sets y to relu(x + residual), and returns that. The sum is rounded as torch's is, and NaN stays NaN.
@@ -242,11 +266,12 @@ SD_INLINE void philox_lanes(uint64_t key, Words (&words)[4]) {
   philox(key, words, [](Words a, uint32_t b, Words& high, Words& low) { multiply_wide(a, b, high, low); });
 }
 
-// The random words of the counters (groups[i], rows[i], plane + planes[i]), as the causal form numbers them.
-SD_INLINE void draw_row_words(uint64_t key, Words groups, Words rows, uint64_t plane, Words planes,
+// The random words of the counters (groups[i], runs[i], plane + planes[i]), as the per-token form numbers
+// them.
+SD_INLINE void draw_row_words(uint64_t key, Words groups, Words runs, uint64_t plane, Words planes,
                               Words (&words)[4]) {
   words[0] = groups;
-  words[1] = rows;
+  words[1] = runs;
   words[2] = static_cast<uint32_t>(plane) + planes;
   words[3] = static_cast<uint32_t>(plane >> 32) - Words(words[2] < planes);
   philox_lanes(key, words);

@@ -23,7 +23,7 @@ void apply_mask(const Job& job) {
              [&](auto element) { Launches<decltype(element), Gpu>(job.executor).apply_mask(job); });
 }
 
-int64_t drop_rows(const CausalJob& job, const Method& method, void* workspace) {
+int64_t drop_rows(const CausalJob& job, const Method& method, const std::vector<Pass>&, void* workspace) {
   int64_t needed = 0;
   with_dtype(job.dtype, [&](auto element) {
     needed = launch_rows<decltype(element)>(Gpu(job.executor), job, method, workspace);

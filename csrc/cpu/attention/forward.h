@@ -14,7 +14,7 @@ class Forward {
   // For a mask that is given.
   explicit Forward(const AttentionJob& job) : Forward(job, 0) {}
 
-  // For ProbDropBlock's causal form.
+  // For ProbDropBlock's per-token form.
   Forward(const AttentionJob& job, const BlockDraw& draw) : Forward(job, 0) { row_mask_.emplace(job, draw); }
 
   // For its other form.
@@ -60,7 +60,7 @@ class Forward {
   // Only `plane_mask_` needs the plane's `mean`, and the result: the sum of the real rows' probabilities.
   double sweep(const AttentionPlane& plane, float mean) {
     if (plane_mask_) plane_mask_->begin(plane.index);
-    if (row_mask_) row_mask_->begin();
+    if (row_mask_) row_mask_->begin(plane);
     double mass = 0;
     for (int64_t first_row = 0; first_row < job_.queries; first_row += kBand) {
       const int64_t rows = std::min(kBand, job_.queries - first_row);

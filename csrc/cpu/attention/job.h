@@ -19,7 +19,7 @@ struct AttentionJob : AttentionPlanes {
   int64_t channels, value_channels;
   float softmax_scale;
   bool causal;   // whether a query sees only the keys up to its own place
-  bool by_rows;  // whether each row has whole words of mask and its own scale, as in the causal form
+  bool by_rows;  // whether each row has whole words of mask and its own scale, as in the per-token form
   View query, key, value;
   View bias;         // its data is null if there is none
   const bool* real;  // (N, T), or null if there is no padding
@@ -30,9 +30,10 @@ struct AttentionJob : AttentionPlanes {
 // How a block layer's mask is drawn.
 struct BlockDraw {
   Method method;
-  Reach rows, columns;  // of a block
-  // Unless the mask is by rows:
   std::vector<Pass> passes;
+  int run;  // if the mask is by rows: how many of them share their draws
+  // Otherwise:
+  Reach rows;               // of a block
   const uint32_t* padding;  // a plane's bits for each sample, or null
   int64_t* dropped;         // gets each plane's count
 };

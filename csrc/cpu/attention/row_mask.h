@@ -1,11 +1,8 @@
-// The mask of ProbDropBlock's causal form. It is made a row at a time, while that row is in cache.
+// The mask of ProbDropBlock's per-token form. It is made a row at a time, while that row is in cache.
 #pragma once
 
-#include <optional>
-
-#include "../../rates.h"
-#include "../causal/blocks.h"
-#include "../runs.h"
+#include "../causal/run_draws.h"
+#include "../dilation.h"
 #include "plane.h"
 
 namespace structdrop {
@@ -16,19 +13,18 @@ class RowMask {
   RowMask(const AttentionJob& job, const BlockDraw& draw)
       : job_(job),
         method_(draw.method),
-        odds_(draw.method),
+        everything_(Odds(draw.method).everything),
         words_(words_in(job.keys)),
-        block_(std::min(draw.rows.after + 1, job.queries)),
-        passes_(passes_along(job.keys, draw.columns)),
-        along_row_(1, job.keys, passes_),
+        run_(draw.run),
+        along_row_(1, job.keys, draw.passes),
+        draws_(draw.method, 1, job.keys),
         visible_(words_),
-        random_(round_up(job.keys, kGroup * kLanes) / 2),
-        buffers_(2 * along_row_.buffer_size()),
-        history_(EarlierSeeds::memory_for(words_, block_)) {
-    for (int lane = 0; lane < kLanes; ++lane) lane_groups_[lane] = group_of_lane(lane);
-  }
+        buffers_(2 * along_row_.buffer_size()) {}
 
-  void begin() { earlier_.emplace(words_, block_, history_.data()); }
+  void begin(const AttentionPlane& plane) {
+    phase_ = phase_of(*method_.key, method_.first_sample + plane.sample, run_);
+    run_end_ = 0;
+  }
 
   // Stores the row's mask and scale, and returns the scale. The row's first `keys` probabilities are
   // `weights * factor`, and the rest are 0.
@@ -37,23 +33,28 @@ class RowMask {
     if (!real) keys = 0;  // a padded query has no seeds, and loses nothing
     const int64_t count = find_visible(weights, keys, factor), used = words_in(keys);
 
-    // The row sums to 1, so its mean is 1 / count.
+    // A later row of a run may see more keys than its draws cover.
+    if (row >= run_end_ || keys > keys_drawn_) {
+      const int64_t run = (row + phase_) / run_;
+      draws_.draw(method_.draws_for(plane.index), run, keys);
+      run_end_ = (run + 1) * run_ - phase_;
+      keys_drawn_ = keys;
+    }
+    // The probabilities sum to 1, so their mean is 1 / count.
     uint32_t* bits = buffers_.data() + along_row_.margin();
-    draw_seeds(plane.index, row, weights, keys, factor * static_cast<float>(count), bits);
+    RunDraws<float>::Seeds(draws_).find(0, weights, keys, 1 / (factor * static_cast<float>(count)), bits);
     std::fill(bits + used, bits + words_, 0);
-    earlier_->join(bits, 1);
     const uint32_t* blocks = along_row_.grow(bits, bits + along_row_.buffer_size());
 
     uint32_t* mask = plane.mask + row * words_;
     int64_t dropped = 0;
     for (int64_t word = 0; word < used; ++word) {
-      mask[word] = blocks[word] | odds_.everything;
+      mask[word] = blocks[word] | everything_;
       dropped += __builtin_popcount(mask[word] & visible_[word]);
     }
     std::fill(mask + used, mask + words_, 0);
-    const bool rescales = count && is_counted(method_.rescale);
     return *job_.scale.at<float>(plane.sample, plane.head, row) =
-               rescales ? scale_of<float>(method_.rescale, count, dropped, 0) : 1;
+               row_scale<float>(method_.rescale, count, dropped);
   }
 
  private:
@@ -72,32 +73,16 @@ class RowMask {
     return total;
   }
 
-  // Saliency is `weights * factor`.
-  void draw_seeds(int64_t plane, int64_t row, const float* weights, int64_t keys, float factor,
-                  uint32_t* seeds) {
-    const uint64_t key = *method_.key;
-    uint32_t* random = random_.data();
-    const Words groups = load(lane_groups_), rows = Words{} + static_cast<uint32_t>(row);
-    for (int64_t i = 0; i < keys; i += kGroup * kLanes) {
-      Words drawn[4];
-      draw_row_words(key, static_cast<uint32_t>(i / kGroup) + groups, rows, plane, Words{}, drawn);
-      store_groups(random + i / 2, drawn);
-    }
-    const float threshold = odds_.threshold, bound = static_cast<float>(method_.max_saliency);
-    find_seeds(random, keys, seeds, [=](int64_t i, int count) SD_LAMBDA {
-      return at_most(bound, load(weights + i, count) * factor) * threshold;
-    });
-  }
-
   const AttentionJob& job_;
   const Method& method_;
-  const Odds odds_;
-  const int64_t words_, block_;  // the words in a row, and the rows in a block
-  const std::vector<Pass> passes_;
+  const uint32_t everything_;
+  const int64_t words_;  // in a row
+  const int run_;
   const Dilation along_row_;
-  std::vector<uint32_t> visible_, random_, buffers_, history_;
-  std::optional<EarlierSeeds> earlier_;
-  uint32_t lane_groups_[kLanes];
+  RunDraws<float> draws_;
+  std::vector<uint32_t> visible_, buffers_;
+  int64_t phase_ = 0;                     // of the plane's sample
+  int64_t run_end_ = 0, keys_drawn_ = 0;  // the rows and keys that `draws_` serves end here
 };
 
 }  // namespace structdrop

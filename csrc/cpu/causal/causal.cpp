@@ -1,4 +1,4 @@
-// ProbDropBlock's causal form on a CPU: one sweep, which threads may share anywhere along a sequence.
+// ProbDropBlock's causal forms on a CPU: one sweep, which threads may share anywhere along a sequence.
 #include "../pages.h"
 #include "rows.h"
 #include "signals.h"
@@ -7,12 +7,13 @@ namespace structdrop {
 namespace {
 
 // Lays the sequences end to end, and gives each thread an equal part.
-template <template <class> class Sweep> void share_out(const CausalJob& job, const Method& method) {
+template <template <class> class Sweep, class... Options>
+void share_out(const CausalJob& job, const Method& method, const Options&... options) {
   with_dtype(job.dtype, [&](auto element) {
     const int64_t elements = job.samples * job.channels * job.rows * job.row;
     const int threads = threads_for(elements, job.executor.threads);
     prepare_output(job.x, job.y, elements * sizeof(element));
-    const Sweep<decltype(element)> steps(job, method, threads);
+    Sweep<decltype(element)> steps(job, method, threads, options...);
     const int64_t length = steps.length(), total = steps.sequences() * length;
     in_parallel(threads, threads, [&](int64_t part, int thread) {
       const int64_t end = total * (part + 1) / threads;
@@ -27,8 +28,8 @@ template <template <class> class Sweep> void share_out(const CausalJob& job, con
 
 }  // namespace
 
-int64_t drop_rows(const CausalJob& job, const Method& method, void*) {
-  share_out<RowSweep>(job, method);
+int64_t drop_rows(const CausalJob& job, const Method& method, const std::vector<Pass>& passes, void*) {
+  share_out<RowSweep>(job, method, passes);
   return 0;
 }
 

@@ -118,7 +118,8 @@ _CAUSAL = [
         partial(_PROB, 1, layout=AttentionMap(), rescale="none", max_saliency=math.inf),
         (1, 3, 13, 37),
     ),
-    Case("causal, tall blocks", partial(_PROB, (33, 1), layout=Tokens(3)), (2, 50, 39)),
+    Case("causal, tall blocks", partial(_PROB, (33, 1), layout=Tokens(3), inplace=True), (2, 50, 39)),
+    Case("causal, wide blocks", partial(_PROB, (1, 33), layout=Tokens(2), inplace=True), (2, 9, 150)),
     Case("signals", partial(_PROB, layout="NCL"), (5, 6, 600), padded=True),
     Case("short signals", partial(_PROB, 2, layout="NCL"), (2, 16, 3)),
     Case("long signals", partial(_PROB, 70, layout="NCL"), (1, 5, 17001)),
@@ -129,10 +130,11 @@ _RARE_SEQUENCES = [
     Case(
         "causal rows of several warps", partial(_PROB, (7, 4), layout=Tokens()), (2, 19, 3072), torch.float16
     ),
-    Case("causal, very long rows", partial(_PROB, (2, 4), layout=Tokens()), (2, 5, 4200), padded=True),
+    Case("causal, very long rows", partial(_PROB, (2, 4), layout=Tokens()), (2, 5, 16500), padded=True),
+    Case("causal, one token", partial(_PROB, layout=Tokens(3)), (7, 1, 240)),
     Case(
         "causal attention, wide blocks",
-        partial(_PROB, (1, 35), layout=AttentionMap()),
+        partial(_PROB, (3, 35), layout=AttentionMap()),
         (4, 1, 72, 72),
         arrange=triangle,
         padded=True,

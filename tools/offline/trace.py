@@ -3,6 +3,9 @@
 Only integers are computed. Whatever comes from memory or from floating point is unknown. A branch on an
 unknown value is not taken, which is right for the short ones that guard a slow path, and otherwise an error.
 Subroutines, which are such slow paths, are not entered. Nor is a whole loop that such a branch jumps over.
+
+The key is an exception, since it decides which rows a thread takes: 64 bits that every thread loads from one
+address count as zero.
 """
 
 import re
@@ -104,11 +107,9 @@ def _access(instruction: Instruction, threads: "_Threads", active: Values, traff
         active = active & (threads.read(instruction.operands[-1]) != 0)  # the others only write zeros
         if not active.any():
             return 0
-    found = re.search(r"\[(R\d+)\.64(?:\+(-?\w+))?\]", ",".join(instruction.operands))
-    low, high = (threads.read(name)[active] for name in _run_of(found[1], 2))
-    if min(low.min(), high.min()) < 0:
+    addresses = threads.addresses(instruction)[active]
+    if addresses.min() < 0:
         raise ValueError(f"cannot tell the address of {instruction}")
-    addresses = (high << 32 | low) + int(found[2] or "0", 16)
     return traffic.note(active, addresses, _bytes(instruction.flags), stores=instruction.opcode == "STG")
 
 
@@ -144,6 +145,12 @@ class _Threads:
             return np.where(value < 0, _UNKNOWN, {"-": WORD + 1, "~": WORD, "!": 1}[name[0]] - value)
         return self.values[name] if name in self.values else self._all(_UNKNOWN)
 
+    def addresses(self, instruction: Instruction) -> Values:
+        """Of an access to global memory."""
+        found = re.search(r"\[(R\d+)\.64(?:\+(-?\w+))?\]", ",".join(instruction.operands))
+        low, high = map(self.read, _run_of(found[1], 2))
+        return np.where(np.minimum(low, high) < 0, _UNKNOWN, (high << 32 | low) + int(found[2] or "0", 16))
+
     def execute(self, instruction: Instruction, active: Values, doubtful: Values) -> None:
         for name, value in self._results(instruction).items():
             if name not in ("RZ", "URZ", "PT", "UPT"):
@@ -156,6 +163,8 @@ class _Threads:
             return dict.fromkeys(_run_of(first, 2 if opcode == "CS2R" else 1), self.read(operands[1]))
         if opcode == "LDC":
             return self._constant(first, operands[1], flags)
+        if opcode == "LDG" and _bytes(flags) == 8 and np.ptp(self.addresses(instruction)) == 0:
+            return dict.fromkeys(_run_of(first, 2), self._all(0))
         if opcode == "HFMA2" and operands[1:3] == ["-RZ", "RZ"]:  # a way to load a constant
             return {first: int(np.array(operands[:2:-1], np.float16).view(np.uint32)[0])}
         if opcode in ("P2R", "R2P"):

@@ -90,6 +90,7 @@ def _in_turn(steps: list[Step]) -> Callable[..., None]:
             "counts_ptr": operands.counts,
             "key_ptr": operands.key,
             "first_plane": operands.first_plane,
+            "first_sample": operands.first_sample,
         }
         if operands.key is not None:
             arguments |= chance_arguments(operands.seed_rate, operands.key)

@@ -90,39 +90,9 @@ def _bytes_from(low, high, FIRST: tl.constexpr):
 
 
 @triton.jit
-def lengthened(bundle, earlier, token, SHIFTS: tl.constexpr):
-    """Each bit, grown over the later rows of its sequence, by ORing in the rows `SHIFTS` above, in turn.
-
-    It also returns what each shift was applied to, which the next tile must be given as `earlier`. With
-    none, the tile's first rows get bits of its last, and are of no use.
-    """
-    ROWS: tl.constexpr = bundle.shape[0]
-    LANES: tl.constexpr = bundle.shape[1]
-    row, lane = tl.arange(0, ROWS)[:, None], tl.arange(0, LANES)[None, :]
-    stages = ()
-    for i in tl.static_range(len(SHIFTS)):
-        stages += (bundle,)
-        above = bundle
-        if earlier is not None:  # the rows that would go off the end give way to those that must come in
-            above = tl.where(row < ROWS - SHIFTS[i], bundle, earlier[i])
-        above = _gather(above, ((row - SHIFTS[i]) * LANES + lane) & (ROWS * LANES - 1))
-        bundle |= tl.where(token >= SHIFTS[i], above, 0)
-    return bundle, stages
-
-
-@triton.jit
 def store(masks, live, size, start, bundle, TILING: tl.constexpr):
-    """Into the rows' masks. A few lanes' bytes would each be a write of its own, so they become words."""
-    if TILING.groups >= 16:
-        bits.store_bytes(masks, live, size, start, to_bytes(bundle, TILING), TILING)
-    else:
-        lane = tl.arange(0, TILING.groups)[None, :]
-        values = ()
-        for byte in tl.static_range(4):
-            group = 4 * lane + byte
-            place = (group // TILING.groups * 8).to(tl.uint32)
-            values += (_of_lanes(bundle, group) >> place & 255,)
-        bits.store_words(masks, live, size, start // 4 + lane, from_bytes(values))
+    """Into the rows' masks."""
+    bits.store_bytes(masks, live, size, start, to_bytes(bundle, TILING), TILING)
 
 
 @triton.jit

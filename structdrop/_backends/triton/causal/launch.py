@@ -1,4 +1,4 @@
-"""Makes the launches of the causal form."""
+"""Makes the launches of the causal forms."""
 
 import math
 from typing import Any
@@ -19,47 +19,48 @@ from . import plan, rows, signals
 def drop_rows(job: Job, gpu: Gpu) -> list[Step]:
     frame, geometry = job.frame, job.geometry
     assert geometry is not None
-    spec, (tokens, row), (down, across) = geometry.spec, geometry.map, geometry.reaches
-    # How many heads lie side by side, and how many rows each then has.
-    side_by_side = 1 if geometry.attention else frame.channels
-    count = frame.samples * frame.channels * tokens // side_by_side
+    spec, (tokens, row), (_, across) = geometry.spec, geometry.map, geometry.reaches
+    count = frame.samples * frame.channels * tokens
     strides = {
         f"{name}_{axis}_stride": stride
         for name, each in (("x", frame.x), ("y", frame.y))
         for axis, stride in zip(("sample", "head", "token"), _row_strides(each, geometry), strict=True)
     }
-    tile = plan.tile_of_rows(_shape(job, row, count * side_by_side, strides, is_fixed=not geometry.attention))
+    is_one_launch = plan.is_one_launch(row, across.before + across.after + 1)
+    shape = _shape(job, row, count, strides, is_fixed=not geometry.attention)
+    tile = plan.tile_of_rows(shape, geometry.run if is_one_launch else 1)
+    # The most that any phase gives.
+    runs, parts = cdiv(tokens + geometry.run - 1, geometry.run), cdiv(min(geometry.run, tokens), tile.depth)
+    programs = cdiv(runs * parts * frame.channels, tile.rows)
 
-    def launcher(kernel: Any, rows_a_program: int, **fixed: Any) -> Launcher:
+    def launcher(kernel: Any, **fixed: Any) -> Launcher:
         return Launcher(
             kernel,
             gpu.device,
-            side_by_side * cdiv(count, rows_a_program),
+            frame.samples * programs,
             tile.warps,
+            1,
+            plan.TUNING.registers,
             **{name: stride // tile.vector for name, stride in strides.items()},
             bound=bound_of(spec),
-            rows=count,
+            programs=programs,
+            parts=parts if tile.depth < geometry.run else None,
+            heads=frame.channels,
             tokens=tokens,
             size=row // tile.vector,
             FRACTION=spec.fraction,
             RESCALE="none" if spec.rescale == "none" else "plane",
-            HEADS=frame.channels,
+            RUN=geometry.run,
             ROW=0 if geometry.attention else row,
             TILING=tile.tiling,
             **fixed,
         )
 
-    if plan.is_one_launch(row, spec.block):
-        run = plan.run_of_rows(tile, down.after, count * side_by_side)
-        reach = {"BEFORE": across.before, "AFTER": across.after}
-        reach_down = {"ABOVE": down.after, "SHIFTS": plan.shifts(down.after, tile.rows)}
-        one_tile = plan.tiles_of_a_run(tile, down.after)[1] == 1
-        return [launcher(rows.rows_kernel, run, run=None if one_tile else run, **reach, **reach_down)]
+    if is_one_launch:
+        return [launcher(rows.rows_kernel, BEFORE=across.before, AFTER=across.after, DEPTH=tile.depth)]
 
-    draw_seeds, finish = (
-        launcher(each, tile.rows) for each in (rows.row_seeds_kernel, rows.row_output_kernel)
-    )
-    draw_blocks = JobSteps(_as_volumes(job, side_by_side), gpu, varying=False).dilated([draw_seeds])
+    draw_seeds, finish = launcher(rows.row_seeds_kernel), launcher(rows.row_output_kernel)
+    draw_blocks = JobSteps(_as_lines(job, count), gpu, varying=False).dilated([draw_seeds])
 
     def in_steps(arguments: Arguments) -> None:
         blocks = torch.empty_like(arguments["mask_ptr"])
@@ -123,13 +124,11 @@ def _row_strides(strides: Strides, geometry: Geometry) -> tuple[int, int, int]:
     return strides.sample, strides.channel, geometry.map[1] if geometry.attention else strides.step
 
 
-def _as_volumes(job: Job, side_by_side: int) -> Job:
-    """The job of dilating the rows' masks, each sequence's taken as one volume of tokens, heads and bits."""
+def _as_lines(job: Job, count: int) -> Job:
+    """The job of dilating the masks of `count` rows, each taken as a map with one axis."""
     assert job.geometry is not None
-    (tokens, row), (down, across) = job.geometry.map, job.geometry.reaches
-    map = (tokens, side_by_side, cdiv(row, WORD) * WORD)
-    block = (down.after + 1, 1, across.before + across.after + 1)
-    geometry = geometry_for(job.geometry.spec._replace(block=block, rescale="none"), map)
-    volumes, nowhere = Planes(job.frame.samples * job.frame.channels // side_by_side, 1), Strides(0, 0, 1)
-    frame = Frame(*volumes, math.prod(map), interleaved=False, row=0, sequence=True, x=nowhere, y=nowhere)
-    return job._replace(frame=frame, masks=volumes, padded=False, geometry=geometry)
+    spec, (_, row) = job.geometry.spec, job.geometry.map
+    geometry = geometry_for(spec._replace(block=spec.block[-1:], rescale="none", causal=False), (row,), True)
+    lines, nowhere = Planes(count, 1), Strides(0, 0, 1)
+    frame = Frame(*lines, row, interleaved=False, row=0, sequence=True, x=nowhere, y=nowhere)
+    return job._replace(frame=frame, masks=lines, padded=False, geometry=geometry)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from triton import cdiv, next_power_of_2
 
+from ...._core.masks import WORD
 from ..general import tuning
 from ..general.tuning import GROUP, WARP, WIDEST, Tiling
 
@@ -12,23 +13,27 @@ _CHUNKS = 4  # a bundle's bytes
 
 
 class Tuning(NamedTuple):
-    """The table. It rests on instruction counts, not on timings."""
+    """The table."""
 
-    # Longer rows, or larger blocks, take a launch for each step.
-    longest_row: int = 4096
-    largest_block: int = 32
+    # Longer rows, or wider blocks, take a launch for each step.
+    longest_row: int = 16384
+    widest_block: int = 32
     # Attention's rows are rounded up to a power of two, and to this at least.
     fewest_keys: int = 128
-    # A tile has this many rows, within these bounds on its threads.
-    rows: int = 8
-    threads: tuple[int, int] = (128, 512)
-    # A program reads rows before its own. It takes these many times as many in all: the more, the less is
-    # read twice, but the fewer programs there are.
-    runs: tuple[int, int] = (4, 16)
+    # The most groups of a row that a thread takes: if the row is then shared by less than a warp, and if not.
+    chunks: tuple[int, int] = (3, _CHUNKS)
+    # The bytes that a thread loads before it uses any. They set how many rows of a run it takes.
+    held_bytes: int = 256
+    # The fewest threads of a program, and the most registers of a thread.
+    threads: int = 64
+    registers: int = 255
+
     # The warps that keep a large GPU busy.
     busy_warps: int = 4096
     # The chunks of a signal that a warp loads at once.
     signal_chunks: int = 2
+    # A segment of a signal is at least this many times as long as what its program reads before it.
+    span_over_lead: int = 16
 
 
 TUNING = Tuning()
@@ -55,44 +60,29 @@ class Tile(NamedTuple):
     warps: int
     vector: int
     tiling: Tiling
+    depth: int = 1  # how many tiles a program takes, each a token after the last
 
 
-def is_one_launch(row: int, block: tuple[int, ...]) -> bool:
-    return row <= TUNING.longest_row and max(block) <= TUNING.largest_block
+def is_one_launch(row: int, width: int) -> bool:
+    return row <= TUNING.longest_row and width <= TUNING.widest_block
 
 
-def tile_of_rows(shape: RowShape) -> Tile:
-    """A thread takes up to four groups of one row. Two lanes at least share a row, to fill a sector."""
+def tile_of_rows(shape: RowShape, run: int) -> Tile:
+    """A thread takes up to four groups of one row. Two lanes at least share a row, to fill a sector.
+
+    The tile's depth cuts a run into equal parts, as few as fit in a thread's registers.
+    """
     vector = _vector(shape)
     width = shape.size if shape.is_fixed else max(next_power_of_2(shape.size), TUNING.fewest_keys)
-    groups = cdiv(min(width, TUNING.longest_row), GROUP)
-    lanes = max(next_power_of_2(cdiv(groups, _CHUNKS)), 2)
-    fewest, most = TUNING.threads
-    threads = min(max(TUNING.rows * lanes, fewest), most)
-    rows = threads // lanes
-    tiling = tuning.planar_tiling(vector, rows, lanes, cdiv(groups, lanes), shape.far)
-    return Tile(rows, threads // WARP, vector, tiling)
-
-
-def tiles_of_a_run(tile: Tile, above: int) -> tuple[int, int]:
-    """The fewest and the most tiles that a program takes, if a block reaches `above` rows past its seed."""
-    fewest, most = (max(cdiv(times * above, tile.rows), 1) for times in TUNING.runs)
-    return fewest, most
-
-
-def run_of_rows(tile: Tile, above: int, rows: int) -> int:
-    """How many of all the `rows` a program writes. With those `above` them, they fill whole tiles."""
-    fewest, most = tiles_of_a_run(tile, above)
-    affordable = rows * tile.warps // (tile.rows * TUNING.busy_warps)
-    return min(max(affordable, fewest), most) * tile.rows - above
-
-
-def shifts(reach: int, rows: int) -> tuple[int, ...]:
-    """Those that grow a bit over `reach` more rows. Each doubles its length, up to a tile's `rows`."""
-    steps: list[int] = []
-    while sum(steps) < reach:
-        steps.append(min(sum(steps) + 1, reach - sum(steps), rows))
-    return tuple(steps)
+    groups = cdiv(min(width, TUNING.longest_row), WORD) * WORD // GROUP
+    few, many = (next_power_of_2(cdiv(groups, chunks)) for chunks in reversed(TUNING.chunks))
+    lanes = max(min(many, WARP), few, 2)
+    chunks, threads = cdiv(groups, lanes), max(TUNING.threads, lanes)
+    # An element that is loaded alone takes a whole register.
+    row_bytes = chunks * GROUP * max(shape.itemsize, 4 // vector)
+    parts = cdiv(run, max(TUNING.held_bytes // row_bytes, 1))
+    tiling = tuning.planar_tiling(vector, threads // lanes, lanes, chunks, shape.far)
+    return Tile(threads // lanes, threads // WARP, vector, tiling, cdiv(run, parts))
 
 
 def tile_of_a_signal(shape: RowShape) -> Tile:
@@ -105,7 +95,7 @@ def cut_of_signals(planes: int, size: int, block: int) -> Cut:
     tile = WARP * TUNING.signal_chunks  # groups
     tiles, lead = cdiv(size, tile * GROUP), cdiv(block - 1, tile * GROUP)
     wanted = max(TUNING.busy_warps // planes, 1)
-    span = max(cdiv(tiles, wanted), TUNING.runs[1] * max(lead, 1))
+    span = max(cdiv(tiles, wanted), TUNING.span_over_lead * max(lead, 1))
     return Cut(cdiv(tiles, span), min(span, tiles) * tile, lead * tile)
 
 

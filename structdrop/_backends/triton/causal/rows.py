@@ -1,7 +1,8 @@
-"""The causal form of `Tokens` and `AttentionMap`.
+"""The per-token form, on `Tokens` and `AttentionMap`.
 
-Rows are counted through all the sequences in turn, so that tiles are full at any length. Attention's heads
-are more such sequences. The heads of `Tokens` lie side by side in memory, and go to neighbouring programs.
+A **team** is the lanes that share a row. It takes one head's rows of one run, or of one of a long run's
+`parts`, and draws their random numbers once. Each row of a tile belongs to another team, and neighbouring
+teams take neighbouring heads.
 
 `ROW` is the length of a token's row. It is 0 for attention, whose rows are `size` vectors long.
 """
@@ -11,78 +12,81 @@ import triton.language as tl
 
 from ...._core.spec import LEAST_VISIBLE
 from ..general import bits, steps, tiles
-from . import bundles
+from . import bundles, runs
 
 _LEAST_VISIBLE = tl.constexpr(LEAST_VISIBLE)
-_SHAPE = (
+_INFINITY = tl.constexpr(float("inf"))
+_INTEGERS = (
     *("x_sample_stride", "x_head_stride", "x_token_stride"),
     *("y_sample_stride", "y_head_stride", "y_token_stride"),
-    *("rows", "tokens", "size"),
+    *("programs", "parts", "heads", "tokens", "size", "first_sample", *steps.SCALARS),
 )
 
 
-@triton.jit(do_not_specialize=[*_SHAPE, *steps.SCALARS, "run"])
+@triton.jit(do_not_specialize=_INTEGERS)
 def rows_kernel(
     x_ptr, x_sample_stride, x_head_stride, x_token_stride,
     y_ptr, y_sample_stride, y_head_stride, y_token_stride,
     mask_ptr, scale_ptr, real_ptr, padding_ptr,
-    key_ptr, first_plane: tl.int32, chance_bits: tl.int64, chance_ptr, bound, rows, tokens, size, run,
+    key_ptr, first_sample: tl.int32, first_plane: tl.int32, chance_bits: tl.int64, chance_ptr, bound,
+    programs, parts, heads, tokens, size,
     FRACTION: tl.constexpr, RESCALE: tl.constexpr, BEFORE: tl.constexpr, AFTER: tl.constexpr,
-    ABOVE: tl.constexpr, SHIFTS: tl.constexpr, HEADS: tl.constexpr, ROW: tl.constexpr, TILING: tl.constexpr,
+    RUN: tl.constexpr, DEPTH: tl.constexpr, ROW: tl.constexpr, TILING: tl.constexpr,
 ):  # fmt: skip
-    """The whole layer, on rows that fit in a tile.
+    """y = x * kept * count / sum(kept), where kept = not dilate(draw < rate * min(|x| / mean|x|, bound)).
 
-    A program writes a `run` of rows. It begins `ABOVE` rows before them, for the seeds that reach them.
-    With no `run` it takes a single tile, and the loop compiles to nothing.
+    Means and sums are over a row, which fits in a tile. A team takes up to `DEPTH` rows. It loads them all
+    first, so that they arrive while it draws, and y may be x.
     """
-    part, head = _split_program(HEADS, ROW, TILING)
     size = _row_size(size, ROW, TILING)
-    draws = (steps.read_chance(chance_bits, chance_ptr), tl.load(key_ptr), first_plane)
-    count = TILING.planes - ABOVE if run is None else run
-    first = part * count
-    end = tl.minimum(first + count, rows)
-    earlier = None if run is None else (tl.zeros((TILING.planes, TILING.groups), tl.uint32),) * len(SHIFTS)
-    top, more = first - ABOVE, True
-    while more:
-        index = top + tl.arange(0, TILING.planes)[:, None]
-        live = bits.unsigned(index) < bits.unsigned(end)
-        place, number = _locate(index, head, tokens, HEADS, ROW)
-        x = _view(x_ptr, x_sample_stride, x_head_stride, x_token_stride, place, TILING)
-        tile = tiles.load(x, None, live, size, 0, False, TILING)
-        real = _real(real_ptr, padding_ptr, place, live, tokens, size, 0, TILING)
-        counted = _counted(tile, real, ROW)
-        total = _count(counted, TILING) if ROW == 0 else size
-        inverse = steps.inverse_mean(_part_of_mean(tile, real, total, padding_ptr is not None, TILING))
+    key = tl.load(key_ptr)
+    place, run, count = _locate(key, first_sample, programs, parts, heads, tokens, RUN, DEPTH, TILING)
+    sample, head, token = place
+    x = _view(x_ptr, x_sample_stride, x_head_stride, x_token_stride, place, TILING)
+    y = _view(y_ptr, y_sample_stride, y_head_stride, y_token_stride, place, TILING)
+    loaded, reals = (), ()
+    for i in tl.static_range(DEPTH):
+        loaded += (tiles.load(_later(x, x_token_stride, i, TILING), None, i < count, size, 0, False, TILING),)
+        reals += (_real(real_ptr, padding_ptr, (sample, head, token + i), i < count, tokens, size, 0, TILING),)
 
-        seeds = _seeds(tile, inverse, bound, draws, place, 0, FRACTION, HEADS, TILING) & real
-        grown, stages = bundles.lengthened(bundles.widened(seeds, BEFORE, AFTER), earlier, place[2], SHIFTS)
-        dropped = grown & real
+    seed_rate = steps.read_chance(chance_bits, chance_ptr)
+    plane = bits.unsigned(first_plane + sample * heads + head)
+    limits = _least_saliencies(loaded[0], key, seed_rate, bound, plane, run, 0, TILING)
+    for i in tl.static_range(DEPTH):
+        if i == 0 or i < tokens:
+            tile, real, live = loaded[i], reals[i], i < count
+            counted = _counted(tile, real, ROW)
+            total = _count(counted, TILING) if ROW == 0 else size
+            inverse = steps.inverse_mean(_part_of_mean(tile, real, total, padding_ptr is not None, TILING))
+            seeds = _seeds(tile, inverse, limits, (seed_rate == 1) & FRACTION) & real
+            dropped = bundles.widened(seeds, BEFORE, AFTER) & real
 
-        live &= index >= first
-        scale = _scale(total, _count(dropped & counted, TILING), RESCALE, scale_ptr.dtype.element_ty)
-        _store_scale(scale_ptr + number, scale, live, TILING)
-        bundles.store(_mask_view(mask_ptr, number, size), live, size, 0, dropped, TILING)
-        y = _view(y_ptr, y_sample_stride, y_head_stride, y_token_stride, place, TILING)
-        _apply(y, live, size, 0, dropped, real, tile, scale, padding_ptr is not None, TILING)
-        if run is None:
-            more = False
-        else:
-            top += TILING.planes
-            earlier, more = stages, top < end
+            number = _number((sample, head, token + i), heads, tokens, ROW)
+            scale = _scale(total, _count(dropped & counted, TILING), RESCALE, scale_ptr.dtype.element_ty)
+            _store_scale(scale_ptr + number, scale, live, TILING)
+            bundles.store(_mask_view(mask_ptr, number, size), live, size, 0, dropped, TILING)
+            row = _later(y, y_token_stride, i, TILING)
+            _apply(row, live, size, 0, dropped, real, tile, scale, padding_ptr is not None, TILING)
 
 
-@triton.jit(do_not_specialize=[*_SHAPE, *steps.SCALARS])
+@triton.jit(do_not_specialize=_INTEGERS)
 def row_seeds_kernel(
     x_ptr, x_sample_stride, x_head_stride, x_token_stride, mask_ptr, real_ptr, padding_ptr,
-    key_ptr, first_plane: tl.int32, chance_bits: tl.int64, chance_ptr, bound, rows, tokens, size,
-    FRACTION: tl.constexpr, HEADS: tl.constexpr, ROW: tl.constexpr, TILING: tl.constexpr,
+    key_ptr, first_sample: tl.int32, first_plane: tl.int32, chance_bits: tl.int64, chance_ptr, bound,
+    programs, parts, heads, tokens, size,
+    FRACTION: tl.constexpr, RUN: tl.constexpr, ROW: tl.constexpr, TILING: tl.constexpr,
 ):  # fmt: skip
-    """The seeds of rows of any length. It sweeps them for the means, and again for the seeds."""
+    """mask = draw < rate * min(|x| / mean|x|, bound), on rows of any length.
+
+    A team takes one row. It sweeps it for the mean, and again for the seeds.
+    """
     STEP: tl.constexpr = TILING.groups * TILING.chunks
-    place, number, live = _locate_tile(rows, tokens, HEADS, ROW, TILING)
     size = _row_size(size, ROW, TILING)
-    draws = (steps.read_chance(chance_bits, chance_ptr), tl.load(key_ptr), first_plane)
+    key, seed_rate = tl.load(key_ptr), steps.read_chance(chance_bits, chance_ptr)
+    place, run, rows = _locate(key, first_sample, programs, parts, heads, tokens, RUN, 1, TILING)
+    live, plane = rows > 0, bits.unsigned(first_plane + place[0] * heads + place[1])
     x = _view(x_ptr, x_sample_stride, x_head_stride, x_token_stride, place, TILING)
+    masks = _mask_view(mask_ptr, _number(place, heads, tokens, ROW), size)
 
     count = tl.zeros(live.shape, TILING.index)
     mean = steps.widen(tl.zeros(live.shape, x_ptr.dtype.element_ty))
@@ -100,23 +104,30 @@ def row_seeds_kernel(
     start = tl.zeros_like(size)
     while start * 8 < size:
         again = tiles.load(x, None, live, size, start, False, TILING)
-        seeds = _seeds(again, inverse, bound, draws, place, start, FRACTION, HEADS, TILING)
+        limits = _least_saliencies(again, key, seed_rate, bound, plane, run, start, TILING)
+        seeds = _seeds(again, inverse, limits, (seed_rate == 1) & FRACTION)
         seeds &= _real(real_ptr, padding_ptr, place, live, tokens, size, start, TILING)
-        bundles.store(_mask_view(mask_ptr, number, size), live, size, start, seeds, TILING)
+        bundles.store(masks, live, size, start, seeds, TILING)
         start += STEP
 
 
-@triton.jit(do_not_specialize=_SHAPE)
+@triton.jit(do_not_specialize=_INTEGERS)
 def row_output_kernel(
     x_ptr, x_sample_stride, x_head_stride, x_token_stride,
     y_ptr, y_sample_stride, y_head_stride, y_token_stride,
-    blocks_ptr, mask_ptr, scale_ptr, real_ptr, padding_ptr, rows, tokens, size,
-    RESCALE: tl.constexpr, HEADS: tl.constexpr, ROW: tl.constexpr, TILING: tl.constexpr,
+    blocks_ptr, mask_ptr, scale_ptr, real_ptr, padding_ptr, key_ptr, first_sample: tl.int32,
+    programs, parts, heads, tokens, size,
+    RESCALE: tl.constexpr, RUN: tl.constexpr, ROW: tl.constexpr, TILING: tl.constexpr,
 ):  # fmt: skip
-    """The rest, from those seeds' `blocks`. It sweeps the rows for the scales, and again for the output."""
+    """y = x * kept * count / sum(kept), where kept = not blocks, on rows of any length.
+
+    A team takes one row. It sweeps it for the scale, and again for the output.
+    """
     STEP: tl.constexpr = TILING.groups * TILING.chunks
-    place, number, live = _locate_tile(rows, tokens, HEADS, ROW, TILING)
     size = _row_size(size, ROW, TILING)
+    key = tl.load(key_ptr)
+    place, _, rows = _locate(key, first_sample, programs, parts, heads, tokens, RUN, 1, TILING)
+    live, number = rows > 0, _number(place, heads, tokens, ROW)
     x = _view(x_ptr, x_sample_stride, x_head_stride, x_token_stride, place, TILING)
     y = _view(y_ptr, y_sample_stride, y_head_stride, y_token_stride, place, TILING)
     blocks = _mask_view(blocks_ptr, number, size)
@@ -149,32 +160,37 @@ def _row_size(size, ROW: tl.constexpr, TILING: tl.constexpr):
 
 
 @triton.jit
-def _split_program(HEADS: tl.constexpr, ROW: tl.constexpr, TILING: tl.constexpr):
-    """Which part of the rows the program takes, and of `Tokens`, in which head."""
-    SIDE_BY_SIDE: tl.constexpr = 1 if ROW == 0 else HEADS
-    program = tl.program_id(0).to(tl.uint32)
-    return (program // SIDE_BY_SIDE).to(TILING.index), (program % SIDE_BY_SIDE).to(TILING.index)
-
-
-@triton.jit
-def _locate(index, head, tokens, HEADS: tl.constexpr, ROW: tl.constexpr):
-    """Each row's place, which is its sample, head and token; and its number among the masks and scales."""
-    sequence = (bits.unsigned(index) // bits.unsigned(tokens.to(index.dtype))).to(index.dtype)
-    token = index - sequence * tokens
-    if ROW == 0:
-        sample = (bits.unsigned(sequence) // HEADS).to(index.dtype)
-        return (sample, sequence - sample * HEADS, token), index
+def _divided(number, divisor):
+    """The quotient and the remainder. No divisor stands for 1."""
+    if divisor is None:
+        return number, 0
     else:
-        return (sequence, head, token), index * HEADS + head
+        quotient = (bits.unsigned(number) // bits.unsigned(divisor.to(number.dtype))).to(number.dtype)
+        return quotient, number - quotient * divisor
 
 
 @triton.jit
-def _locate_tile(rows, tokens, HEADS: tl.constexpr, ROW: tl.constexpr, TILING: tl.constexpr):
-    """`_locate`, and which rows exist, in a launch where a program has one tile's rows."""
-    part, head = _split_program(HEADS, ROW, TILING)
-    index = part * TILING.planes + tl.arange(0, TILING.planes)[:, None]
-    place, number = _locate(index, head, tokens, HEADS, ROW)
-    return place, number, index < rows
+def _locate(
+    key, first_sample, programs, parts, heads, tokens,
+    RUN: tl.constexpr, DEPTH: tl.constexpr, TILING: tl.constexpr,
+):  # fmt: skip
+    """Each team's place, which is its sample, head and first token; its run; and the rows left in that run.
+
+    A sample has `programs`, which are enough for any phase, so some teams have no row.
+    """
+    sample, program = _divided(tl.program_id(0).to(TILING.index), programs)
+    rest, head = _divided(program * TILING.planes + tl.arange(0, TILING.planes)[:, None], heads)
+    run, part = _divided(rest, parts)
+    start = run * RUN - runs.phase(key, first_sample + sample, RUN)
+    token = tl.maximum(start, 0) + part * DEPTH
+    return (sample, head, token), run, tl.minimum(start + RUN, tokens) - token
+
+
+@triton.jit
+def _number(place, heads, tokens, ROW: tl.constexpr):
+    """A row's number among the masks and the scales."""
+    sample, head, token = place
+    return (sample * heads + head) * tokens + token if ROW == 0 else (sample * tokens + token) * heads + head
 
 
 @triton.jit
@@ -183,6 +199,12 @@ def _view(pointer, sample_stride, head_stride, token_stride, place, TILING: tl.c
     sample, head, token = place
     offset = sample.to(tl.int64) * sample_stride + head.to(tl.int64) * head_stride
     return pointer + (offset + token.to(tl.int64) * token_stride) * TILING.vector, 1
+
+
+@triton.jit
+def _later(view, token_stride, TOKENS: tl.constexpr, TILING: tl.constexpr):
+    """The view of the rows that lie `TOKENS` after these."""
+    return view[0] + token_stride.to(tl.int64) * (TOKENS * TILING.vector), 1
 
 
 @triton.jit
@@ -227,26 +249,27 @@ def _part_of_mean(tile, real, count, PADDED_KEYS: tl.constexpr, TILING: tl.const
 
 
 @triton.jit
-def _seeds(
-    tile,
-    inverse,
-    bound,
-    draws,
-    place,
-    start,
-    FRACTION: tl.constexpr,
-    HEADS: tl.constexpr,
-    TILING: tl.constexpr,
-):
-    """A bundle. `draws` is the seed rate, the key, and the number of the first plane."""
-    seed_rate, key, first_plane = draws
-    sample, head, token = place
-    plane = bits.unsigned(first_plane + sample * HEADS + head)
-    chosen = ()
+def _least_saliencies(tile, key, seed_rate, bound, plane, run, start, TILING: tl.constexpr):
+    """For each element, the saliency above which it is a seed. That is infinity if the bound is below it."""
+    threshold = seed_rate.to(tl.float32) * 4294967296.0
+    factor = 1.0 / threshold
+    limits = ()
     for chunk in tl.static_range(TILING.chunks):
-        counter = token.to(tl.int64) << 32 | tiles.groups(start, chunk, TILING).to(tl.uint32).to(tl.int64)
-        chosen += (steps.seed_byte(tile, inverse, seed_rate, key, plane, counter, FRACTION, chunk, bound),)
-    return bundles.from_bytes(chosen)
+        group = tiles.groups(start, chunk, TILING) + steps.zeros_laid_out_as(tile[8 * chunk])
+        words = steps.philox(key, runs.counter(run, group), plane)
+        for k in tl.static_range(8):
+            limit = steps.draw_of(words, k) * factor
+            limits += (tl.where(limit < (_INFINITY if bound is None else bound), limit, _INFINITY),)
+    return limits
+
+
+@triton.jit
+def _seeds(tile, inverse, limits, everywhere):
+    """A bundle. `inverse` is that of the row's mean, and `limits` are from `_least_saliencies`."""
+    seeds = tl.cast(0, tl.uint32)
+    for k in tl.static_range(len(tile) - 1, -1, -1):
+        seeds = steps.with_sign_of(seeds, limits[k] - (tl.abs(steps.widen(tile[k])) * inverse).to(tl.float32))
+    return tl.where(inverse > 0, seeds, 0) | tl.where(everywhere, 0xFFFFFFFF, 0)
 
 
 @triton.jit

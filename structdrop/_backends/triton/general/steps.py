@@ -90,7 +90,7 @@ def philox(key, group, plane, MULTIPLY: tl.constexpr = _multiply):
 
 
 @triton.jit
-def _zeros_laid_out_as(x):
+def zeros_laid_out_as(x):
     """Zeros that Triton takes for a function of `x`, and only LLVM folds away.
 
     What is computed from them stays in the threads that hold `x`, and makes no trip through shared memory.
@@ -105,10 +105,23 @@ def seed_byte(
     """The seeds of each `group` of one chunk. With no `inverse` of the mean, all elements are alike."""
     magnitudes = ()
     if tile is not None:
-        group += _zeros_laid_out_as(tile[8 * CHUNK])
+        group += zeros_laid_out_as(tile[8 * CHUNK])
         for k in tl.static_range(8):
             magnitudes += (tl.abs(widen(tile[8 * CHUNK + k])),)
     return seeds_drawn(philox(key, group, plane), magnitudes, inverse, seed_rate, FRACTION, bound)
+
+
+@triton.jit
+def draw_of(words, K: tl.constexpr):
+    """The random number of a group's element `K`, as a float."""
+    word = words[K // 2]
+    return (word if K % 2 == 0 else word << 16 | word >> 16).to(tl.float32)
+
+
+@triton.jit
+def with_sign_of(flags, margin):
+    """Shifts in a 1 if `margin` is negative: one instruction, where compare, select and OR take three."""
+    return flags << 1 | margin.to(tl.uint32, bitcast=True) >> 31
 
 
 @triton.jit
@@ -120,8 +133,7 @@ def seeds_drawn(words, magnitudes, inverse, seed_rate, FRACTION: tl.constexpr, b
     threshold = seed_rate.to(tl.float32) * 4294967296.0
     byte = tl.cast(0, tl.uint32)
     for k in tl.static_range(7, -1, -1):
-        word = words[k // 2]
-        draw = (word if k % 2 == 0 else word << 16 | word >> 16).to(tl.float32)
+        draw = draw_of(words, k)
         if inverse is None:
             margin = draw - threshold
         else:
@@ -129,8 +141,7 @@ def seeds_drawn(words, magnitudes, inverse, seed_rate, FRACTION: tl.constexpr, b
             if bound is not None:
                 saliency = tl.minimum(saliency, bound)
             margin = draw - saliency * threshold
-        # Shifting in the sign takes one instruction, where compare, select and OR take three.
-        byte = byte << 1 | margin.to(tl.uint32, bitcast=True) >> 31
+        byte = with_sign_of(byte, margin)
     if inverse is not None:
         byte = tl.where(inverse > 0, byte, 0)
     return byte | tl.where((seed_rate == 1) & FRACTION, 255, 0)

@@ -91,6 +91,10 @@ class Gradients(NamedTuple):
 class AttentionKernels(ABC):
     """A backend's own way to attend. No tensor that it is given is empty."""
 
+    def can_draw(self, inputs: Inputs, salient: SalientDraw) -> bool:
+        """Whether `forward` takes this draw. Backward draws nothing, so it does not ask."""
+        return True
+
     @abstractmethod
     def forward(self, inputs: Inputs, results: Results, salient: SalientDraw | None) -> None:
         """Fill `results`. Without `salient`, their mask and scale are filled already."""

@@ -2,7 +2,8 @@
 
 Only integers are computed. Whatever comes from memory or from floating point is unknown. A branch on an
 unknown value is not taken, which is right for the short ones that guard a slow path, and otherwise an error.
-Subroutines, which are such slow paths, are not entered. Nor is a whole loop that such a branch jumps over.
+Subroutines, which are such slow paths, are not entered. Nor is a whole loop that such a branch jumps over, or a
+long stretch of bare arithmetic.
 
 The key is an exception, since it decides which rows a thread takes: 64 bits that every thread loads from one
 address count as zero.
@@ -87,7 +88,7 @@ def _branch(code: list[Instruction], at: int, threads: "_Threads", here: Values,
     values = np.array([threads.read(name) for name in names])
     possible = here & (values != 0).all(0)
     unknown = possible & (values < 0).any(0)
-    if unknown.any() and _has_a_loop(code, at + 1, target):
+    if unknown.any() and (_has_a_loop(code, at + 1, target) or _is_long_arithmetic(code, at + 1, target)):
         place[possible] = target
         return
     ends_soon = target == _DONE and ("PT", "EXIT") in [each[:2] for each in code[at : at + _LONGEST_GUESS]]
@@ -99,6 +100,11 @@ def _branch(code: list[Instruction], at: int, threads: "_Threads", here: Values,
 def _has_a_loop(code: list[Instruction], start: int, end: int) -> bool:
     branches = ((at, each) for at, each in enumerate(code[start:end], start) if each.opcode == "BRA")
     return end != _DONE and any(start <= int(each.operands[-1], 16) // 16 < at for at, each in branches)
+
+
+def _is_long_arithmetic(code: list[Instruction], start: int, end: int) -> bool:
+    others = (*_GLOBAL, "BRA", "BAR", "EXIT")
+    return end - start >= _LONGEST_GUESS and not any(each.opcode in others for each in code[start:end])
 
 
 def _access(instruction: Instruction, threads: "_Threads", active: Values, traffic: Traffic) -> Values | int:

@@ -55,7 +55,8 @@ def forward(backend: Backend, query: Tensor, inputs: Inputs, draw: Draw, spec: S
     else:
         draw_mask(operands)
     with without_autocast(query):
-        if kernels := kernels_for(backend, inputs, learns_mask=False, by_rows=results.by_rows):
+        kernels = kernels_for(backend, inputs, learns_mask=False, by_rows=results.by_rows)
+        if kernels and (salient is None or kernels.can_draw(inputs, salient)):
             kernels.forward(inputs, results, salient)
         else:
             chunked.forward(backend, inputs, results, salient)

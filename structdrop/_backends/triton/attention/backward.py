@@ -4,7 +4,7 @@ With probabilities P and weights W = P * mask * scale, the scores' gradient is
 scale * P * (dW * mask - delta). A row's delta is its sum of P * mask * dW, which equals its sum of
 out * d_out / scale. The scale is below 1 only where all is padding.
 
-A plane's scale is applied once the sums are done. In the causal form, `BY_ROWS`, each row has its own, which
+A plane's scale is applied once the sums are done. In the per-token form, `BY_ROWS`, each row has its own, which
 the key's gradient cannot take out of its sum over rows. There it is multiplied into P.
 """
 
@@ -30,7 +30,8 @@ def _row_terms(terms_ptr, plane, queries, BIASED: tl.constexpr):
 @triton.jit(do_not_specialize=[*scores.INTEGERS, "first_plane"])
 def query_gradient_kernel(
     query_ptr, query_sample, query_head, query_row, key_ptr, key_sample, key_head, key_row,
-    bias_ptr, bias_sample, bias_head, bias_row, real_ptr, heads, group, queries, keys, softmax_scale,
+    bias_ptr, bias_sample, bias_head, bias_row, real_ptr, queries, keys, softmax_scale,
+    parts, heads, by_parts: tl.int64, by_heads: tl.int64, by_group: tl.int64,
     value_ptr, value_sample, value_head, value_row,
     mask_ptr, mask_sample, mask_head, scale_ptr, scale_sample, scale_head,
     d_out_ptr, d_out_sample, d_out_head, d_out_row, log_sums_ptr, terms_ptr,
@@ -39,10 +40,10 @@ def query_gradient_kernel(
 ):  # fmt: skip
     """A program for each tile of queries, from `first_plane` on. It also writes any `d_scores`."""
     BIASED: tl.constexpr = bias_ptr is not None
-    plane, sample, head, part = scores.locate(first_plane, tl.cdiv(queries, TILE.queries), heads)
+    plane, sample, head, shared, part = scores.locate(first_plane, parts, heads, by_parts, by_heads, by_group)
     query = scores.input_plane(query_ptr, query_sample, query_head, query_row, sample, head)
-    key = scores.input_plane(key_ptr, key_sample, key_head, key_row, sample, head // group)
-    value = scores.input_plane(value_ptr, value_sample, value_head, value_row, sample, head // group)
+    key = scores.input_plane(key_ptr, key_sample, key_head, key_row, sample, shared)
+    value = scores.input_plane(value_ptr, value_sample, value_head, value_row, sample, shared)
     bias = scores.input_plane(bias_ptr, bias_sample, bias_head, bias_row, sample, head)
     d_out = scores.input_plane(d_out_ptr, d_out_sample, d_out_head, d_out_row, sample, head)
     mask = mask_ptr + sample * mask_sample + head.to(tl.int64) * mask_head
@@ -59,10 +60,10 @@ def query_gradient_kernel(
     o = scores.load_tokens(out, first_row, offsets, queries, TILE)
     scale_ptr += sample * scale_sample + head.to(tl.int64) * scale_head
     scale = tl.load(scale_ptr + (rows if BY_ROWS else 0 * rows), rows < queries, 1.0)
-    delta = tl.sum(o.to(tl.float32) * d_o.to(tl.float32), 1) / tl.maximum(scale, 1.0)
+    delta = tl.sum(o.to(tl.float32) * d_o.to(tl.float32), 1) * scores.inverse(tl.maximum(scale, 1.0))
     peak, log2_sum = scores.load_log_sums(log_sums_ptr, plane, rows, rows < queries, queries, BIASED)
     log2_sums, deltas, peaks, length = _row_terms(terms_ptr, plane, queries, BIASED)
-    tl.store(log2_sums + rows, log2_sum - tl.log2(scale) if BY_ROWS else log2_sum, rows < length)
+    tl.store(log2_sums + rows, log2_sum - scores.log2(scale) if BY_ROWS else log2_sum, rows < length)
     tl.store(deltas + rows, delta, rows < length)
     if BIASED:
         tl.store(peaks + rows, peak, rows < length)
@@ -90,7 +91,8 @@ def query_gradient_kernel(
 @triton.jit(do_not_specialize=scores.INTEGERS)
 def key_gradient_kernel(
     query_ptr, query_sample, query_head, query_row, key_ptr, key_sample, key_head, key_row,
-    bias_ptr, bias_sample, bias_head, bias_row, real_ptr, heads, group, queries, keys, softmax_scale,
+    bias_ptr, bias_sample, bias_head, bias_row, real_ptr, queries, keys, softmax_scale,
+    parts, heads, by_parts: tl.int64, by_heads: tl.int64, by_group: tl.int64,
     value_ptr, value_sample, value_head, value_row,
     mask_ptr, mask_sample, mask_head, scale_ptr, scale_sample, scale_head,
     d_out_ptr, d_out_sample, d_out_head, d_out_row, terms_ptr,
@@ -98,10 +100,10 @@ def key_gradient_kernel(
 ):  # fmt: skip
     """A program for each tile of keys and each of the query's heads. Its tiles have a row for each key."""
     BIASED: tl.constexpr = bias_ptr is not None
-    plane, sample, head, part = scores.locate(0, tl.cdiv(keys, TILE.keys), heads)
+    plane, sample, head, shared, part = scores.locate(0, parts, heads, by_parts, by_heads, by_group)
     query = scores.input_plane(query_ptr, query_sample, query_head, query_row, sample, head)
-    key = scores.input_plane(key_ptr, key_sample, key_head, key_row, sample, head // group)
-    value = scores.input_plane(value_ptr, value_sample, value_head, value_row, sample, head // group)
+    key = scores.input_plane(key_ptr, key_sample, key_head, key_row, sample, shared)
+    value = scores.input_plane(value_ptr, value_sample, value_head, value_row, sample, shared)
     bias = scores.input_plane(bias_ptr, bias_sample, bias_head, bias_row, sample, head)
     d_out = scores.input_plane(d_out_ptr, d_out_sample, d_out_head, d_out_row, sample, head)
     mask = mask_ptr + sample * mask_sample + head.to(tl.int64) * mask_head

@@ -1,6 +1,8 @@
-"""The forward of ProbDropBlock's causal form: a kernel for the seeds and, after `dilation`, one that attends.
+"""The forward of ProbDropBlock's per-token form, in one kernel that sweeps the keys twice.
 
-A row's seeds and its scale depend on no other row. Each row of seeds or of the mask begins a word.
+A **weight** is a probability times its row's total, so the row's peak has a weight of 1. With no bias, a tile
+holds the bare products of queries and keys, and the softmax's scale, which must be positive, is part of the
+`rate` by which they become powers of two.
 """
 
 import math
@@ -9,17 +11,14 @@ import triton
 import triton.language as tl
 
 from ...._core.spec import LEAST_VISIBLE
-from ..general import steps
-from . import scores, seeds
-from .scores import INFINITY, LOG2_E
+from ..causal import runs
+from ..general import bits, steps
+from ..strips import packed, thread
+from . import row_masks, scores, seeds
+from .scores import INFINITY, LOG2_E, LOWEST
 
+_LEAST_VISIBLE = tl.constexpr(LEAST_VISIBLE)
 _LOG2_LEAST = tl.constexpr(math.log2(LEAST_VISIBLE))
-_LOG_LEAST = tl.constexpr(math.log(LEAST_VISIBLE))
-
-# Probabilities are multiplied by 2 to this power for the tensor cores, or a long row's would be subnormal in
-# float16.
-_LOG2_BOOST = tl.constexpr(8)
-_LEAST_BOOSTED = tl.constexpr(LEAST_VISIBLE * 2**_LOG2_BOOST.value)
 
 
 @triton.jit
@@ -29,164 +28,184 @@ def _count(flags):
 
 
 @triton.jit
-def _sum_and_count(
-    q, key, bias, real_ptr, sample, first_row, queries, keys, softmax_scale,
-    CAUSAL: tl.constexpr, TILE: tl.constexpr,
-):  # fmt: skip
+def _tile(
+    q, key, bias, real_ptr, where, first, IN_KEY_ORDER: tl.constexpr, CAUSAL: tl.constexpr, TILE: tl.constexpr
+):
+    """The tile at key `first`, with minus infinity for hidden keys."""
+    sample, first_row, queries, keys, softmax_scale = where
+    columns = seeds.key_order(TILE) if IN_KEY_ORDER else tl.arange(0, TILE.keys)
+    k = scores.load_tokens(key, first, columns, keys, TILE)
+    real_keys = scores.load_real(real_ptr, sample, first + columns, keys)
+    if bias is None:
+        tile = tl.dot(q, k.T)
+    else:
+        added = scores.load_bias(bias, first_row, first, queries, keys, TILE)
+        added = seeds.in_key_order(added, TILE) if IN_KEY_ORDER else added
+        tile = scores.tile_of_scores(q, k, softmax_scale, added, False)
+    OF_LANE: tl.constexpr = 24 if IN_KEY_ORDER else 6
+    return scores.hide(tile, real_keys, first_row, first, columns, keys, CAUSAL, False, TILE, OF_LANE)
+
+
+@triton.jit
+def _by_lane(tile, TILE: tl.constexpr):
+    """With a row for each of the four threads that share a query, so that a sum along it needs no shuffle."""
+    tile = tile.reshape(TILE.queries, TILE.keys // 8, 4, 2).permute(0, 2, 1, 3)
+    return tile.reshape(4 * TILE.queries, TILE.keys // 4)
+
+
+@triton.jit
+def _sum_and_count(q, key, bias, real_ptr, where, rate, CAUSAL: tl.constexpr, TILE: tl.constexpr):
     """Returns each row's peak and total, a count of its keys, and the least score among those counted.
 
     A key is visible if its probability is `LEAST_VISIBLE` or more, which takes the total to tell. Judged by
     the peak so far, the count misses no visible key. It is exact if the least score turns out to be visible.
     """
     BIASED: tl.constexpr = bias is not None
-    columns = tl.arange(0, TILE.keys)
-    peak, total = scores.start_softmax(BIASED, TILE)
-    count = tl.zeros((TILE.queries,), tl.float32)
-    least = tl.full((TILE.queries,), INFINITY, tl.float32)
+    LANES: tl.constexpr = 4 * TILE.queries
+    _, first_row, _, keys, _ = where
+    peak, total = scores.start_softmax(BIASED, LANES)
+    if not BIASED:  # it must stay finite when multiplied by the rate
+        peak *= scores.inverse(tl.maximum(rate, 1.0))
+    count, least = tl.zeros((LANES,), tl.float32), tl.full((LANES,), INFINITY, tl.float32)
+    span = _LOG2_LEAST / rate
     for first in range(0, scores.keys_in_reach(first_row, keys, CAUSAL, TILE), TILE.keys):
-        k = scores.load_tokens(key, first, columns, keys, TILE)
-        added = scores.load_bias(bias, first_row, first, queries, keys, TILE)
-        real_keys = scores.load_real(real_ptr, sample, first + columns, keys)
-        tile = scores.tile_of_scores(q, k, softmax_scale, added, False)
-        tile = scores.hide(tile, real_keys, first_row, first, columns, keys, CAUSAL, False, TILE)
+        tile = _by_lane(_tile(q, key, bias, real_ptr, where, first, False, CAUSAL, TILE), TILE)
         old_peak = peak
-        peak, total, _, _ = scores.update_softmax(peak, total, tile, BIASED)
-        faintest = peak + _LOG_LEAST
-        if BIASED:  # all keys so far were hidden by a finite bias, as padding on the left is
-            count = tl.where(old_peak < faintest, 0, count)
-            least = tl.where(old_peak < faintest, INFINITY, least)
+        peak, total, decay, weights = scores.update_softmax(peak, total, tile, BIASED, rate)
+        faintest = tl.maximum(peak + span, LOWEST)
+        if BIASED:
+            count, least = _unless_hidden(count, least, old_peak < faintest)
         if BIASED or real_ptr is not None or scores.is_at_edge(first_row, first, keys, CAUSAL, TILE):
             counted = tile >= faintest[:, None]
             count += _count(counted)
             least = tl.minimum(least, tl.min(tl.where(counted, tile, INFINITY), 1))
         else:
-            count += TILE.keys
+            count += TILE.keys // 4
             least = tl.minimum(least, tl.min(tile, 1))
-    return peak, total, count, least
+
+    peaks = peak.reshape(TILE.queries, 4)
+    peak = tl.max(peaks, 1)
+    total = tl.sum(total.reshape(peaks.shape) * tl.exp2((peaks - peak[:, None]) * rate), 1)
+    count, least = count.reshape(peaks.shape), least.reshape(peaks.shape)
+    if BIASED:
+        count, least = _unless_hidden(count, least, peaks < peak[:, None] + span)
+    return peak, total, tl.sum(count, 1), tl.min(least, 1)
 
 
 @triton.jit
-def _count_visible(
-    q, key, bias, real_ptr, sample, first_row, queries, keys, softmax_scale, peak, log2_sum,
-    CAUSAL: tl.constexpr, TILE: tl.constexpr,
-):  # fmt: skip
+def _unless_hidden(count, least, hidden):
+    """Forgets the keys so far where a finite bias turns out to have hidden them all, as it does padding."""
+    return tl.where(hidden, 0, count), tl.where(hidden, INFINITY, least)
+
+
+@triton.jit
+def _count_visible(q, key, bias, real_ptr, where, rate, peak, total, CAUSAL: tl.constexpr, TILE: tl.constexpr):
     """The exact count, in one more sweep. Few tiles of queries need it."""
-    columns = tl.arange(0, TILE.keys)
+    _, first_row, _, keys, _ = where
     count = tl.zeros((TILE.queries,), tl.float32)
     for first in tl.range(0, scores.keys_in_reach(first_row, keys, CAUSAL, TILE), TILE.keys, num_stages=1):
-        k = scores.load_tokens(key, first, columns, keys, TILE)
-        added = scores.load_bias(bias, first_row, first, queries, keys, TILE)
-        real_keys = scores.load_real(real_ptr, sample, first + columns, keys)
-        tile = scores.log2_probabilities(q, k, softmax_scale, added, peak, log2_sum, False)
-        tile = scores.hide(tile, real_keys, first_row, first, columns, keys, CAUSAL, False, TILE)
-        count += _count(tile >= _LOG2_LEAST)
+        tile = _tile(q, key, bias, real_ptr, where, first, False, CAUSAL, TILE)
+        count += _count(scores.weights_of(tile, peak, bias is not None, rate) >= _LEAST_VISIBLE * total[:, None])
     return count
 
 
+@triton.jit
+def _attend(sums, held, later, value, mask, where, first, BEFORE: tl.constexpr, TILE: tl.constexpr):
+    """Finishes the tile at key `first`, once the seeds of the `later` one are known.
+
+    `sums` are the result and the count of visible keys that are kept. `held` is the tile's seeds, those
+    `grown_forward`, its keys that are not visible, and its weights in pairs.
+    """
+    _, first_row, queries, keys, _ = where
+    result, kept = sums
+    strings, grown, faint, pairs = held
+    blocks = grown | row_masks.grown_back(strings, later, BEFORE, TILE)
+    row_masks.store(mask, first_row, first, queries, keys, blocks, TILE)
+    dropped = row_masks.by_group(blocks, TILE)
+    v = scores.load_tokens(value, tl.maximum(first, 0), seeds.key_order(TILE), keys, TILE)
+    result = tl.dot(row_masks.without(pairs, dropped, v.dtype, TILE), v, result)
+    return result, kept + bits.popcount((faint | dropped) ^ 255)
+
+
 @triton.jit(do_not_specialize=[*scores.INTEGERS, "chance_bits", "rescales"])
-def row_seed_kernel(
-    query_ptr, query_sample, query_head, query_row, key_ptr, key_sample, key_head, key_row,
-    bias_ptr, bias_sample, bias_head, bias_row, real_ptr, heads, group, queries, keys, softmax_scale,
-    log_sums_ptr, counts_ptr, seeds_ptr, draw_key_ptr, chance_bits: tl.int64, chance_ptr, bound, rescales,
-    FRACTION: tl.constexpr, CAUSAL: tl.constexpr, TILE: tl.constexpr,
-):  # fmt: skip
-    """Writes `log_sums`, the `seeds` as bytes, and `counts`: a row's visible keys, or 0 if its scale is 1."""
-    BIASED: tl.constexpr = bias_ptr is not None
-    plane, sample, head, part = scores.locate(0, tl.cdiv(queries, TILE.queries), heads)
-    query = scores.input_plane(query_ptr, query_sample, query_head, query_row, sample, head)
-    key = scores.input_plane(key_ptr, key_sample, key_head, key_row, sample, head // group)
-    bias = scores.input_plane(bias_ptr, bias_sample, bias_head, bias_row, sample, head)
-    first_row = part * TILE.queries
-    offsets = tl.arange(0, TILE.queries)
-    rows = first_row + offsets
-    q = scores.load_tokens(query, first_row, offsets, queries, TILE)
-
-    peak, total, count, least = _sum_and_count(
-        q, key, bias, real_ptr, sample, first_row, queries, keys, softmax_scale, CAUSAL, TILE
-    )
-    peak, log2_sum = scores.store_log_sums(log_sums_ptr, plane, rows, queries, peak, total, BIASED)
-    # A row has no seeds if it is padding, sees no key, or is not finite.
-    has_seeds = scores.is_real(real_ptr, sample, rows, queries) & (total > 0)
-    too_high = has_seeds & ((least - peak) * LOG2_E - tl.log2(total) < _LOG2_LEAST)
-    if tl.max(too_high.to(tl.int32)) != 0:
-        exact = _count_visible(
-            q, key, bias, real_ptr, sample, first_row, queries, keys, softmax_scale, peak, log2_sum,
-            CAUSAL, TILE,
-        )  # fmt: skip
-        # The two counts round differently. So which one a row takes must not depend on later rows.
-        count = tl.where(too_high, exact, count)
-    count = tl.where(has_seeds, count, 0)
-    tl.store(counts_ptr + plane * queries + rows, count * rescales, rows < queries)
-
-    # A row sums to 1, so a key's saliency is its probability times the count.
-    log2_mean = log2_sum - tl.log2(tl.maximum(count, 1))
-    # A bound of 0 gives no seeds, even from NaN. Going through `by_element` leaves it in the right threads.
-    bounds = tl.where(has_seeds, bound, 0.0)[:, None].broadcast_to(TILE.queries, TILE.keys)
-    bounds = seeds.by_element(bounds, TILE)[0]
-    seed_rate, draw_key = steps.read_chance(chance_bits, chance_ptr), tl.load(draw_key_ptr)
-    bytes_a_row = 4 * tl.cdiv(keys, 32)
-    seeds_ptr += (plane * queries + first_row) * bytes_a_row
-    order = seeds.key_order(TILE)
-    for first in range(0, scores.keys_in_reach(first_row, keys, CAUSAL, TILE), TILE.keys):
-        k = scores.load_tokens(key, first, order, keys, TILE)
-        added = seeds.in_key_order(scores.load_bias(bias, first_row, first, queries, keys, TILE), TILE)
-        real_keys = scores.load_real(real_ptr, sample, first + order, keys)
-        tile = scores.log2_probabilities(q, k, softmax_scale, added, peak, log2_mean, False)
-        tile = scores.hide(tile, real_keys, first_row, first, order, keys, CAUSAL, False, TILE)
-        saliencies = seeds.by_element(tl.exp2(tile), TILE)
-        groups = (first >> 3) + tl.arange(0, TILE.keys // 8)[None, :]
-        counters = rows.to(tl.uint64)[:, None] << 32 | groups.to(tl.uint32).to(tl.uint64)
-        chosen = steps.seed_byte(saliencies, 1.0, seed_rate, draw_key, plane, counters, FRACTION, 0, bounds)
-        exists = (rows < queries)[:, None] & (groups < bytes_a_row)
-        tl.store(seeds_ptr + (offsets[:, None] * bytes_a_row + groups), chosen.to(tl.uint8), exists)
-
-
-@triton.jit(do_not_specialize=scores.INTEGERS)
 def row_attend_kernel(
     query_ptr, query_sample, query_head, query_row, key_ptr, key_sample, key_head, key_row,
-    bias_ptr, bias_sample, bias_head, bias_row, real_ptr, heads, group, queries, keys, softmax_scale,
-    value_ptr, value_sample, value_head, value_row, mask_ptr, log_sums_ptr, counts_ptr, scale_ptr, out_ptr,
+    bias_ptr, bias_sample, bias_head, bias_row, real_ptr, queries, keys, softmax_scale,
+    parts, heads, by_parts: tl.int64, by_heads: tl.int64, by_group: tl.int64,
+    value_ptr, value_sample, value_head, value_row, mask_ptr, log_sums_ptr, scale_ptr, out_ptr,
+    draw_key_ptr, chance_bits: tl.int64, chance_ptr, bound, rescales,
+    FRACTION: tl.constexpr, RUN: tl.constexpr, BEFORE: tl.constexpr, AFTER: tl.constexpr,
     CAUSAL: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """Writes `scale` and `out`. The rows' log-sum-exp is known, so no sum is rescaled as keys go by.
+    """out = (P * kept * scale) @ value, where kept = not dilate(draw < rate * min(P * count, bound)).
 
-    A row is still divided by its total, which cancels the rounding of a large log-sum-exp.
+    P is the softmax of the scores, `count` is a row's visible keys, and `scale` is that over the number kept.
+    It also writes `log_sums`, `mask` and `scale`. The first sweep sums and counts. In the second, a block can
+    reach back from the next tile, so each turn draws one tile's seeds and attends with the tile before.
     """
     BIASED: tl.constexpr = bias_ptr is not None
-    plane, sample, head, part = scores.locate(0, tl.cdiv(queries, TILE.queries), heads)
+    plane, sample, head, shared, part = scores.locate(0, parts, heads, by_parts, by_heads, by_group)
     query = scores.input_plane(query_ptr, query_sample, query_head, query_row, sample, head)
-    key = scores.input_plane(key_ptr, key_sample, key_head, key_row, sample, head // group)
-    value = scores.input_plane(value_ptr, value_sample, value_head, value_row, sample, head // group)
+    key = scores.input_plane(key_ptr, key_sample, key_head, key_row, sample, shared)
+    value = scores.input_plane(value_ptr, value_sample, value_head, value_row, sample, shared)
     bias = scores.input_plane(bias_ptr, bias_sample, bias_head, bias_row, sample, head)
-    mask = mask_ptr + plane * queries * tl.cdiv(keys, 32)
-
     first_row = part * TILE.queries
     rows = first_row + tl.arange(0, TILE.queries)
-    columns = tl.arange(0, TILE.keys)
+    where = (sample, first_row, queries, keys, softmax_scale)
     q = scores.load_tokens(query, first_row, tl.arange(0, TILE.queries), queries, TILE)
-    peak, log2_sum = scores.load_log_sums(log_sums_ptr, plane, rows, rows < queries, queries, BIASED)
-    total = tl.zeros((TILE.queries,), tl.float32)
-    kept = tl.zeros((TILE.queries,), tl.float32)
-    result = tl.zeros((TILE.queries, TILE.channels), tl.float32)
-    for first in range(0, scores.keys_in_reach(first_row, keys, CAUSAL, TILE), TILE.keys):
-        k = scores.load_tokens(key, first, columns, keys, TILE)
-        added = scores.load_bias(bias, first_row, first, queries, keys, TILE)
-        real_keys = scores.load_real(real_ptr, sample, first + columns, keys)
-        tile = scores.log2_probabilities(q, k, softmax_scale, added, peak, log2_sum - _LOG2_BOOST, False)
-        tile = scores.hide(tile, real_keys, first_row, first, columns, keys, CAUSAL, False, TILE)
-        probabilities = tl.exp2(tile)
-        total += tl.sum(probabilities, 1)
-        dropped = scores.is_dropped(mask, first_row, first, queries, keys, True, False, TILE)
-        weights = tl.where(dropped, 0.0, probabilities)
-        kept += _count(weights >= _LEAST_BOOSTED)
-        v = scores.load_tokens(value, first, columns, keys, TILE)
-        result = tl.dot(weights.to(v.dtype), v, result)
+    seed_rate, draw_key = steps.read_chance(chance_bits, chance_ptr), tl.load(draw_key_ptr)
+
+    rate = LOG2_E if BIASED else softmax_scale * LOG2_E
+    peak, total, count, least = _sum_and_count(q, key, bias, real_ptr, where, rate, CAUSAL, TILE)
+    top_score = peak if BIASED else peak * softmax_scale
+    scores.store_log_sums(log_sums_ptr, plane, rows, queries, top_score, total, BIASED)
+    # A row has no seeds if it is padding, sees no key, or is not finite.
+    is_real = scores.is_real(real_ptr, sample, rows, queries)
+    has_seeds = is_real & (total > 0)
+    too_high = has_seeds & ((least - peak) * rate - scores.log2(total) < _LOG2_LEAST)
+    has_faint_keys = has_seeds & (count != (tl.minimum(keys, rows + 1) if CAUSAL else keys))
+    doubt = thread.uniform(tl.max(tl.where(too_high, 2, has_faint_keys.to(tl.int32))))
+    if doubt == 2:
+        exact = _count_visible(q, key, bias, real_ptr, where, rate, peak, total, CAUSAL, TILE)
+        # The two counts round differently. So which one a row takes must not depend on other rows.
+        count = tl.where(too_high, exact, count)
+    count = tl.where(has_seeds, count, 0)
+
+    # A row's probabilities sum to 1, so a key's saliency is its weight over the mean weight.
+    factor = tl.where(has_seeds, seed_rate.to(tl.float32) * 4294967296.0 * count * scores.inverse(total), 0.0)
+    most = tl.where(has_seeds, bound * total * scores.inverse(count), 0.0)
+    nothing = row_masks.no_bits(TILE)
+    forced = row_masks.for_groups(tl.where(is_real & (seed_rate == 1) & FRACTION, 255, 0), TILE)
+    run = (rows + runs.phase(draw_key, sample.to(tl.int32), RUN)).to(tl.uint32) // RUN
+    run = row_masks.for_groups(run, TILE)
+    mask = mask_ptr + plane * queries * tl.cdiv(keys, 32)
+
+    zeros = tl.zeros((TILE.queries, TILE.keys // 8), tl.uint32)
+    sums = (tl.zeros((TILE.queries, TILE.channels), tl.float32), zeros.to(tl.int32))
+    held = (nothing, nothing, zeros + 255, (zeros, zeros, zeros, zeros))
+    end = tl.cdiv(scores.keys_in_reach(first_row, keys, CAUSAL, TILE), TILE.keys) * TILE.keys
+    for first in range(0, end, TILE.keys):
+        tile = _tile(q, key, bias, real_ptr, where, first, True, CAUSAL, TILE)
+        weights = scores.weights_of(tile, peak, BIASED, rate)
+        faint = zeros
+        at_edge = scores.is_at_edge(first_row, first, keys, CAUSAL, TILE)
+        if BIASED or real_ptr is not None or at_edge | (doubt != 0):
+            faint = row_masks.where_negative(weights - _LEAST_VISIBLE * total[:, None], TILE)
+        thresholds = tl.minimum(weights, most[:, None]) * factor[:, None]
+        chosen = row_masks.draw(thresholds, draw_key, plane.to(tl.uint32), run, first, TILE)
+        strings = row_masks.by_row(chosen | forced, TILE)
+        sums = _attend(sums, held, strings, value, mask, where, first - TILE.keys, BEFORE, TILE)
+        grown = row_masks.grown_forward(held[0], strings, AFTER, TILE)
+        held = (strings, grown, faint, packed.pack(seeds.by_element(weights, TILE), q.dtype))
+    result, kept = _attend(sums, held, nothing, value, mask, where, end - TILE.keys, BEFORE, TILE)
+    if CAUSAL:  # no kernel reads the rest, but an operator's outputs must be the same in every run
+        for first in range(end, keys, TILE.keys):
+            row_masks.store(mask, first_row, first, queries, keys, nothing, TILE)
 
     # The scale is 1 where the count is 0, or where rounding has left it short of what is kept.
-    count = tl.load(counts_ptr + plane * queries + rows, rows < queries, 0)
-    kept = tl.maximum(kept, 1)
-    scale = tl.div_rn(tl.maximum(count, kept), kept)
+    kept = tl.maximum(tl.sum(kept, 1), 1).to(tl.float32)
+    scale = tl.div_rn(tl.maximum(count * rescales, kept), kept)
     tl.store(scale_ptr + plane * queries + rows, scale, rows < queries)
-    result *= tl.where(total == 0, 0.0, scale / total)[:, None]
+    result *= tl.where(total == 0, 0.0, scale * scores.inverse(total))[:, None]
     out = scores.output_plane(out_ptr, sample, head, queries, heads, TILE)
     scores.store_tokens(out, first_row, result, queries, TILE)

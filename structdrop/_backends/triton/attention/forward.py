@@ -9,17 +9,18 @@ from . import scores
 @triton.jit(do_not_specialize=scores.INTEGERS)
 def attend_kernel(
     query_ptr, query_sample, query_head, query_row, key_ptr, key_sample, key_head, key_row,
-    bias_ptr, bias_sample, bias_head, bias_row, real_ptr, heads, group, queries, keys, softmax_scale,
+    bias_ptr, bias_sample, bias_head, bias_row, real_ptr, queries, keys, softmax_scale,
+    parts, heads, by_parts: tl.int64, by_heads: tl.int64, by_group: tl.int64,
     value_ptr, value_sample, value_head, value_row,
     mask_ptr, mask_sample, mask_head, scale_ptr, scale_sample, scale_head,
     out_ptr, log_sums_ptr, masses_ptr, CAUSAL: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """Writes `log_sums` and `out`. With no value there is no `out`, and `masses` gets each plane's sum."""
     BIASED: tl.constexpr = bias_ptr is not None
-    plane, sample, head, part = scores.locate(0, tl.cdiv(queries, TILE.queries), heads)
+    plane, sample, head, shared, part = scores.locate(0, parts, heads, by_parts, by_heads, by_group)
     query = scores.input_plane(query_ptr, query_sample, query_head, query_row, sample, head)
-    key = scores.input_plane(key_ptr, key_sample, key_head, key_row, sample, head // group)
-    value = scores.input_plane(value_ptr, value_sample, value_head, value_row, sample, head // group)
+    key = scores.input_plane(key_ptr, key_sample, key_head, key_row, sample, shared)
+    value = scores.input_plane(value_ptr, value_sample, value_head, value_row, sample, shared)
     bias = scores.input_plane(bias_ptr, bias_sample, bias_head, bias_row, sample, head)
     if value is not None:
         mask = mask_ptr + sample * mask_sample + head.to(tl.int64) * mask_head
@@ -27,7 +28,7 @@ def attend_kernel(
     first_row = part * TILE.queries
     columns = tl.arange(0, TILE.keys)
     q = scores.load_tokens(query, first_row, tl.arange(0, TILE.queries), queries, TILE)
-    peak, total = scores.start_softmax(BIASED, TILE)
+    peak, total = scores.start_softmax(BIASED, TILE.queries)
     result = tl.zeros((TILE.queries, TILE.channels), tl.float32)
     for first in range(0, scores.keys_in_reach(first_row, keys, CAUSAL, TILE), TILE.keys):
         k = scores.load_tokens(key, first, columns, keys, TILE)
@@ -35,7 +36,7 @@ def attend_kernel(
         real_keys = scores.load_real(real_ptr, sample, first + columns, keys)
         tile = scores.tile_of_scores(q, k, softmax_scale, added, False)
         tile = scores.hide(tile, real_keys, first_row, first, columns, keys, CAUSAL, False, TILE)
-        peak, total, decay, weights = scores.update_softmax(peak, total, tile, BIASED)
+        peak, total, decay, weights = scores.update_softmax(peak, total, tile, BIASED, scores.LOG2_E)
         if value is not None:
             dropped = scores.is_dropped(mask, first_row, first, queries, keys, False, False, TILE)
             v = scores.load_tokens(value, first, columns, keys, TILE)

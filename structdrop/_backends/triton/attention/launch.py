@@ -12,7 +12,6 @@ from torch.nn.functional import pad
 from triton import cdiv
 from triton.runtime import driver
 
-from ...._core.geometry import Geometry
 from ...attention import (
     AttentionKernels,
     Gradients,
@@ -29,8 +28,7 @@ from ...interface import Job
 from ..launcher import Arguments, Launcher, bound_of, chance_arguments
 from . import tuning
 from .backward import key_gradient_kernel, query_gradient_kernel
-from .causal import row_attend_kernel, row_seed_kernel
-from .dilation import row_dilate_kernel, row_passes
+from .causal import row_attend_kernel
 from .forward import attend_kernel
 from .seeds import attention_seed_kernel
 from .tuning import ALIGNMENT
@@ -42,7 +40,6 @@ _KERNELS = {
     "attend": attend_kernel,
     "seeds": attention_seed_kernel,
     "attend by rows": row_attend_kernel,
-    "seeds by rows": row_seed_kernel,
     "query gradient": query_gradient_kernel,
     "key gradient": key_gradient_kernel,
 }
@@ -52,6 +49,9 @@ _WIDEST_HEAD = 128
 # Within these, offsets within a tile fit in 31 bits, and the number of a plane's groups in 32.
 _LONGEST = 2**17
 _WIDEST_ROW = 2**21
+
+# In the per-token form, a block must end within the tile next to its seed's.
+_FURTHEST_REACH = 31
 
 # How many gradients of scores are held at once, in whole planes, on their way to a learned bias.
 _SCORE_GRADIENTS = 2**25
@@ -80,14 +80,17 @@ class _Kernels(AttentionKernels):
         self._device = device
         self._make_mask = make_mask
 
+    def can_draw(self, inputs: Inputs, salient: SalientDraw) -> bool:
+        _, across = salient.geometry.reaches
+        return not salient.geometry.spec.causal or (max(across) <= _FURTHEST_REACH and inputs.factor > 0)
+
     def forward(self, inputs: Inputs, results: Results, salient: SalientDraw | None) -> None:
         call = _Launches(self._device, inputs, results)
         out = results.out
         if out.shape[3] != call.head:
             out = new_tokens(out, (*out.shape[:3], call.head))
         if salient is not None and results.by_rows:
-            counts = call.draw_row_mask(salient)
-            call.launch("attend by rows", out_ptr=out, counts_ptr=counts)
+            call.attend_by_rows(salient, out)
         else:
             if salient is not None:
                 self._make_mask(salient.job)(salient.operands, draw_seeds=partial(call.draw_seeds, salient))
@@ -186,34 +189,20 @@ class _Launches:
         draw = {name: arguments[name] for name in ("counts_ptr", "chance_bits", "chance_ptr")}
         self.launch("seeds", seeds_ptr=seeds, masses_ptr=masses, draw_key_ptr=arguments["key_ptr"], **draw)
 
-    def draw_row_mask(self, salient: SalientDraw) -> Tensor:
-        """Fills the causal form's `mask` and `log_sums`, and returns the rows' counts."""
-        spec, operands = salient.geometry.spec, salient.operands
+    def attend_by_rows(self, salient: SalientDraw, out: Tensor) -> None:
+        geometry, operands = salient.geometry, salient.operands
         assert operands.key is not None
-        samples, heads, _, _ = self.shape
-        dilations = _dilations(
-            self.device, samples, heads, salient.geometry, self.inputs.causal, self.inputs.real is not None
-        )
-        # Passes go back and forth between the mask and a spare one, and the last ends in the real one.
-        mask, spare = operands.mask, torch.empty_like(operands.mask)
-        source, target = (spare, mask) if len(dilations) % 2 else (mask, spare)
-        counts = torch.empty_like(operands.scale)
+        spec, (_, across) = geometry.spec, geometry.reaches
         self.numbers |= {
             "FRACTION": spec.fraction,
+            "RUN": geometry.run,
+            "BEFORE": across.before,
+            "AFTER": across.after,
             "bound": bound_of(spec) or torch.finfo(torch.float32).max,
             "rescales": int(spec.counts_drops),
         }
-        self.launch(
-            "seeds by rows",
-            seeds_ptr=source.view(torch.uint8),
-            counts_ptr=counts,
-            draw_key_ptr=operands.key,
-            **chance_arguments(operands.seed_rate, operands.key),
-        )
-        for dilate in dilations:
-            dilate({"source_ptr": source, "target_ptr": target, "real_ptr": self.inputs.real})
-            source, target = target, source
-        return counts
+        chance = chance_arguments(operands.seed_rate, operands.key)
+        self.launch("attend by rows", out_ptr=out, draw_key_ptr=operands.key, **chance)
 
     def query_and_bias_gradients(self, d_query: Tensor, bias_shape: tuple[int, ...]) -> Tensor:
         """Planes that share a bias are summed by torch, since atomic sums would differ from run to run."""
@@ -256,36 +245,16 @@ def _launcher(
         parts = row_step * cdiv(fixed["queries"], row_step * shape.queries)
     else:
         parts = cdiv(fixed["queries"], shape.queries)
-    return Launcher(_KERNELS[kernel], device, planes * parts, shape.warps, shape.stages, TILE=tile, **fixed)
+    divisors = {"by_parts": parts, "by_heads": fixed["heads"], "by_group": fixed["group"]}
+    fixed |= {name: _reciprocal(each) for name, each in divisors.items()}
+    options = (shape.warps, shape.stages, shape.registers)
+    return Launcher(_KERNELS[kernel], device, planes * parts, *options, parts=parts, TILE=tile, **fixed)
 
 
-@lru_cache(maxsize=4096)
-def _dilations(
-    device: int, samples: int, heads: int, geometry: Geometry, causal: bool, padded: bool
-) -> list[Launcher]:
-    """`padded` only keeps the launchers apart, since whether `real` is None is compiled in."""
-    queries, keys = geometry.map
-    rows, words, warps = tuning.DILATION
-    passes = row_passes(geometry)
-    return [
-        Launcher(
-            row_dilate_kernel,
-            device,
-            samples * heads * cdiv(queries, rows),
-            warps,
-            heads=heads,
-            queries=queries,
-            keys=keys,
-            DOWN=each.down,
-            ALONG=each.along,
-            NEIGHBOURS=each.neighbours,
-            CAUSAL=causal,
-            ROWS=rows,
-            WORDS=words,
-            **({} if each is passes[-1] else {"real_ptr": None}),
-        )
-        for each in passes
-    ]
+def _reciprocal(divisor: int) -> int:
+    """A factor in the low word and a shift in the high one, which divide any number below 2**31 exactly."""
+    places = 31 + (divisor - 1).bit_length()
+    return places << 32 | cdiv(2**places, divisor)
 
 
 def _has_aligned_rows(tensor: Tensor) -> bool:

@@ -14,6 +14,11 @@ from . import tuning
 ALIGNMENT = tl.constexpr(tuning.ALIGNMENT)
 LOG2_E = tl.constexpr(1.4426950408889634)
 INFINITY = tl.constexpr(float("inf"))
+LOWEST = tl.constexpr(-3.4028234663852886e38)
+
+# The bits of a tile's column that depend on the thread. The rest of it is a constant, if it is kept apart, and
+# otherwise takes a register for each column.
+_OF_LANE = tl.constexpr(6)
 
 # The integer arguments, none of whose values may cause a compilation.
 INTEGERS = [
@@ -23,16 +28,37 @@ INTEGERS = [
         for axis in ("sample", "head", "row")
     ),
     *(f"{tensor}_{axis}" for tensor in ("mask", "scale") for axis in ("sample", "head")),
-    *("heads", "group", "queries", "keys"),
+    *("parts", "heads", "by_parts", "by_heads", "by_group", "queries", "keys"),
 ]
 
 
 @triton.jit
-def locate(first_plane, programs_a_plane, heads):
-    """The program's plane, that plane's sample and head, and the program's number within the plane."""
-    plane = first_plane + tl.program_id(0) // programs_a_plane
-    part = tl.program_id(0) % programs_a_plane
-    return plane.to(tl.int64), (plane // heads).to(tl.int64), plane % heads, part
+def _quotient(number, reciprocal):
+    """Of a number below 2**31. `reciprocal` is the divisor's, as `launch` works it out."""
+    return (number.to(tl.uint32).to(tl.uint64) * reciprocal.to(tl.uint32) >> (reciprocal >> 32)).to(tl.int32)
+
+
+@triton.jit
+def locate(first_plane, parts, heads, by_parts, by_heads, by_group):
+    """The program's plane, that plane's sample, head and head of keys, and its number within the plane."""
+    planes_before = _quotient(tl.program_id(0), by_parts)
+    plane = first_plane + planes_before
+    sample = _quotient(plane, by_heads)
+    head = plane - sample * heads
+    part = tl.program_id(0) - planes_before * parts
+    return plane.to(tl.int64), sample.to(tl.int64), head, _quotient(head, by_group), part
+
+
+@triton.jit
+def log2(x):
+    """To 22 bits, in one instruction where `tl.log2` takes thirty."""
+    return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", (x,), tl.float32, True, 1)
+
+
+@triton.jit
+def inverse(x):
+    """To 23 bits, for a number that is neither tiny nor huge."""
+    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", (x,), tl.float32, True, 1)
 
 
 @triton.jit
@@ -49,19 +75,32 @@ def output_plane(pointer, sample, head, length, heads, TILE: tl.constexpr):
 
 
 @triton.jit
-def _token_pointers(plane, first, offsets, length, TILE: tl.constexpr):
-    start, row_stride = plane
-    channel = tl.arange(0, TILE.channels)[None, :]
-    exists = ((first + offsets).to(tl.uint32) < length.to(tl.uint32))[:, None]
-    if TILE.head < TILE.channels:
-        exists &= channel < TILE.head
-    return start + tl.cast(first, tl.int64) * row_stride + (offsets[:, None] * row_stride + channel), exists
+def wide_product(a, b):
+    """Of two 32-bit numbers. Given a plain product of a loop's counter, LLVM counts the loop in 64 bits."""
+    operands = (tl.cast(a, tl.int32), b)
+    return tl.inline_asm_elementwise("mul.wide.s32 $0, $1, $2;", "=l,r,r", operands, tl.int64, True, 1)
 
 
 @triton.jit
-def load_tokens(plane, first, offsets, length, TILE: tl.constexpr):
-    """The tokens `first + offsets`. Zeros stand beyond both ends, and beyond a head's last channel."""
+def _token_pointers(plane, first, offsets, length, TILE: tl.constexpr):
+    start, row_stride = plane
+    channel = tl.arange(0, TILE.channels)[None, :]
+    exists = (offsets < length - first)[:, None]
+    if TILE.head < TILE.channels:
+        exists &= channel < TILE.head
+    start += wide_product(first, row_stride // ALIGNMENT) * ALIGNMENT
+    return start + (offsets[:, None] * row_stride + channel), exists
+
+
+@triton.jit
+def load_tokens(plane, first, offsets, length, TILE: tl.constexpr, EARLY: tl.constexpr = False):
+    """The tokens `first + offsets`. Zeros stand beyond the last, and beyond a head's last channel.
+
+    If `EARLY`, they may begin before the first token, and zeros stand there too.
+    """
     pointers, exists = _token_pointers(plane, first, offsets, length, TILE)
+    if EARLY:
+        exists &= (offsets >= -first)[:, None]
     return tl.load(pointers, exists, 0.0)
 
 
@@ -87,7 +126,8 @@ def score_pointers(plane, first_row, first_column, queries, keys, TILE: tl.const
     row = tl.arange(0, TILE.queries)[:, None]
     column = first_column + tl.arange(0, TILE.keys)[None, :]
     exists = (first_row + row < queries) & (column < tl.cdiv(keys, ALIGNMENT) * ALIGNMENT)
-    return start + tl.cast(first_row, tl.int64) * row_stride + (row * row_stride + column), exists
+    start += wide_product(first_row, row_stride // ALIGNMENT) * ALIGNMENT
+    return start + (row * row_stride + column), exists
 
 
 @triton.jit
@@ -130,20 +170,22 @@ def is_at_edge(first_row, first_column, keys, CAUSAL: tl.constexpr, TILE: tl.con
 @triton.jit
 def hide(
     tile, real_keys, first_row, first_column, columns, keys,
-    CAUSAL: tl.constexpr, BY_KEY: tl.constexpr, TILE: tl.constexpr,
+    CAUSAL: tl.constexpr, BY_KEY: tl.constexpr, TILE: tl.constexpr, OF_LANE: tl.constexpr = _OF_LANE,
 ):  # fmt: skip
     """The tile, with minus infinity for each key that is padding, later than the query, or past the last one.
 
-    The tile's keys are `first_column + columns`, and `real_keys` is from `load_real`.
+    The tile's keys are `first_column + columns`, and `real_keys` is from `load_real`. `OF_LANE` is the bits of
+    `columns` that differ between threads. `BY_KEY`, keys past the last may stay, since nothing sums over keys.
     """
     if real_keys is not None:
         tile = tl.where(for_keys(real_keys, BY_KEY), tile, -INFINITY)
     # Few tiles are at an edge, so a branch costs less than a comparison for each score.
-    if (CAUSAL or real_keys is None) and is_at_edge(first_row, first_column, keys, CAUSAL, TILE):
+    if (CAUSAL or (real_keys is None and not BY_KEY)) and is_at_edge(first_row, first_column, keys, CAUSAL, TILE):
         end = keys
         if CAUSAL:
             end = for_queries(tl.minimum(keys, first_row + 1 + tl.arange(0, TILE.queries)), BY_KEY)
-        tile = tl.where(for_keys(columns, BY_KEY) < end - first_column, tile, -INFINITY)
+        column = for_keys(columns, BY_KEY)
+        tile = tl.where(column & ~OF_LANE < end - first_column - (column & OF_LANE), tile, -INFINITY)
     return tile
 
 
@@ -158,35 +200,39 @@ def for_keys(values, BY_KEY: tl.constexpr):
 
 
 @triton.jit
-def start_softmax(BIASED: tl.constexpr, TILE: tl.constexpr):
+def start_softmax(BIASED: tl.constexpr, ROWS: tl.constexpr):
     """Each row's peak and total. The peak is finite, so that a row with no key so far gives no NaN."""
-    peak = tl.full((TILE.queries,), -3.4028234663852886e38 if BIASED else -1e38, tl.float32)
-    return peak, tl.zeros((TILE.queries,), tl.float32)
+    return tl.full((ROWS,), LOWEST if BIASED else -1e38, tl.float32), tl.zeros((ROWS,), tl.float32)
 
 
 @triton.jit
-def update_softmax(peak, total, tile, BIASED: tl.constexpr):
+def weights_of(tile, peak, BIASED: tl.constexpr, rate):
+    """2 to the power of `rate * (tile - peak)`."""
+    if BIASED:  # a bias may be the lowest float, which times the rate overflows
+        return tl.exp2((tile - peak[:, None]) * rate)
+    else:
+        return tl.exp2(tl.fma(tile, rate, (peak * -rate)[:, None]))
+
+
+@triton.jit
+def update_softmax(peak, total, tile, BIASED: tl.constexpr, rate):
     """The new peak and total, the factor for what was summed so far, and the tile's exponentials."""
     new_peak = tl.maximum(peak, tl.max(tile, 1))
-    decay = tl.exp2((peak - new_peak) * LOG2_E)
-    if BIASED:  # a bias may be the lowest float, which times log2(e) overflows
-        weights = tl.exp2((tile - new_peak[:, None]) * LOG2_E)
-    else:
-        weights = tl.exp2(tile * LOG2_E - new_peak[:, None] * LOG2_E)
+    decay = tl.exp2((peak - new_peak) * rate)
+    weights = weights_of(tile, new_peak, BIASED, rate)
     return new_peak, total * decay + tl.sum(weights, 1), decay, weights
 
 
 @triton.jit
 def store_log_sums(log_sums_ptr, plane, rows, queries, peak, total, BIASED: tl.constexpr):
-    """Stores each row's log-sum-exp, and returns it as `load_log_sums` would."""
-    log_sum = tl.where(total == 0, INFINITY, tl.log(total))
+    """Each row's log-sum-exp."""
+    log_sum = tl.where(total == 0, INFINITY, log2(total) * (1 / LOG2_E))
     if BIASED:
         tl.store(log_sums_ptr + 2 * plane * queries + rows, peak, rows < queries)
         tl.store(log_sums_ptr + (2 * plane + 1) * queries + rows, log_sum, rows < queries)
     else:
         log_sum += peak
         tl.store(log_sums_ptr + plane * queries + rows, log_sum, rows < queries)
-    return peak, log_sum * LOG2_E
 
 
 @triton.jit
@@ -204,10 +250,7 @@ def load_log_sums(log_sums_ptr, plane, rows, exists, queries, BIASED: tl.constex
 
 @triton.jit
 def log2_probabilities(q, k, softmax_scale, added, peak, log2_sum, BY_KEY: tl.constexpr):
-    """The logarithms of a tile's probabilities, with no key hidden yet.
-
-    Taking `log2(c)` from a row's `log2_sum` multiplies its probabilities by `c` at no cost.
-    """
+    """The logarithms of a tile's probabilities, with no key hidden yet."""
     if added is None:
         return tile_of_scores(q, k, softmax_scale * LOG2_E, None, BY_KEY) - for_queries(log2_sum, BY_KEY)
     else:
@@ -216,10 +259,16 @@ def log2_probabilities(q, k, softmax_scale, added, peak, log2_sum, BY_KEY: tl.co
 
 
 @triton.jit
+def _bit(words, column, BY_KEY: tl.constexpr):
+    OF_LANE: tl.constexpr = 0 if BY_KEY else _OF_LANE
+    return (words >> (column & OF_LANE) & 1 << (column & 31 - OF_LANE)) != 0
+
+
+@triton.jit
 def _in_whole_words(mask, first_row, first_column, queries, keys, BY_KEY: tl.constexpr, TILE: tl.constexpr):
-    """The causal form's mask, in which each row begins a word."""
+    """The per-token form's mask, in which each row begins a word."""
     words_a_row = tl.cdiv(keys, 32)
-    mask += tl.cast(first_row, tl.int64) * words_a_row + (first_column >> 5)
+    mask += wide_product(first_row, words_a_row) + (first_column >> 5)
     row = tl.minimum(tl.arange(0, TILE.queries), queries - 1 - first_row) * words_a_row
     last_run = words_a_row - 1 - (first_column >> 5)
     column = for_keys(tl.arange(0, TILE.keys), BY_KEY)
@@ -233,13 +282,13 @@ def _in_whole_words(mask, first_row, first_column, queries, keys, BY_KEY: tl.con
         for run in tl.static_range(1, TILE.keys // 32):
             later = tl.load(mask + (row + tl.minimum(run, last_run)))
             words = tl.where(column < 32 * run, words, later[:, None])
-    return (words & 1 << (column & 31)) != 0
+    return _bit(words, column, BY_KEY)
 
 
 @triton.jit
 def _in_any_words(mask, first_row, first_column, queries, keys, BY_KEY: tl.constexpr, TILE: tl.constexpr):
     """A row begins at any bit of a word, so each run of 32 columns is joined from two words."""
-    first_bit = tl.cast(first_row, tl.int64) * keys + first_column
+    first_bit = wide_product(first_row, keys) + first_column
     last_word = ((queries.to(tl.int64) * keys - 1) >> 5) - (first_bit >> 5)
     last_word = tl.minimum(last_word, 2**30).to(tl.int32)
     mask += first_bit >> 5
@@ -254,7 +303,7 @@ def _in_any_words(mask, first_row, first_column, queries, keys, BY_KEY: tl.const
         else:
             words = tl.where(column < 32 * run, words, for_queries(joined, BY_KEY))
         low = high
-    return (words & (1 << (column & 31)).to(tl.uint32)) != 0
+    return _bit(words.to(tl.int32), column, BY_KEY)
 
 
 @triton.jit

@@ -20,7 +20,7 @@ def key_order(TILE: tl.constexpr):
 
 @triton.jit
 def in_key_order(tile, TILE: tl.constexpr):
-    """A tile with its columns put in `key_order`, or None for None."""
+    """A tile with its columns put in `key_order`, or back from it. None for None."""
     if tile is not None:
         tile = tile.reshape(TILE.queries, TILE.keys // 32, 4, 4, 2).permute(0, 1, 3, 2, 4)
         return tile.reshape(TILE.queries, TILE.keys)
@@ -29,21 +29,14 @@ def in_key_order(tile, TILE: tl.constexpr):
 @triton.jit
 def by_element(tile, TILE: tl.constexpr):
     """From `key_order`, a `(rows, groups)` tensor for each element of a group, as `steps` takes them."""
-    tile = tile.reshape(TILE.queries, TILE.keys // 32, 4, 4, 2).permute(0, 1, 3, 2, 4)
-    even, odd = tile.reshape(TILE.queries, TILE.keys // 8, 2, 2, 2).split()
-    at_0_4, at_2_6 = even.split()
-    at_1_5, at_3_7 = odd.split()
-    at_0, at_4 = at_0_4.split()
-    at_1, at_5 = at_1_5.split()
-    at_2, at_6 = at_2_6.split()
-    at_3, at_7 = at_3_7.split()
-    return at_0, at_1, at_2, at_3, at_4, at_5, at_6, at_7
+    return tiles.unzip(in_key_order(tile, TILE))
 
 
 @triton.jit(do_not_specialize=[*scores.INTEGERS, "chance_bits", "row_step"])
 def attention_seed_kernel(
     query_ptr, query_sample, query_head, query_row, key_ptr, key_sample, key_head, key_row,
-    bias_ptr, bias_sample, bias_head, bias_row, real_ptr, heads, group, queries, keys, softmax_scale,
+    bias_ptr, bias_sample, bias_head, bias_row, real_ptr, queries, keys, softmax_scale,
+    parts, heads, by_parts: tl.int64, by_heads: tl.int64, by_group: tl.int64,
     log_sums_ptr, masses_ptr, counts_ptr, seeds_ptr, draw_key_ptr,
     chance_bits: tl.int64, chance_ptr, bound, row_step,
     FRACTION: tl.constexpr, TILE: tl.constexpr,
@@ -53,10 +46,9 @@ def attention_seed_kernel(
     Groups run on from one row into the next. Rows that are `row_step` apart begin equally far into a group,
     so a program takes such rows, and begins that many columns early.
     """
-    parts = row_step * tl.cdiv(queries, row_step * TILE.queries)
-    plane, sample, head, part = scores.locate(0, parts, heads)
+    plane, sample, head, shared, part = scores.locate(0, parts, heads, by_parts, by_heads, by_group)
     query = scores.input_plane(query_ptr, query_sample, query_head, query_row, sample, head)
-    key = scores.input_plane(key_ptr, key_sample, key_head, key_row, sample, head // group)
+    key = scores.input_plane(key_ptr, key_sample, key_head, key_row, sample, shared)
     bias = scores.input_plane(bias_ptr, bias_sample, bias_head, bias_row, sample, head)
     size = queries.to(tl.int64) * keys
     seeds = seeds_ptr + plane * tiles.words_in(size)
@@ -78,7 +70,7 @@ def attention_seed_kernel(
     )
     order = key_order(TILE)
     for first in range(-early, keys, TILE.keys):
-        k = scores.load_tokens(key, first, order, keys, TILE)
+        k = scores.load_tokens(key, first, order, keys, TILE, True)
         real_keys = scores.is_real(real_ptr, sample, first + order, keys)
         added = None
         if bias is not None:

@@ -15,7 +15,7 @@ ALIGNMENT = 8  # elements: the rows of every input begin on 16 bytes
 # A multiple of the queries in any tile of the key's gradient, and a divisor of those in any of the query's.
 ROWS_ROUNDED_TO = 32
 
-KernelName = Literal["attend", "seeds", "attend by rows", "seeds by rows", "query gradient", "key gradient"]
+KernelName = Literal["attend", "seeds", "attend by rows", "query gradient", "key gradient"]
 
 
 class Tile(NamedTuple):
@@ -32,6 +32,7 @@ class Shape(NamedTuple):
     keys: int
     warps: int
     stages: int  # how many turns of the loop its loads may run ahead
+    registers: int = 255  # the most that a thread may have
 
 
 class Shapes(NamedTuple):
@@ -53,7 +54,10 @@ _SMALLEST = Shape(32, 32, 4, 2)
 _HOPPER: dict[KernelName, Shapes] = {
     "attend": Shapes(Shape(128, 64, 8, 3), Shape(128, 32, 8, 3), Shape(128, 32, 8, 3), Shape(64, 32, 4, 2)),
     "seeds": _SEEDS,
-    "query gradient": Shapes(Shape(128, 64, 8, 2), Shape(64, 32, 4, 2), Shape(64, 32, 4, 2), _SMALLEST),
+    "attend by rows": Shapes(
+        Shape(64, 64, 4, 3), Shape(64, 32, 4, 3), Shape(64, 64, 4, 2), Shape(64, 32, 4, 2)
+    ),
+    "query gradient": Shapes(Shape(128, 64, 8, 2, 128), Shape(64, 32, 4, 2), Shape(64, 32, 4, 2), _SMALLEST),
     "key gradient": Shapes(Shape(32, 64, 4, 3), Shape(16, 64, 4, 2), Shape(16, 128, 8, 2), _SMALLEST),
 }
 
@@ -61,16 +65,10 @@ _HOPPER: dict[KernelName, Shapes] = {
 _OTHERS: dict[KernelName, Shapes] = {
     "attend": Shapes(Shape(128, 32, 8, 3), Shape(64, 32, 4, 2), Shape(64, 32, 4, 2), _SMALLEST),
     "seeds": _SEEDS,
+    "attend by rows": Shapes(Shape(64, 64, 4, 2), Shape(64, 32, 4, 2), Shape(64, 32, 4, 2), _SMALLEST),
     "query gradient": Shapes(Shape(128, 32, 8, 3), Shape(64, 32, 4, 2), Shape(64, 32, 4, 2), _SMALLEST),
     "key gradient": Shapes(Shape(32, 64, 4, 3), _SMALLEST, _SMALLEST, _SMALLEST),
 }
-
-# The causal form's kernels take the tiles of their counterparts.
-for _table in (_HOPPER, _OTHERS):
-    _table["attend by rows"], _table["seeds by rows"] = _table["attend"], _table["seeds"]
-
-# The rows and words of a tile of the causal form's dilation, and its warps.
-DILATION = (64, 8, 4)
 
 
 @cache

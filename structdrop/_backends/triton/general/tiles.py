@@ -128,7 +128,7 @@ def _addresses(planes, live, size, start, K: tl.constexpr, CHUNK: tl.constexpr, 
 
 
 @triton.jit
-def _unzip(run):
+def unzip(run):
     even, odd = tl.split(tl.reshape(run, (run.shape[0], run.shape[1] // 8, 2, 2, 2)))
     x04, x26 = tl.split(even)
     x15, x37 = tl.split(odd)
@@ -140,7 +140,7 @@ def _unzip(run):
 
 
 @triton.jit
-def _zip(x):
+def zipped(x):
     even = tl.join(tl.join(x[0], x[4]), tl.join(x[2], x[6]))
     odd = tl.join(tl.join(x[1], x[5]), tl.join(x[3], x[7]))
     return tl.reshape(tl.join(even, odd), (x[0].shape[0], x[0].shape[1] * 8))
@@ -177,7 +177,7 @@ def load(x, residual, live, size, start, RELU: tl.constexpr, TILING: tl.constexp
             if TILING.interleaved:
                 tile += (values,)
             else:
-                tile += _unzip(values)
+                tile += unzip(values)
     return tile
 
 
@@ -189,4 +189,4 @@ def store(planes, live, size, start, values, CHUNK: tl.constexpr, TILING: tl.con
             tl.store(pointers, values[k], exist)
     else:
         pointers, exist = _run(planes, live, size, start, CHUNK, TILING)
-        tl.store(pointers, _zip(values), exist)
+        tl.store(pointers, zipped(values), exist)

@@ -48,6 +48,14 @@ def pack(values, DTYPE: tl.constexpr):
 
 
 @triton.jit
+def halves(word, DTYPE: tl.constexpr):
+    """A word's two elements of 16 bits, as they are. If they are packed again, it takes no instruction."""
+    TEXT: tl.constexpr = "mov.b32 {$0, $1}, $2;"
+    low, high = tl.inline_asm_elementwise(TEXT, "=h,=h,r", (word,), (tl.uint16, tl.uint16), True, 1)
+    return low.to(DTYPE, bitcast=True), high.to(DTYPE, bitcast=True)
+
+
+@triton.jit
 def scale_and_shift(words, affine, exists, DTYPE: tl.constexpr):
     """Rounded to `DTYPE`, as a BatchNorm's output is. Zeros, unless the words exist."""
     gains, shifts = affine

@@ -164,6 +164,12 @@ def bits_from(low, high, first):
 
 
 @triton.jit
+def uniform(word):
+    """A word that all lanes agree on. Now the assembler knows it too, and that no branch on it diverges."""
+    return tl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", (word,), word.dtype, False, 1)
+
+
+@triton.jit
 def sum_over_lanes(value, NEAREST: tl.constexpr, SPAN: tl.constexpr):
     """The sum over lanes `NEAREST` apart, within each `SPAN` of them. The whole warp must call it."""
     TEXT: tl.constexpr = "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;"

@@ -61,7 +61,7 @@ def _cuda(setting: dict[str, int], device: str) -> Iterator[None]:
     recipe = recipes.cuda(recipes.architecture_of(0) if device == "cuda" else 90)
     (source, step), bindings = recipe.sources
     step = step._replace(flags=(*step.flags, *(f"-D{name}={value}" for name, value in setting.items())))
-    with standing_in("cuda", Native(build.load(recipe._replace(sources=((source, step), bindings))))):
+    with standing_in("cuda", Native(build.load(recipe._replace(sources=((source, step), bindings))), 0)):
         yield
 
 

@@ -403,7 +403,17 @@ void call_attend_backward(int threads, Record inputs, Record results, Record d_o
 // The classes are local to the module, since one process may load several backends.
 PYBIND11_MODULE(SD_MODULE, module) {
   py::class_<Executor>(module, "Executor", py::module_local())
-      .def(py::init<int, int, uintptr_t>(), py::arg("threads"), py::arg("device"), py::arg("stream"));
+      .def(py::init([](int threads, int device, uintptr_t stream, uintptr_t admitted, bool far) {
+        return Executor{threads, device, stream, reinterpret_cast<const int64_t*>(admitted), far};
+      }));
+  // The kernels raise no other LookupError.
+  py::register_local_exception_translator([](std::exception_ptr error) {
+    try {
+      std::rethrow_exception(error);
+    } catch (const NotAdmitted& refused) {
+      PyErr_SetObject(PyExc_LookupError, py::int_(refused.kernel).ptr());
+    }
+  });
   py::class_<Prepared>(module, "Prepared", py::module_local())
       .def(py::init<Record>())
       .def("drop", &Prepared::drop)

@@ -52,6 +52,14 @@ struct Executor {
   int threads;       // of a CPU
   int device;        // the GPU,
   uintptr_t stream;  // and its stream
+  // The GPU kernels that may run, as cuda/gate.h numbers them, up to a 0. If it is null, all may.
+  const int64_t* admitted;
+  bool far;  // whether offsets take 64 bits even where 32 would do
+};
+
+// Thrown in place of launching a kernel that is not admitted.
+struct NotAdmitted {
+  int64_t kernel;
 };
 
 // A p or a seed rate. It is `number`, or else 1 - (1 - p) ** number for the p that `live` points to.
@@ -103,7 +111,7 @@ struct Method {
   int64_t first_sample;  // and of its first sample
   bool salient, fraction, bounded;
   bool independent_planes, elementwise;  // as in structdrop/_core/spec.py and geometry.py
-  double max_saliency;  // infinity unless bounded
+  double max_saliency;                   // infinity unless bounded
   Rescale rescale;
   Share share;
 
@@ -135,8 +143,8 @@ struct PaddingJob {
 
 // ProbDropBlock's causal forms. A plane is `rows` rows of `row` adjacent elements.
 // For `drop_rows`, `at(n, c, t)` of all four views leads to row t, which has words and a scale of its own.
-// For `drop_signals` a row is one element: a plane's elements are adjacent, as are the bits of its mask, the
-// one scale is given, and x is never y.
+// For `drop_signals` a row is one element: a plane's elements are adjacent, as are the bits of its mask, all
+// share one scale, and x is never y.
 struct CausalJob {
   Executor executor;
   Dtype dtype;

@@ -52,4 +52,10 @@ SD_INLINE W scale_of(Rescale rescale, Index count, Index dropped, double seed_ra
   return rescale == Rescale::kExpected && seed_rate < 1 ? 1 / static_cast<W>(1 - seed_rate) : 1;
 }
 
+// One over the chance that no seed's block reaches an element of a signal, unless that could overflow.
+template <class W> SD_INLINE W signal_scale(const CausalJob& job, const Method& method, const Odds& odds) {
+  const double kept = exp(log(1 - odds.seed_rate) * static_cast<double>(job.later_rows + 1));
+  return is_counted(method.rescale) && kept > 1e-30 ? static_cast<W>(1 / kept) : 1;
+}
+
 }  // namespace structdrop

@@ -1,6 +1,6 @@
 """Structured dropout for PyTorch at the cost of a copy."""
 
-from . import _stored, compat, functional, fused  # noqa: F401  (the first registers what it holds)
+from . import _stored, _verification, compat, functional, fused  # noqa: F401  (the first two only register)
 from ._attach import Plan, attach, detach, plan
 from ._backends import backend_for, use_backend
 from ._core.layouts import AttentionMap, TokenGrid, Tokens

@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "gate.h"
 #include "intrinsics.cuh"
 
 namespace structdrop {
@@ -18,7 +19,8 @@ void check(cudaError_t error) {
 
 class Gpu {
  public:
-  explicit Gpu(const Executor& executor) : stream_(reinterpret_cast<cudaStream_t>(executor.stream)) {
+  explicit Gpu(const Executor& executor)
+      : stream_(reinterpret_cast<cudaStream_t>(executor.stream)), admitted_(executor.admitted) {
     // torch has made this device current already, but a new thread may have no context yet.
     check(cudaSetDevice(executor.device));
     check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, executor.device));
@@ -26,6 +28,7 @@ class Gpu {
 
   template <class Kernel, class... Arguments>
   void launch(Kernel kernel, int64_t blocks, int threads, int bytes, Arguments... arguments) const {
+    require_admitted(admitted_, kernel);
     if (blocks > INT_MAX)
       throw std::length_error("structdrop: the tensor has too many planes for one launch");
     // Always to the device's limit, so that no thread lowers it under another's launch.
@@ -41,6 +44,7 @@ class Gpu {
 
  private:
   const cudaStream_t stream_;
+  const int64_t* const admitted_;
 };
 
 }  // namespace

@@ -100,7 +100,7 @@ template <class T, class Gpu> class Launches {
     draw_seeds(job, method, means);
     job.x = View{};
     job.row = 0;
-    const bool small = std::max(job.size, words_in(job.size) * job.mask.step) < SD_FAR;
+    const bool small = !job.executor.far && std::max(job.size, words_in(job.size) * job.mask.step) < SD_FAR;
     for (const Pass& pass : passes) {
       exchange_mask(job, spare);
       Count* const last_counts = &pass == &passes.back() ? counts : nullptr;

@@ -1,22 +1,26 @@
 """Chooses a backend for a tensor, loads it on first use, and goes on to the next one if it fails."""
 
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from .._core.checks import check_choice
+from .gate import CannotVerify, call_verified
 from .interface import Backend, Unavailable
 from .reference import Reference
 
 NAMES = ("triton", "cuda", "cpu", "reference")
 
 PREFERENCE = {"cuda": ("triton", "cuda", "reference"), "cpu": ("cpu", "reference")}
+
+_REPORTED = ("structdrop", "torch", "triton")
 
 _Result = TypeVar("_Result")
 
@@ -25,8 +29,8 @@ _requested: str | None = None
 
 _defaults: dict[torch.device, str] = {}
 
-# Why a backend that loaded has since been given up.
-_failures: dict[tuple[str, torch.device], str] = {}
+# Each device, with each fallback on it of which the user has been told.
+_warned: set[tuple[torch.device, str]] = set()
 
 
 @contextmanager
@@ -75,8 +79,8 @@ def backend_for(x: Tensor) -> str:
 def on_backend(name: str | None, work: Callable[..., _Result], x: Tensor, *arguments: Any) -> _Result:
     """`work(backend, x, *arguments)`, on the backend called `name`, or else on `backend_for(x)`.
 
-    Triton compiles as it goes, and so can fail at any call. Only a call's last launch writes its output, so
-    the next backend can start the call again.
+    Kernels are compiled and verified as they are first needed, and so can fail at any call. Only a call's
+    last launch overwrites its input, so the next backend can start the call again.
     """
     name = name or backend_for(x)
     backend = try_load(name, x.device)
@@ -84,13 +88,40 @@ def on_backend(name: str | None, work: Callable[..., _Result], x: Tensor, *argum
         raise _cannot_run(name, x.device, backend)
     try:
         return work(backend, x, *arguments)
-    except Unavailable as error:
-        if _asked_for():
-            raise _cannot_run(name, x.device, str(error)) from error
-        if (name, x.device) not in _failures:
-            _failures[name, x.device] = str(error)
-            _choose_default(x.device)
-    return on_backend(None, work, x, *arguments)
+    except Unavailable:
+        pass
+    return _verify_or_fall_back(name, work, x, *arguments)
+
+
+def _verify_or_fall_back(name: str, work: Callable[..., _Result], x: Tensor, *arguments: Any) -> _Result:
+    faults: dict[str, str] = {}  # each with the first backend that had it
+    for label, backend in _in_order_from(name, x.device):
+        try:
+            if isinstance(backend, str):
+                raise Unavailable(backend)
+            result = call_verified(partial(work, backend, x, *arguments), work, backend, x, *arguments)
+            break
+        except Unavailable as error:
+            if _asked_for():
+                raise _cannot_run(name, x.device, f"{error} {_how_to_report()}") from error
+            faults.setdefault(str(error), label)
+            if isinstance(error, CannotVerify):  # nor could the kernels of any other backend
+                label, result = _label("reference"), work(try_load("reference", x.device), x, *arguments)
+                break
+    if faults and (x.device, label) not in _warned:
+        causes = [f"{each.capitalize()} cannot run: {fault}" for fault, each in faults.items()]
+        _warn(x.device, label, [*causes, _how_to_report()], " for some inputs")
+    return result
+
+
+def _in_order_from(name: str, device: torch.device) -> Iterator[tuple[str, Backend | str]]:
+    """Each is loaded only if it is reached. The last is the reference, which always runs."""
+    order = PREFERENCE.get(device.type, ("reference",))
+    for each in order[order.index(name) :] if name in order else (name, *order):
+        backend = try_load(each, device)
+        yield _label(each), backend
+        if not isinstance(backend, str) and backend.simpler is not None:
+            yield f"the general kernels of {each!r}", backend.simpler
 
 
 @cache
@@ -123,13 +154,30 @@ def _cannot_run(name: str, device: torch.device, reason: str) -> RuntimeError:
 def _choose_default(device: torch.device) -> str:
     passed_over = []
     for name in PREFERENCE.get(device.type, ("reference",)):
-        backend = _failures.get((name, device)) or try_load(name, device)
+        backend = try_load(name, device)
         if not isinstance(backend, str):
             break
         passed_over.append(f"The {name!r} backend cannot run: {backend}")
     if passed_over:
-        warnings.warn(
-            "\n".join([f"structdrop falls back to {name!r} on {device}.", *passed_over]), stacklevel=2
-        )
+        _warn(device, _label(name), passed_over)
     _defaults[device] = name
     return name
+
+
+def _label(name: str) -> str:
+    return f"the {name!r} backend"
+
+
+def _warn(device: torch.device, fallback: str, causes: list[str], scope: str = "") -> None:
+    _warned.add((device, fallback))
+    warnings.warn(
+        "\n".join([f"structdrop falls back to {fallback} on {device}{scope}.", *causes]), stacklevel=2
+    )
+
+
+def _how_to_report() -> str:
+    versions = [f"{name} {sys.modules[name].__version__}" for name in _REPORTED if sys.modules.get(name)]
+    return (
+        f"This is {', '.join(versions)}. In a bug report, include this message and the output of "
+        "`python -m structdrop check`."
+    )

@@ -11,11 +11,10 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.frames import Frame, Strides
-from .._core.geometry import Geometry, geometry_for
+from .._core.frames import Frame
+from .._core.geometry import Geometry
 from .._core.masks import Planes, pack
-from .._core.spec import DROPOUT, Chance, SeedRate
-from .._core.torch_internals import real_tensors
+from .._core.spec import Chance, SeedRate
 
 # No kernel is compiled for one size of plane above this, so a shorter plane can stand in for a larger one.
 LARGEST_FITTED_PLANE = 2**16
@@ -102,6 +101,18 @@ class Lottery(NamedTuple):
 class Backend(ABC):
     """`drop` and `add_relu` are made of `draw_mask` and `apply_mask`. Override them to go faster."""
 
+    @property
+    def simpler(self) -> "Backend | None":
+        """The same backend without its tuned kernels, if it has any. It runs where one of those fails."""
+        return None
+
+    def stand_ins(self, channels: int, size: int) -> list["Backend"]:
+        """Backends that choose the kernels for a small input as this one does for planes of this kind.
+
+        The first serves all but huge tensors.
+        """
+        return [self]
+
     @abstractmethod
     def draw_mask(self, job: Job) -> Launch:
         """Fill `mask` and `scale`. `y` is not touched, nor is `x` unless the spec is salient."""
@@ -154,7 +165,7 @@ class Backend(ABC):
 
     @abstractmethod
     def drop_signals(self, job: Job) -> Launch:
-        """The causal form of "NCL": fill `y` and `mask`. `scale` is given, and `x` is never `y`.
+        """The causal form of "NCL": fill `y`, `mask` and the one scale. `x` is never `y`.
 
         Planes, draws, masks and `padding` are as `drop` has them.
         """
@@ -176,22 +187,3 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Such a failure says nothing of the backend, which may well run the next time."""
     said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
     return said or isinstance(error, (MemoryError, torch.OutOfMemoryError))
-
-
-def try_a_launch(backend: Backend, device: torch.device, cure: str) -> None:
-    """A GPU backend can import and yet not run. Find that out before it is named as the default."""
-    strides, one = Strides(0, 0, 1), Planes(1, 1)
-    frame = Frame(
-        samples=1, channels=1, size=32, interleaved=False, row=0, sequence=False, x=strides, y=strides
-    )
-    job = Job(frame, torch.float32, True, one, one, padded=False, geometry=geometry_for(DROPOUT, (32,)))
-    try:
-        with real_tensors():
-            x = torch.zeros(1, 1, 32, dtype=torch.float32, device=device)
-            mask = x.new_empty(1, 1, 1, dtype=torch.int32)
-            key = x.new_zeros((), dtype=torch.int64)
-            backend.drop(job)(Operands(x, x, mask, x.new_empty(one), key=key, seed_rate=0.5))
-    except Exception as error:  # compilers and drivers fail in many ways
-        if isinstance(error, Unavailable) or is_out_of_memory(error):
-            raise
-        raise Unavailable(f"a first launch failed ({error!r}). {cure}") from error

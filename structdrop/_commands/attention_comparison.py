@@ -6,20 +6,16 @@ import torch
 from torch import Tensor
 
 from .. import fused
-from .._backends import use_backend
+from .._backends import gate, use_backend
+from .._verification.agreement import assert_attention_agrees
 from .attention_cases import AttentionCase
-
-# The error allowed, as a share of a result's largest element. Tensor cores round the probabilities to the
-# inputs' dtype, and each backend sums in its own order.
-_TOLERANCES = {torch.bfloat16: 2**-6, torch.float16: 2**-9, torch.float32: 1e-5, torch.float64: 1e-12}
 
 
 def compare_attention(case: AttentionCase, backend: str, device: torch.device) -> None:
     """Raise an AssertionError unless the backend gives the reference's output and gradients."""
-    actual, expected = (outcome(case, each, device) for each in (backend, "reference"))
-    for name, value in expected.items():
-        error = _TOLERANCES[case.dtype] * float(value.abs().max())
-        torch.testing.assert_close({name: actual[name]}, {name: value}, rtol=0, atol=error)
+    with gate.opened():
+        actual, expected = (outcome(case, each, device) for each in (backend, "reference"))
+    assert_attention_agrees(actual, expected, case.dtype)
 
 
 def outcome(case: AttentionCase, backend: str, device: torch.device) -> dict[str, Tensor]:

@@ -11,9 +11,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from .. import __version__, functional
-from .._backends import PREFERENCE, try_load, use_backend
+from .._backends import PREFERENCE, gate, try_load, use_backend
+from .._backends.folders import cache_folder
 from .._backends.interface import Unavailable, is_out_of_memory
-from .._backends.native import build, toolchain
+from .._backends.native import toolchain
 from .attention_cases import ATTENTION_CASES
 from .attention_comparison import compare_attention
 from .cases import cases
@@ -46,9 +47,10 @@ def _facts() -> Iterator[tuple[str, object]]:
     yield "Triton", next((each.version for each in metadata.distributions(name="triton")), "not installed")
     yield "processor", f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
     for index in range(torch.cuda.device_count()):
+        name, driver = gate.describe(index)
         yield (
             f"cuda:{index}",
-            f"{torch.cuda.get_device_name(index)}, {torch.cuda.get_device_capability(index)}",
+            f"{name}, {torch.cuda.get_device_capability(index)}, driver {driver}",
         )
     for tool in toolchain.TOOLS:
         try:
@@ -56,7 +58,7 @@ def _facts() -> Iterator[tuple[str, object]]:
         except Unavailable as error:
             yield tool, error
     try:
-        yield "cache", build.cache_folder()
+        yield "cache", cache_folder()
     except Unavailable as error:
         yield "cache", error
     yield from ((name, os.environ[name]) for name in _VARIABLES if name in os.environ)

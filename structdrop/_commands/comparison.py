@@ -1,6 +1,5 @@
 """Runs one input through a backend and through the reference, forward and backward."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Literal, NamedTuple
@@ -9,9 +8,10 @@ import torch
 from torch import Tensor
 
 from .. import functional, fused
-from .._backends import use_backend
+from .._backends import gate, use_backend
 from .._layers.modules import AttentionDropout, Layer
 from .._ops.norm_add_relu import affine_add_relu
+from .._verification.agreement import assert_same, assert_sums_agree, exact_affine, real_tokens_for, spoil
 
 Arrange = Callable[[Tensor], Tensor]
 
@@ -45,16 +45,10 @@ class Case(NamedTuple):
 
 def compare(case: Case, backend: str, device: torch.device) -> None:
     """Raise an AssertionError unless the backend drops what the reference does, and gives its values."""
-    actual, expected = (outcome(case, each, device) for each in (backend, "reference"))
-    for name in ("output", "gradient"):
-        last_bit = torch.finfo(case.dtype).eps
-        torch.testing.assert_close(
-            {name: actual.pop(name)}, {name: expected.pop(name)}, rtol=last_bit, atol=0, equal_nan=True
-        )
-    # A layer vector's gradient is a long sum, whose order is the backend's own.
-    for name, value in expected.items():
-        error = float(value.abs().max()) * max(torch.finfo(case.dtype).eps, 1e-5)
-        torch.testing.assert_close({name: actual[name]}, {name: value}, rtol=0, atol=error)
+    with gate.opened():
+        actual, expected = (outcome(case, each, device) for each in (backend, "reference"))
+    assert_same(actual, {name: expected.pop(name) for name in ("output", "gradient")})
+    assert_sums_agree(actual, expected, case.dtype)  # a layer vector's gradient
 
 
 def outcome(case: Case, backend: str, device: torch.device) -> dict[str, Tensor]:
@@ -62,42 +56,22 @@ def outcome(case: Case, backend: str, device: torch.device) -> dict[str, Tensor]
     layer = case.layer().to(device)
     values, others = (torch.randn(case.shape).to(device, case.dtype) for _ in range(2))
     if not isinstance(layer, AttentionDropout):
-        _spoil(values)
+        spoil(values)
     leaf = case.arrange(values).requires_grad_()
     # One tensor serves as the residual and as the gradient, since some cases spread over gigabytes.
     other = case.arrange(others)
     x = leaf.clone() if layer.inplace else leaf
     with use_backend(backend), _general_kernels(x) if case.varying else _fitted_kernels():
         if case.fused == "affine_add_relu":
-            y = affine_add_relu(other, _exact_affine(x), x, layer._request(x))
+            y = affine_add_relu(other, exact_affine(x.shape[1]).to(device), x, layer._request(x))
         elif case.fused:
             y = fused.add_relu(layer, x, other if case.fused == "add_relu" else None)
         else:
             by_token = x.mT if getattr(layer, "layout", None) == "NCL" else x
-            y = layer(x, _attention_mask(by_token)) if case.padded else layer(x)
+            y = layer(x, real_tokens_for(len(x), by_token.shape[-2]).to(device)) if case.padded else layer(x)
         learned = {name: each for name, each in layer.named_parameters() if each.requires_grad}
         gradients = torch.autograd.grad(y, [leaf, *learned.values()], other)
     return {"output": y.detach(), **dict(zip(["gradient", *learned], gradients, strict=True))}
-
-
-def _spoil(x: Tensor) -> None:
-    """Put NaN and infinities in the first planes, if others are left."""
-    if x.dim() > 2 and x.shape[1] > 3:
-        for channel, value in enumerate((math.nan, math.inf, -math.inf)):
-            x[0, channel].view(-1)[channel - 1 if x[0, 0].numel() > 1 else 0] = value
-
-
-def _exact_affine(x: Tensor) -> Tensor:
-    """Products with these gains are exact, so it does not matter who fuses the multiply with the add."""
-    channel = torch.arange(x.shape[1], device=x.device)
-    return torch.stack([(-2.0) ** (channel % 3 - 1), channel % 7 / 4 - 0.5])
-
-
-def _attention_mask(x: Tensor) -> Tensor:
-    """Samples are padded in turn on the right, all over, not at all, on the left, and wholly."""
-    token = torch.arange(x.shape[-2], device=x.device)
-    kinds = [token < 0.7 * len(token), token % 5 % 3 == 0, token >= 0, token >= 0.4 * len(token), token < 0]
-    return torch.stack([kinds[sample % len(kinds)] for sample in range(len(x))])
 
 
 @contextmanager

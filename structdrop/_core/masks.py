@@ -93,3 +93,11 @@ def pack(flags: Tensor) -> Tensor:
 def unpack(mask: Tensor, size: int) -> Tensor:
     bits = mask[..., None] >> torch.arange(WORD, dtype=torch.int32, device=mask.device) & 1
     return bits.flatten(-2)[..., :size].bool()
+
+
+def count_bits(mask: Tensor) -> Tensor:
+    """How many are set along the last axis. Each byte adds pairs of bits, and then pairs of those sums."""
+    counts = mask.reshape(-1).view(torch.uint8).view(*mask.shape[:-1], -1)
+    counts = counts - (counts >> 1 & 0x55)
+    counts = (counts & 0x33) + (counts >> 2 & 0x33)
+    return (counts + (counts >> 4) & 0x0F).sum(-1)

@@ -37,6 +37,9 @@ SEQUENCE_MAX_SALIENCY = 2.0
 # above the least float32, so that backends agree however they treat an underflow.
 LEAST_VISIBLE = 2.0**-100
 
+# Below this chance of being kept, a causal "NCL" signal is not rescaled, since the scale could overflow.
+LEAST_KEPT = 1e-30
+
 _SHARES: tuple[Share, ...] = ("channels", "batch")
 _RESCALES: tuple[Rescale, ...] = ("plane", "batch", "none")
 _WITHOUT_FLOAT64 = ("mps",)

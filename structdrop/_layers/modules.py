@@ -114,7 +114,11 @@ class Layer(nn.Module):
             return Odds(self._p)
         if not torch.cuda.is_current_stream_capturing():
             self._keep_p_on(x.device)
-            return Odds(self._p)
+            # A capture is warmed up on a side stream. Its kernels must be verified then, even if p is 0.
+            warms_up = self._p == 0 and torch.cuda.current_stream(x.device) != torch.cuda.default_stream(
+                x.device
+            )
+            return Odds(self._p, self._live_p[x.device] if warms_up else None)
         if x.device not in self._live_p:
             raise RuntimeError("run the model once in training mode before capturing it in a CUDA graph")
         return Odds(self._p, self._live_p[x.device])

@@ -10,14 +10,11 @@ from .._core.frames import frame_for
 from .._core.geometry import Geometry, geometry_for
 from .._core.layouts import SIGNALS, Layout, real_tokens
 from .._core.masks import Saved, storage_for
-from .._core.spec import DROPOUT, Chance, Spec
+from .._core.spec import DROPOUT, Spec
 from .draw import Draw
 from .method import Method, Prepared
 from .padding import find_padding
 from .placement import Placement, UnplacedJob, fit, placement_of, stand_ins
-
-# Below this chance of being kept, a signal is not rescaled, since the scale could overflow.
-_LEAST_KEPT = 1e-30
 
 
 def drop_into(
@@ -31,8 +28,6 @@ def drop_into(
     if real is not None and padding is not None:
         pack_padding(backend, real, padding)
     seed_rate = geometry.seed_rate(draw.chance())
-    if layout is SIGNALS:
-        scale.fill_(_signal_scale(seed_rate, spec))
     launch(Operands(x, y, mask, scale, padding, draw.key, seed_rate, real=real))
     return saved
 
@@ -45,16 +40,6 @@ def pack_padding(backend: Backend, real: Tensor, padding: Tensor) -> None:
 @lru_cache(maxsize=4096)
 def _one_column(tokens: int) -> Geometry:
     return geometry_for(DROPOUT, (tokens, 1), sequence=True)
-
-
-def _signal_scale(seed_rate: Chance, spec: Spec) -> Chance:
-    """One over the chance that no seed's block reaches an element."""
-    if spec.rescale == "none":
-        return 1.0
-    kept = (1 - seed_rate) ** spec.block[0]
-    if isinstance(kept, Tensor):
-        return 1 / kept.where(kept > _LEAST_KEPT, 1)
-    return 1 / kept if kept > _LEAST_KEPT else 1.0
 
 
 @lru_cache(maxsize=4096)

@@ -86,7 +86,7 @@ def _real(
 ) -> tuple[Tensor, ...]:
     method = method_from(**keywords)
     y, saved = on_backend(
-        method.backend, _launch, x, affine.contiguous(), residual, Draw(key, p, live_p), method
+        method.backend, affine_add_relu_of, x, affine.contiguous(), residual, Draw(key, p, live_p), method
     )
     return y, *as_outputs(saved)
 
@@ -111,7 +111,7 @@ operator = define(
 torch.library.register_autograd(operator, _differentiate_operator, setup_context=setup_operator)
 
 
-def _launch(
+def affine_add_relu_of(
     backend: Backend, x: Tensor, affine: Tensor, residual: Tensor, draw: Draw, method: Method
 ) -> tuple[Tensor, Saved]:
     y = torch.empty_like(x)

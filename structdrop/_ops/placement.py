@@ -17,7 +17,7 @@ from .._core.geometry import Geometry
 from .._core.layouts import PLANES, Layout
 from .._core.masks import Planes
 
-_ALIGNMENT = 16  # bytes: the widest access of a GPU's thread
+ALIGNMENT = 16  # bytes: the widest access of a GPU's thread
 
 
 # How an input and its output lie in memory. Every call makes one, only to look it up, so it is a bare tuple.
@@ -27,7 +27,7 @@ Placement = NewType("Placement", tuple[torch.Size, tuple[int, ...], tuple[int, .
 def placement_of(x: Tensor, y: Tensor, residual: Tensor | None = None) -> Placement:
     """`y` is either `x`, or new and so aligned."""
     addresses = x.data_ptr() if residual is None else x.data_ptr() | residual.data_ptr()
-    return Placement((x.shape, x.stride(), y.stride(), x.dtype, addresses % _ALIGNMENT == 0))
+    return Placement((x.shape, x.stride(), y.stride(), x.dtype, addresses % ALIGNMENT == 0))
 
 
 def stand_ins(placement: Placement) -> tuple[Tensor, Tensor]:
@@ -40,7 +40,7 @@ def stand_ins(placement: Placement) -> tuple[Tensor, Tensor]:
 
 
 def is_aligned(stand_in: Tensor) -> bool:
-    return bool(stand_in.storage_offset() * stand_in.itemsize % _ALIGNMENT == 0)
+    return bool(stand_in.storage_offset() * stand_in.itemsize % ALIGNMENT == 0)
 
 
 class UnplacedJob(NamedTuple):

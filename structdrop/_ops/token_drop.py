@@ -129,7 +129,7 @@ def _real(
     backend: str | None,
     prefix: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return on_backend(backend, _drop, x, weight, attention_mask, Draw(key, p, live_p), prefix)
+    return on_backend(backend, choose_and_drop, x, weight, attention_mask, Draw(key, p, live_p), prefix)
 
 
 def _fake_mask(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -145,7 +145,7 @@ operator = define(
 )
 mask_operator = define(
     "mask_tokens(Tensor x, Tensor dropped, Tensor? other, str? backend) -> (Tensor y, Tensor dots)",
-    lambda x, dropped, other, backend: on_backend(backend, _mask, x, dropped, other),
+    lambda x, dropped, other, backend: on_backend(backend, apply_choice, x, dropped, other),
     _fake_mask,
 )
 torch.library.register_autograd(operator, _backward, setup_context=_setup)
@@ -159,7 +159,7 @@ def _allocate(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return y, flags, x.new_empty(samples, tokens, dtype=wide_dtype(x.dtype))
 
 
-def _drop(
+def choose_and_drop(
     backend: Backend, x: Tensor, weight: Tensor, attention_mask: Tensor | None, draw: Draw, prefix: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     y, dropped, logits = _allocate(x)
@@ -173,7 +173,7 @@ def _drop(
     return y, dropped, logits
 
 
-def _mask(backend: Backend, x: Tensor, dropped: Tensor, other: Tensor | None) -> tuple[Tensor, Tensor]:
+def apply_choice(backend: Backend, x: Tensor, dropped: Tensor, other: Tensor | None) -> tuple[Tensor, Tensor]:
     """`x` less its dropped tokens, and each token's product with `other`'s, or zeros with no `other`."""
     y, _, dots = _allocate(x)
     if x.numel() > 0:

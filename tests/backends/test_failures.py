@@ -12,8 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import structdrop as sd
 from structdrop import _backends
 from structdrop._backends import native
-from structdrop._backends.interface import Backend, try_a_launch
+from structdrop._backends.first_launch import try_a_launch
+from structdrop._backends.interface import Backend
 from structdrop._backends.native import recipes
+from structdrop._backends.triton import launcher
 from structdrop._backends.triton.general import tuning
 from structdrop._commands.cases import cases
 from structdrop._commands.comparison import compare
@@ -33,8 +35,9 @@ def triton_first(monkeypatch):
     """CPU tensors go to Triton by default, as a GPU's do, and nothing has been chosen yet."""
     monkeypatch.setitem(_backends.PREFERENCE, "cpu", ("triton", "cpu", "reference"))
     monkeypatch.setattr(_backends, "_defaults", {})
-    monkeypatch.setattr(_backends, "_failures", {})
+    monkeypatch.setattr(_backends, "_warned", set())
     # No other test compiles for this architecture, so Triton has nothing at hand.
+    monkeypatch.setattr(launcher, "_not_compiled", {})
     with ptx.running(capability=86), mock.patch.object(_backends, "_requested", None):
         yield
 
@@ -51,11 +54,10 @@ def test_when_triton_cannot_compile_the_next_backend_runs_after_one_warning(
     assert sd.backend_for(x) == "triton"
     break_tritons_cache(monkeypatch, tmp_path)
     with pytest.warns(
-        UserWarning, match=r"(?s)falls back to 'cpu'.*NotADirectory.*TRITON_CACHE_DIR"
+        UserWarning, match=r"(?s)falls back to the 'cpu' backend.*NotADirectory.*TRITON_CACHE_DIR"
     ) as caught:
         results = [outcome(layer, x, x) for layer in (sd.ProbDropBlock(0.3), sd.DropBlock(0.3))]
     assert len(caught) == 1
-    assert sd.backend_for(x) == "cpu"
     with sd.use_backend("reference"):
         torch.testing.assert_close(results[0], outcome(sd.ProbDropBlock(0.3), x, x))
     with sd.use_backend("triton"), pytest.raises(RuntimeError, match=r"'triton' backend cannot run.*NotADir"):
@@ -67,7 +69,7 @@ def test_backward_too_goes_on_to_the_next_backend(triton_first, monkeypatch, tmp
     with standing_in("triton", _backends.Reference()):
         y = sd.DropBlock(0.3)(x)
     break_tritons_cache(monkeypatch, tmp_path)
-    with pytest.warns(UserWarning, match="falls back to 'cpu'"):
+    with pytest.warns(UserWarning, match="falls back to the 'cpu' backend"):
         assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
 
 

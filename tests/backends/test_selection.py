@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensorMode
 
 import structdrop as sd
 from structdrop import _backends
-from structdrop._backends.interface import try_a_launch
+from structdrop._backends.first_launch import try_a_launch
 from structdrop._backends.native import recipes
 from tests.support.processes import python
 from tests.support.targets import standing_in
@@ -18,7 +18,7 @@ from tests.support.targets import standing_in
 def forget():
     _backends.try_load.cache_clear()
     _backends._defaults.clear()
-    _backends._failures.clear()
+    _backends._warned.clear()
 
 
 @pytest.fixture

@@ -9,7 +9,11 @@ import torch
 
 import structdrop as sd
 from structdrop import functional
+from structdrop._core.spec import DROPOUT
+from structdrop._ops import blocks
+from structdrop._ops.method import Method
 from tests.support.every_layer import KINDS
+from tests.support.targets import assert_agrees
 
 BLOCK_LAYERS = [
     (sd.ProbDropBlock, functional.prob_drop_block),
@@ -45,6 +49,8 @@ def test_bad_p(module, function, p, error, message):
     [
         ({"block_size": 0}, ValueError, "block_size=0 .* use 1 or more"),
         ({"block_size": (3, -1)}, ValueError, r"block_size=\(3, -1\) .* use 1 or more"),
+        ({"block_size": 2**63}, ValueError, "block_size=9223372036854775808 .* at most 65536"),
+        ({"block_size": (4, 2**16 + 1)}, ValueError, r"block_size=\(4, 65537\) .* at most 65536"),
         ({"block_size": 2.5}, TypeError, r"block_size=2\.5 .* pass an int"),
         ({"block_size": ()}, ValueError, r"block_size=\(\) has 0 axes; give 1, 2 or 3"),
         (
@@ -65,6 +71,35 @@ def test_bad_option(module, function, options, error, message):
         module(**options)
     with pytest.raises(error, match=message):
         function(torch.ones(1, 1, 4, 4), training=False, **options)
+
+
+@pytest.mark.parametrize("size", [2**16 + 1, 2**31, 2**63 - 1, 2**63, 10**30])
+def test_no_way_in_takes_a_block_that_is_too_large(size):
+    x, layer = torch.ones(2, 8, 8, 8), sd.ProbDropBlock(layout=sd.Tokens())
+    layer.block_size = size
+    attempts = [
+        lambda: layer(x[0]),
+        lambda: sd.compat.dropblock.DropBlock2D(0.1, size)(x),
+        lambda: sd.compat.timm.DropBlock2d(0.1, size)(x),
+    ]
+    if size < 2**63:  # as an exported program calls it; torch itself refuses the others
+        method = Method(DROPOUT._replace(salient=True, causal=True, block=(size,)), sd.Tokens(), None)
+        key = torch.tensor(0)
+        attempts += [lambda: blocks.operator(x[0], None, key, 0.1, None, **method.as_keywords())]
+    for attempt in attempts:
+        with pytest.raises(ValueError, match=r"block_size=.* at most 65536"):
+            attempt()
+
+
+@pytest.mark.parametrize("layout", [sd.Tokens(2), sd.AttentionMap(), "NCL", "NCHW"], ids=repr)
+def test_the_largest_block(on_native_or_gpu, layout):
+    x = on_native_or_gpu.randn(*(2, 4, 40, 40)[: 3 if layout in (sd.Tokens(2), "NCL") else 4])
+    assert_agrees(sd.ProbDropBlock(0.5, 2**16, layout=layout), x)
+
+
+def test_the_largest_prefix(on_native_or_gpu):
+    x = on_native_or_gpu.randn(2, 5, 8)
+    assert torch.equal(sd.AttentionDropout(8, 0.5, prefix=2**63 - 1).to(x.device)(x), x)
 
 
 def test_bad_share():

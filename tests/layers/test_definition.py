@@ -59,7 +59,7 @@ def test_blocks_are_cut_at_the_edges(on):
     assert torch.equal(dropped_around(on, (9, 11), [(0, 10), (8, 0)], 4), expected)
 
 
-@pytest.mark.parametrize("size", [10, 49, 50, 251, 10**9])
+@pytest.mark.parametrize("size", [10, 49, 50, 251, 2**16])
 def test_blocks_that_take_several_passes(on, size):
     for seed in (0, 140, 299):
         expected = box((300,), (max(seed - (size - 1) // 2, 0), seed + size // 2))

@@ -5,7 +5,7 @@ The call takes the backend's real way to Triton's launcher, so each kernel is sp
 
 import struct
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -13,6 +13,7 @@ import triton
 
 import structdrop as sd
 from structdrop import _backends
+from structdrop._backends import gate
 from structdrop._backends.interface import Backend
 from structdrop._backends.triton.backend import Triton
 
@@ -39,9 +40,13 @@ def standing_in(name: str, backend: Backend) -> Iterator[None]:
 
 
 @contextmanager
-def on_triton(capability: int, on_launch: OnLaunch) -> Iterator[None]:
-    """Within it, layers run on a new Triton backend on any device, and `on_launch` gets the launches."""
+def on_triton(capability: int, on_launch: OnLaunch, verified: bool = False) -> Iterator[None]:
+    """Within it, layers run on a new Triton backend on any device, and `on_launch` gets the launches.
+
+    Kernels are admitted with no trial, unless they are to be `verified`.
+    """
     with (
+        nullcontext() if verified else gate.opened(),
         posing_as(capability, on_launch),
         standing_in("triton", Triton(capability)),
         sd.use_backend("triton"),
@@ -58,19 +63,31 @@ def compile_launches(call: Callable[[], object], capability: int) -> list[Launch
 
 
 @contextmanager
-def compiling_nothing() -> Iterator[set[tuple[str, str]]]:
+def compiling_nothing(verified: bool = False) -> Iterator[set[tuple[str, str]]]:
     """Within it, no kernel is compiled or run. It yields a set of those that a new process would compile."""
     keys = set()
 
     def note(function: Any, key: str, *_: Any) -> None:
         keys.add((function.__name__, key))
+        raise _Noted(function.__name__, key.encode())
 
+    def warmup(function: Any, *arguments: Any, **options: Any) -> _Idle:
+        try:
+            return real_warmup(function, *arguments, **options)
+        except _Noted as noted:
+            return _Idle(*noted.args)
+
+    real_warmup = triton.JITFunction.warmup
     with (
-        on_triton(_UNUSED_CAPABILITY, lambda *_: None),
+        on_triton(_UNUSED_CAPABILITY, lambda *_: None, verified),
         mock.patch.object(triton.JITFunction, "_do_compile", note),
-        mock.patch.object(triton.JITFunction, "warmup", _without_a_kernel(triton.JITFunction.warmup)),
+        mock.patch.object(triton.JITFunction, "warmup", warmup),
     ):
         yield keys
+
+
+class _Noted(Exception):
+    """It ends a compilation before its start, and carries the kernel's name and key."""
 
 
 class _Idle:
@@ -78,19 +95,14 @@ class _Idle:
 
     function = packed_metadata = None
 
+    def __init__(self, name: str, kernel: bytes) -> None:
+        self.name, self.kernel = name, kernel
+
     def run(self, *_: Any) -> None:
         pass
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
         return self.run
-
-
-def _without_a_kernel(warmup: Callable[..., Any]) -> Callable[..., Any]:
-    def run(function: Any, *arguments: Any, grid: Any, **options: Any) -> Any:
-        warmup(function, *arguments, grid=grid, **options)
-        return _Idle()
-
-    return run
 
 
 def _describe(kernel: Kernel, grid: tuple[int, int, int], arguments: tuple[Any, ...]) -> Launch:

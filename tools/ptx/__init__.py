@@ -76,18 +76,20 @@ class _Job(ctypes.Structure):
 
 
 @contextmanager
-def running(order: str = "forward", races: bool = True, capability: int = 90) -> Iterator[list[Launch]]:
+def running(
+    order: str = "forward", races: bool = True, capability: int = 90, verified: bool = False
+) -> Iterator[list[Launch]]:
     """Within it, layers take the Triton backend, and every launch of Triton's runs here, on CPU tensors.
 
     It yields the list to which each launch is added.
 
     Blocks, warps and lanes run in `order`, each as far as it can go. With `races=False` a race is left to
-    show in the results.
+    show in the results. Kernels skip their trial on first use, unless they are to be `verified`.
     """
     if order not in ORDERS:
         raise ValueError(f"order={order!r} is not one of {ORDERS}")
     launches = []
-    with on_triton(capability, lambda *launch: launches.append(_launch(*launch, order, races))):
+    with on_triton(capability, lambda *launch: launches.append(_launch(*launch, order, races)), verified):
         yield launches
 
 

@@ -4,6 +4,7 @@
 // SHIM_FAR sets the offset from which dilation counts in 64 bits.
 #include <cstdlib>
 
+#include "cuda/gate.h"
 #include "fibers.h"
 
 extern "C" {
@@ -19,10 +20,11 @@ int setting(const char* name, int otherwise) {
 }
 
 struct Gpu {
-  explicit Gpu(const Executor&) {}
+  explicit Gpu(const Executor& executor) : admitted(executor.admitted) {}
 
   template <class Kernel, class... Arguments>
   void launch(Kernel kernel, int64_t blocks, int threads, int bytes, Arguments... arguments) const {
+    require_admitted(admitted, kernel);
     if (blocks < 1 || threads % 32 || threads > 512 || bytes > std::max(shared_bytes, 48 * 1024))
       throw std::logic_error("a GPU would refuse this launch");
     ++shim_launches;
@@ -39,6 +41,7 @@ struct Gpu {
 
   void zero(void* memory, size_t bytes) const { std::memset(memory, 0, bytes); }
 
+  const int64_t* const admitted;
   const int shared_bytes = setting("SHIM_SHARED_BYTES", 227 * 1024);  // an H100's
   const bool reversed = setting("SHIM_REVERSED", 0);
 };

@@ -4,7 +4,8 @@ from types import ModuleType
 
 import torch
 
-from ..interface import Backend, Unavailable, try_a_launch
+from ..first_launch import try_a_launch
+from ..interface import Backend, Unavailable
 from . import build, recipes
 from .attention import Cpu
 from .binding import Native
@@ -17,7 +18,7 @@ def load(name: str, device: torch.device) -> Backend:
         return Cpu(build.load(recipes.cpu()))
     if torch.version.hip:
         raise Unavailable("it needs an NVIDIA GPU. Install Triton, which serves AMD's too.")
-    backend = Native(load_cuda(recipes.architecture_of(device)))
+    backend = Native(load_cuda(recipes.architecture_of(device)), device.index)
     cure = "The driver must be as new as the nvcc that built it; set CUDA_HOME to an older toolkit."
     try_a_launch(backend, device, cure)
     return backend

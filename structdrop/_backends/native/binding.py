@@ -1,22 +1,31 @@
 """Hands the records of `interface` to a native module, which reads their fields by name."""
 
+from array import array
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..gate import Kernel, admit
 from ..interface import Backend, Job, Launch, Lottery, Operands, PaddingJob, TokenCopy
 
 _NO_WORKSPACE = 0
 
 
 class Native(Backend):
-    def __init__(self, module: ModuleType) -> None:
-        self._module = module
-        self._on_cpu = cache(lambda threads: module.Executor(threads=threads, device=-1, stream=0))
+    def __init__(self, module: ModuleType, gpu: int | None = None, far: bool = False) -> None:
+        """With the index of a `gpu`, kernels run only once verified. With `far`, offsets take 64 bits."""
+        self._module, self._gpu, self._far = module, gpu, far
+        self._on_cpu = cache(lambda threads: module.Executor(threads, -1, 0, 0, far))
+        # As `Executor` takes it. It is replaced and never changed, since other threads may be reading it.
+        self._admitted = array("q", [0])
+
+    def stand_ins(self, channels: int, size: int) -> list[Backend]:
+        return [self, Native(self._module, self._gpu, far=True)]
 
     def draw_mask(self, job: Job) -> Launch:
         return self._drop(job, applies=False)
@@ -61,10 +70,21 @@ class Native(Backend):
 
     def _call(self, function: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
         """`function(executor, *arguments)`, for the device that `x` is on."""
-        if not x.is_cuda:
+        if self._gpu is None:
             return function(self._on_cpu(torch.get_num_threads()), *arguments)
+        admitted = self._admitted
         with torch.cuda.device_of(x):
-            stream = torch.cuda.current_stream().cuda_stream
-            return function(
-                self._module.Executor(threads=1, device=x.get_device(), stream=stream), *arguments
-            )
+            stream = torch.cuda.current_stream().cuda_stream if x.is_cuda else 0
+            while True:
+                executor = self._module.Executor(
+                    1, x.get_device(), stream, admitted.buffer_info()[0], self._far
+                )
+                try:
+                    return function(executor, *arguments)
+                except LookupError as refusal:
+                    (number,) = refusal.args
+                admitted = array("q", [number, *admitted])
+                # A binary's file is named for its checksum.
+                name = f"kernel {number} of {Path(str(self._module.__file__)).name}"
+                if admit(Kernel(name, self._gpu, name.encode())):
+                    self._admitted = array("q", [number, *self._admitted])

@@ -6,7 +6,6 @@ So no lock is needed to read the cache, and a file that was cut short is never l
 
 import hashlib
 import importlib.util
-import os
 import platform
 import shutil
 import sys
@@ -17,22 +16,12 @@ from types import ModuleType
 
 import filelock
 
+from ..folders import cache_folder
 from ..interface import Unavailable
 from . import toolchain
 from .recipes import Recipe
 
 _PATIENCE = 600  # seconds to wait for another process's build
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "structdrop")
-    folder = Path(os.environ.get("STRUCTDROP_CACHE") or default)
-    try:
-        return folder.expanduser().absolute()
-    except (RuntimeError, OSError) as error:
-        raise Unavailable(
-            f"its cache, {folder}, cannot be found ({error}). Set STRUCTDROP_CACHE to a folder's full path."
-        ) from error
 
 
 def module_name(recipe: Recipe) -> str:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..._core.geometry import Geometry
 from ..._core.masks import pack
-from ..._core.spec import LEAST_VISIBLE, has_float64
+from ..._core.spec import LEAST_KEPT, LEAST_VISIBLE, has_float64
 from ..interface import Job, Operands
 from .blocks import apply_mask, as_tensor, blocks, saliency
 from .draws import draws, row_draws
@@ -60,6 +60,9 @@ def drop_signals(job: Job, operands: Operands) -> None:
     draw = draws(operands.key, _planes(job, operands), frame.size).view(x.shape)
     dropped = _dropped(draw, saliency(magnitude, mean, geometry.spec), real, geometry, operands)
     operands.mask.copy_(pack(dropped.flatten(2)))
+    # The chance that no seed's block reaches an element.
+    kept = (1 - as_tensor(operands.seed_rate)) ** (geometry.spec.block[0] * geometry.spec.counts_drops)
+    operands.scale.fill_(1 / kept.where(kept > LEAST_KEPT, 1))
     apply_mask(job, operands)
 
 

@@ -2,7 +2,8 @@
 
 import torch
 
-from ..interface import Backend, Unavailable, try_a_launch
+from ..first_launch import try_a_launch
+from ..interface import Backend, Unavailable
 
 
 def load(device: torch.device) -> Backend:

@@ -30,12 +30,13 @@ class Triton(Backend, HasAttention):
         return describe(self.device)._replace(**self._choices)
 
     @cached_property
-    def simpler(self) -> Backend:
-        return Triton(self.device, self._sizes, tuned=False)
+    def simpler(self) -> Backend | None:
+        return Triton(self.device, self._sizes, tuned=False) if self._choices.get("tuned", True) else None
 
-    @cached_property
-    def for_huge_tensors(self) -> Backend:
-        return Triton(self.device, self._sizes, tuned=False, far=True)
+    def stand_ins(self, channels: int, size: int) -> list[Backend]:
+        sizes = self._sizes.frozen_at(channels, size)
+        choices = (self._choices, {"tuned": False}, {"tuned": False, "far": True})
+        return [Triton(self.device, sizes, **each) for each in choices]
 
     def draw_mask(self, job: Job) -> Launch:
         return _in_turn(self._drop(job, applies=False))
@@ -65,7 +66,9 @@ class Triton(Backend, HasAttention):
                 return tuned
             if is_small:
                 return [general.whole_layer(applies)]
-        tuned = self._strips(general, applies=False) or (not is_small and strips.in_bands(job, self._gpu))
+        tuned = self._strips(general, applies=False)
+        if tuned is None and not is_small:
+            tuned = strips.in_bands(job, self._gpu)
         return (tuned or general.draw_mask()) + ([self._apply_mask(general)] if applies else [])
 
     def _strips(self, general: JobSteps, applies: bool) -> list[Step] | None:

@@ -14,6 +14,7 @@ from triton import knobs
 from triton.runtime import driver
 
 from ..._core.spec import LiveRate, SeedRate, Spec
+from ..gate import Kernel, admit
 from ..interface import Unavailable, is_out_of_memory
 
 Arguments = dict[str, Any]
@@ -27,6 +28,9 @@ _pack_double = struct.Struct("<d").pack
 
 _BLOCK_REGISTERS = 65536
 _THREAD_REGISTERS = 255
+
+# Why each compilation failed, so that later calls do not spend seconds on it again.
+_not_compiled: dict[str, str] = {}
 
 
 class Gpu(NamedTuple):
@@ -98,10 +102,11 @@ class Launcher:
             if given[name] is not None:
                 addresses |= given[name].data_ptr()
         # Triton compiles in which pointers are multiples of 16. Only the usual case is kept here.
-        if addresses % 16:
+        compiled = None if addresses % 16 else self._when_aligned
+        if compiled is None:
             compiled = self._compile(arguments)
-        else:
-            compiled = self._when_aligned = self._when_aligned or self._compile(arguments)
+            if admit(Kernel(compiled.name, self._device, compiled.kernel)) and addresses % 16 == 0:
+                self._when_aligned = compiled
         profiler = knobs.runtime.launch_enter_hook
         if getattr(profiler, "calls", profiler):
             compiled[self._grid](*arguments)
@@ -112,16 +117,26 @@ class Launcher:
             )
 
     def _compile(self, arguments: tuple[Any, ...]) -> Any:
+        if _not_compiled and (fault := _not_compiled.get(self._variant(arguments))):
+            raise Unavailable(fault)
         try:
             compiled = self._kernel.warmup(*arguments, grid=self._grid, **self._options)
             compiled[self._grid]  # this loads it onto the GPU
         except Exception as error:  # compilers and drivers fail in many ways
             if is_out_of_memory(error):
                 raise
-            raise Unavailable(
-                f"compiling {self._kernel.__name__} failed ({_cause(error)}). {CURE}"
-            ) from error
+            fault = f"compiling {self._kernel.__name__} failed ({_cause(error)}). {CURE}"
+            _not_compiled[self._variant(arguments)] = fault
+            raise Unavailable(fault) from error
         return compiled
+
+    def _variant(self, arguments: tuple[Any, ...]) -> str:
+        """What tells this compilation from the kernel's others."""
+        compiled_in = [
+            value if parameter.is_constexpr else getattr(value, "dtype", value is None)
+            for parameter, value in zip(self._kernel.params, arguments, strict=True)
+        ]
+        return repr((self._kernel.__name__, self._device, self._options, compiled_in))
 
 
 def _cause(error: BaseException) -> str:

@@ -4,6 +4,7 @@ It serves whatever a backend's own attention kernels do not take. All of it is i
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,9 +19,10 @@ from ..._backends.attention import (
     new_gradients,
     pieces,
 )
+from ..._backends.gate import call_verified
 from ..._backends.interface import Backend
 from ..._core.layouts import AttentionMap
-from ..._core.masks import WORD, Saved
+from ..._core.masks import WORD, Saved, count_bits
 from ..._core.spec import wide_dtype
 from ..mask import apply_mask
 from ..method import prepare
@@ -70,7 +72,7 @@ def _forward_by_planes(
         piece.rows_of(out).copy_(weights @ part.value)
         del weights  # before more is allocated
         if salient is not None:
-            piece.planes_of(dropped).copy_(_bits_set(piece.planes_of(results.mask)).sum(2))
+            piece.planes_of(dropped).copy_(count_bits(piece.planes_of(results.mask)))
     if salient is not None:
         fill_scale(salient.job, salient.operands, dropped)
     torch.mul(out, results.scale[:, :, None, None], out=results.out)
@@ -155,7 +157,8 @@ def _masked(backend: Backend, x: Tensor, results: Results, piece: Piece) -> Tens
     # Copies, since kernels take a mask and a scale to be dense and aligned.
     mask, scale = (each.clone(memory_format=torch.contiguous_format) for each in (mask, scale))
     layout = _LAYOUT._for_causal_masks() if results.by_rows else _LAYOUT
-    return apply_mask(backend, x, Saved(mask.flatten(1, -2), scale.flatten(1), None), layout)
+    arguments = (backend, x, Saved(mask.flatten(1, -2), scale.flatten(1), None), layout)
+    return call_verified(partial(apply_mask, *arguments), apply_mask, *arguments)
 
 
 def _drop(backend: Backend, weights: Tensor, salient: SalientDraw, piece: Piece, heads: int) -> Tensor:
@@ -173,13 +176,5 @@ def _drop(backend: Backend, weights: Tensor, salient: SalientDraw, piece: Piece,
         operands = operands._replace(
             **{name: getattr(operands, name)[piece.samples].clone() for name in names}
         )
-    launch(operands)
+    rows.launch_as_layer(partial(launch, operands), backend, operands, spec)
     return mask
-
-
-def _bits_set(mask: Tensor) -> Tensor:
-    """In each byte of a mask, by adding pairs of bits and then pairs of those sums."""
-    counts = mask.view(torch.uint8)
-    counts = counts - (counts >> 1 & 0x55)
-    counts = (counts & 0x33) + (counts >> 2 & 0x33)
-    return counts + (counts >> 4) & 0x0F

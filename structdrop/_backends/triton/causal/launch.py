@@ -95,6 +95,7 @@ def drop_signals(job: Job, gpu: Gpu) -> list[Step]:
             channels=frame.channels,
             size=frame.size // tile.vector,
             block=block,
+            rescaled_for=geometry.spec.block[0] * geometry.spec.counts_drops,
             FRACTION=geometry.spec.fraction,
             TILING=tile.tiling,
             **fixed,

@@ -9,8 +9,10 @@ Sums are float64, and of an eighth of each value, so that a group's own cannot o
 import triton
 import triton.language as tl
 
+from ...._core.spec import LEAST_KEPT
 from ..general import bits, steps, tiles
 
+_LEAST_KEPT = tl.constexpr(LEAST_KEPT)
 _INFINITY = tl.constexpr(float("inf"))
 _CUT = ("segments", "span", "lead")
 
@@ -38,22 +40,30 @@ def signal_sums_kernel(
     tl.store(sums_ptr + 2 * tl.program_id(0) + 1, tl.sum(count).to(tl.float64))
 
 
-@triton.jit(do_not_specialize=[*tiles.LENGTHS, *tiles.Y_STRIDES, *steps.SCALARS, *_CUT, "block"])
+@triton.jit(
+    do_not_specialize=[*tiles.LENGTHS, *tiles.Y_STRIDES, *steps.SCALARS, *_CUT, "block", "rescaled_for"]
+)
 def signal_kernel(
     x_ptr, x_sample_stride, x_stride, y_ptr, y_sample_stride, y_stride,
     mask_ptr, scale_ptr, padding_ptr, sums_ptr,
     key_ptr, first_plane: tl.int32, chance_bits: tl.int64, chance_ptr, bound,
-    channels, size, segments, span, lead, block,
+    channels, size, segments, span, lead, block, rescaled_for,
     FRACTION: tl.constexpr, TILING: tl.constexpr,
 ):  # fmt: skip
-    """The whole layer. With one segment it needs no `sums`."""
+    """The whole layer, whose scale is (1 - seed_rate) ** -rescaled_for.
+
+    With one segment it needs no `sums`.
+    """
     segment = (tl.program_id(0) % segments).to(TILING.index)
     sample, channel, live, channels, size = tiles.locate(tl.program_id(0) // segments, channels, size, TILING)
     x = tiles.view(x_ptr, x_sample_stride, x_stride, sample, channel, TILING)
     y = tiles.view(y_ptr, y_sample_stride, y_stride, sample, channel, TILING)
     masks = tiles.mask_view(mask_ptr, sample, channel, channels, size, TILING)
     plane = bits.unsigned(first_plane + sample * channels + channel)
-    seed_rate, key, scale = steps.read_chance(chance_bits, chance_ptr), tl.load(key_ptr), tl.load(scale_ptr)
+    seed_rate, key = steps.read_chance(chance_bits, chance_ptr), tl.load(key_ptr)
+    kept = tl.exp(tl.log(1 - seed_rate) * rescaled_for)
+    scale = (1 / tl.where(kept > _LEAST_KEPT, kept, 1.0)).to(scale_ptr.dtype.element_ty)
+    tl.store(scale_ptr, scale, tl.program_id(0) == 0)
 
     # Of all that lies before a chunk: the sum, the count, and the position at which the last block ends.
     total, count = _earlier_segments(sums_ptr, segment, TILING)

@@ -1,7 +1,7 @@
 """The masks of planes that are too large for one program, or whose size keeps changing.
 
-A program takes a band: a run of mask words of each plane of a strip. It also draws the seeds of a halo on both
-sides, whose blocks reach into the band. Only bits are kept in shared memory, and no length is compiled in.
+A program takes a band: a run of mask words of each plane of a strip. It also draws the seeds of a halo on
+each side, whose blocks reach into the band. Only bits are kept in shared memory. No length is compiled in.
 
 `BAND` is a `plan.Band`. Each thread keeps to one column: four channels, or in NCHW one plane.
 """
@@ -61,11 +61,13 @@ def band_mask_kernel(
     x_ptr, residual_ptr, x_sample_stride, x_step, parts_ptr, mask_ptr, scale_ptr, dropped_ptr,
     key_ptr, first_plane: tl.int32, chance_bits: tl.int64, chance_ptr, bound,
     planes, channels, size, width, area, span, bands, before, after,
-    RELU: tl.constexpr, FRACTION: tl.constexpr, RESCALE: tl.constexpr, PASSES: tl.constexpr, BAND: tl.constexpr,
+    RELU: tl.constexpr, FRACTION: tl.constexpr, RESCALE: tl.constexpr,
+    PASSES: tl.constexpr, BAND: tl.constexpr,
 ):  # fmt: skip
-    """mask = dilate(draw < seed_rate * |x| / mean|x|), and scale = count / kept. With no x, seeds are uniform.
+    """mask = dilate(draw < seed_rate * |x| / mean|x|), and scale = count / kept.
 
-    A band is `span` words, and its halo is the `before` words before it and the `after` words after it.
+    With no x, seeds are uniform. A band is `span` words, and its halo is the `before` words before it and the
+    `after` words after it.
     """
     me = thread.number(BAND.threads)
     memory = thread.shared_memory(BAND.bytes, size < 0)
@@ -214,11 +216,11 @@ def _draw_seeds(
     """From word `start` to element `end`."""
     first_plane = me % BAND.columns * BAND.column_planes
     for first in range(4 * start + me // BAND.columns, (end + 7) >> 3, BAND.rows * BAND.batch):
-        groups = None if source is None else _load_groups(source, first, end, RELU, BAND)
+        groups = () if source is None else _load_groups(source, first, end, RELU, BAND)
         for i in tl.static_range(BAND.batch * BAND.column_planes):
             plane, group = first_plane + i % BAND.column_planes, first + i // BAND.column_planes * BAND.rows
             if i < BAND.column_planes or 8 * group < end:
-                if source is None:
+                if inverses is None:
                     seeds = shared.seed_byte(None, None, draws, plane, group, 8, FRACTION)
                 else:
                     inverse = inverses[i % BAND.column_planes]

@@ -106,9 +106,10 @@ def apply_planar_kernel(
     x_ptr, y_ptr, mask_ptr, scale_ptr, vectors, size, reciprocal, shift,
     ALIGNMENT: tl.constexpr, OWN_SCALES: tl.constexpr, THREADS: tl.constexpr, TURNS: tl.constexpr,
 ):  # fmt: skip
-    """y = x * mask * scale. A thread takes `TURNS` vectors. Each plane has a scale of its own, or all share one.
+    """y = x * mask * scale. A thread takes `TURNS` vectors.
 
-    `n * reciprocal >> 32 + shift` is `n // size`, for any element's number n.
+    Each plane has a scale of its own, or all share one. `n * reciprocal >> 32 + shift` is `n // size`, for
+    any element's number n.
     """
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
     ELEMENTS: tl.constexpr = 8 * VECTOR // DTYPE.primitive_bitwidth
@@ -137,8 +138,8 @@ def apply_planar_kernel(
     do_not_specialize=["x_sample_stride", "x_step", "y_sample_stride", "y_step", "channels", "size", "items"]
 )
 def apply_interleaved_kernel(
-    x_ptr, x_sample_stride, x_step, y_ptr, y_sample_stride, y_step, mask_ptr, scale_ptr, channels, size, items,
-    OWN_SCALES: tl.constexpr, THREADS: tl.constexpr,
+    x_ptr, x_sample_stride, x_step, y_ptr, y_sample_stride, y_step, mask_ptr, scale_ptr,
+    channels, size, items, OWN_SCALES: tl.constexpr, THREADS: tl.constexpr,
 ):  # fmt: skip
     """y = x * mask * scale. A thread takes one item: a column's vectors at the 8 pixels of a group.
 

@@ -12,7 +12,7 @@ from ..general import bits, steps
 from . import packed, thread
 from .thread import VECTOR, WARP
 
-# A shared count holds the elements dropped in its low bits, and above them how many programs have added to it.
+# A shared count has the elements dropped in its low bits, and above them the programs that have added to it.
 _COUNT_BITS = tl.constexpr(40)
 
 
@@ -109,7 +109,7 @@ def scale_the_batch(memory, me, live, scale_ptr, dropped_ptr, count, STRIP: tl.c
 
 @triton.jit
 def count_and_scale(scale_ptr, dropped_ptr, dropped, count, programs):
-    """Add to a count that `programs` share. The last of them to do so stores the scale of `count` elements."""
+    """Add to a count that `programs` share. The last to do so stores the scale of `count` elements."""
     added = dropped.to(tl.int64) + (1 << _COUNT_BITS)
     total = thread.add_to(dropped_ptr.to(tl.int64), added) + added
     if total >> _COUNT_BITS == programs:

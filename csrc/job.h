@@ -143,6 +143,8 @@ struct CausalJob {
   Reach along_row;
   const bool* real;         // (N, rows), or null
   const uint32_t* padding;  // with `real`, for attention and signals: each sample's tokens that are not
+
+  SD_INLINE bool is_real(int64_t sample, int64_t token) const { return !real || real[sample * rows + token]; }
 };
 
 // Attention Dropout's input and output. Their channels are adjacent.

@@ -45,12 +45,12 @@ SD_INLINE void store_raw(float* to, Floats v, int count) {
   if (count & 1) _mm_store_ss(to + count - 1, rest);
 }
 
-SD_INLINE void multiply_wide(Words a, uint32_t b, Words& high, Words& low) {
-  const __m256i factor = _mm256_set1_epi32(b);
-  const __m256i even = _mm256_mul_epu32(__m256i(a), factor);
-  const __m256i odd = _mm256_mul_epu32(_mm256_srli_epi64(__m256i(a), 32), factor);
-  high = Words(_mm256_blend_epi32(_mm256_srli_epi64(even, 32), odd, 0xAA));
-  low = Words(_mm256_blend_epi32(even, _mm256_slli_epi64(odd, 32), 0xAA));
+SD_INLINE WordPairs multiply_low(WordPairs a, uint32_t b) {
+  return WordPairs(_mm256_mul_epu32(__m256i(a), _mm256_set1_epi32(b)));
+}
+
+SD_INLINE Words low_words(WordPairs even, WordPairs odd) {
+  return Words(_mm256_blend_epi32(__m256i(even), __m256i(odd << 32), 0xAA));
 }
 
 SD_INLINE float sum_lanes(Floats v) {

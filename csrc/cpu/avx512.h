@@ -22,12 +22,12 @@ SD_INLINE Halves load_halves(const uint16_t* from, int count) {
   return Halves(_mm512_maskz_loadu_epi16((uint64_t{1} << count) - 1, from));
 }
 
-SD_INLINE void multiply_wide(Words a, uint32_t b, Words& high, Words& low) {
-  const __m512i factor = _mm512_set1_epi32(b);
-  const __m512i even = _mm512_mul_epu32(__m512i(a), factor);
-  const __m512i odd = _mm512_mul_epu32(_mm512_srli_epi64(__m512i(a), 32), factor);
-  high = Words(_mm512_mask_shuffle_epi32(odd, 0x5555, even, _MM_PERM_CDAB));
-  low = Words(_mm512_mask_shuffle_epi32(even, 0xAAAA, odd, _MM_PERM_CDAB));
+SD_INLINE WordPairs multiply_low(WordPairs a, uint32_t b) {
+  return WordPairs(_mm512_mul_epu32(__m512i(a), _mm512_set1_epi32(b)));
+}
+
+SD_INLINE Words low_words(WordPairs even, WordPairs odd) {
+  return Words(_mm512_mask_shuffle_epi32(__m512i(even), 0xAAAA, __m512i(odd), _MM_PERM_CDAB));
 }
 
 SD_INLINE float sum_lanes(Floats v) { return _mm512_reduce_add_ps(v); }

@@ -28,6 +28,26 @@ template <class Part> SD_INLINE auto sum_over(int64_t size, Part part) {
   return sum_lanes((a + b) + (c + d));
 }
 
+// The sum of |x| * weight over a run.
+template <class T> SD_INLINE Wide<T> sum_magnitudes(const T* x, int64_t size, Wide<T> weight) {
+  return sum_over(size,
+                  [=](int64_t i, int count) SD_LAMBDA { return magnitude(load(x + i, count)) * weight; });
+}
+
+// The two halves of a word are widened where they lie.
+SD_INLINE float sum_magnitudes(const BFloat16* x, int64_t size, float weight) {
+  const float sum = sum_over(size / 2, [=](int64_t pair, int count) SD_LAMBDA {
+    const Words pairs = Words(load_halves(&x[2 * pair].bits, 2 * count) & 0x7FFF);
+    return Floats(pairs << 16) * weight + Floats(pairs & 0xFFFF0000u) * weight;
+  });
+  return size & 1 ? sum + sum_magnitudes<BFloat16>(x + size - 1, 1, weight) : sum;
+}
+
+// Starts fetching the elements of one word.
+template <class T> SD_INLINE void prefetch_word(const T* first) {
+  for (size_t i = 0; i < kWord; i += 64 / sizeof(T)) __builtin_prefetch(first + i);
+}
+
 // Sets the bit of each element whose draw is below chance(i, count). `random` has the run's random words as
 // `store_groups` leaves them, and may be read up to a vector's end.
 template <class Chance>

@@ -26,7 +26,8 @@ template <class T> struct VectorOf {
 template <class T> using Vector = typename VectorOf<T>::type;
 using Words = Vector<uint32_t>;
 using Floats = Vector<float>;
-typedef uint16_t Halves __attribute__((vector_size(sizeof(Words))));  // twice as many lanes, of 16 bits
+typedef uint16_t Halves __attribute__((vector_size(sizeof(Words))));     // twice as many lanes, of 16 bits
+typedef uint64_t WordPairs __attribute__((vector_size(sizeof(Words))));  // half as many, of 64 bits
 
 template <class To, class From> SD_INLINE Vector<To> convert(From v) {
   return __builtin_convertvector(v, Vector<To>);
@@ -59,10 +60,12 @@ template <class T> SD_INLINE Halves load_halves(const T* from, int count) {
   return v;
 }
 
-template <class V> SD_INLINE void multiply_wide(V a, uint32_t b, V& high, V& low) {
-  const Vector<uint64_t> product = convert<uint64_t>(a) * b;
-  high = convert<uint32_t>(product >> 32);
-  low = convert<uint32_t>(product);
+// The whole product of each low word with `b`.
+template <class V> SD_INLINE V multiply_low(V a, uint32_t b) { return (a & 0xFFFFFFFFu) * b; }
+
+// The low words of two vectors' pairs, in turn.
+template <class V> SD_INLINE Words low_words(V even, V odd) {
+  return Words((even & 0xFFFFFFFFu) | odd << 32);
 }
 
 template <class V> SD_INLINE auto sum_lanes(V v) {
@@ -261,9 +264,24 @@ inline uint32_t draws_below(float threshold) {
   return halfway + (static_cast<float>(halfway) < threshold);
 }
 
+// A vector's words, each in the low half of 64 bits, where processors multiply them. The high halves may hold
+// anything. Words stay so through all of Philox's rounds, which shortens its chain of dependent instructions.
+struct SpreadWords {
+  WordPairs even, odd;
+
+  SD_INLINE SpreadWords operator^(SpreadWords other) const { return {even ^ other.even, odd ^ other.odd}; }
+  SD_INLINE SpreadWords operator^(uint32_t word) const { return {even ^ word, odd ^ word}; }
+};
+
 // Replaces each lane's counter with its random words.
 SD_INLINE void philox_lanes(uint64_t key, Words (&words)[4]) {
-  philox(key, words, [](Words a, uint32_t b, Words& high, Words& low) { multiply_wide(a, b, high, low); });
+  SpreadWords spread[4];
+  for (int k = 0; k < 4; ++k) spread[k] = {WordPairs(words[k]), WordPairs(words[k]) >> 32};
+  philox(key, spread, [](SpreadWords a, uint32_t b, SpreadWords& high, SpreadWords& low) {
+    low = {multiply_low(a.even, b), multiply_low(a.odd, b)};
+    high = {low.even >> 32, low.odd >> 32};
+  });
+  for (int k = 0; k < 4; ++k) words[k] = low_words(spread[k].even, spread[k].odd);
 }
 
 // The random words of the counters (groups[i], runs[i], plane + planes[i]), as the per-token form numbers

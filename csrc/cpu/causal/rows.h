@@ -42,8 +42,9 @@ template <class T> class RowSweep {
       const Band band{sample, channel, first, std::min(band_tokens_, end - first), padding};
       job_.attention ? means_of_seen(band, means_[thread], seen_[thread]) : means(band, means_[thread]);
       seeds(band, means_[thread], draws_[thread], next, bits);
-      keep_mask(band, along_rows_.grow(bits, bits + along_rows_.buffer_size()), seen_[thread]);
-      apply_mask(band);
+      uint32_t* blocks = along_rows_.grow(bits, bits + along_rows_.buffer_size());
+      if (everything_ || job_.real) override_blocks(band, blocks);
+      job_.attention ? apply<true>(band, blocks, seen_[thread]) : apply<false>(band, blocks, nullptr);
     }
   }
 
@@ -65,10 +66,6 @@ template <class T> class RowSweep {
     return view.at<Element>(band.sample, band.channel, band.first);
   }
 
-  SD_INLINE bool is_real(const Band& band, int64_t token) const {
-    return !job_.real || job_.real[band.sample * job_.rows + band.first + token];
-  }
-
   // Calls body(index in the band, head, x, y, size) for the rows of tokens `first` to `end` of the band.
   // Heads of 64, the commonest, get code with no inner loop.
   template <class Body>
@@ -87,8 +84,7 @@ template <class T> class RowSweep {
   SD_STEP void means(const Band band, W* means) const {
     const W weight = W{1} / job_.row;
     for_rows(band, 0, band.tokens, [=](int64_t row, int64_t, const T* x, T*, int64_t size) SD_LAMBDA {
-      means[row] = sum_over(
-          size, [=](int64_t i, int count) SD_LAMBDA { return magnitude(load(x + i, count)) * weight; });
+      means[row] = sum_magnitudes(x, size, weight);
     });
   }
 
@@ -118,19 +114,15 @@ template <class T> class RowSweep {
   SD_STEP void seeds(const Band band, const W* means, RunDraws<T>& draws, NextRun& next,
                      uint32_t* bits) const {
     const typename RunDraws<T>::Seeds seeds(draws);
-    const int64_t ahead = band.tokens * job_.x.step;
+    const int64_t next_band = band.tokens * job_.x.step;
     for (int64_t token = 0, end; token < band.tokens; token = end) {
       if (band.first + token == next.token) {
         draws.draw(method_.draws_for(band.sample * job_.channels + band.channel), next.number, job_.row);
         next.token = ++next.number * job_.run - next.phase;
       }
       end = std::min(band.tokens, next.token - band.first);
-      for_rows(band, token, end, [=](int64_t row, int64_t head, const T* x, T* y, int64_t size) SD_LAMBDA {
-        for (int64_t i = 0; i < size; i += 64 / sizeof(T)) {
-          __builtin_prefetch(x + ahead + i, 0, 2);
-          __builtin_prefetch(y + ahead + i, 0, 2);
-        }
-        seeds.find(head, x, size, means[row], bits + row * words_in(size));
+      for_rows(band, token, end, [=](int64_t row, int64_t head, const T* x, T*, int64_t size) SD_LAMBDA {
+        seeds.find(head, x, size, means[row], bits + row * words_in(size), next_band);
       });
     }
     if (band.padding)
@@ -138,41 +130,42 @@ template <class T> class RowSweep {
         for (int64_t w = 0; w < words; ++w) bits[row * words + w] &= ~band.padding[w];
   }
 
-  // Stores each row's mask and scale.
-  SD_STEP void keep_mask(const Band band, const uint32_t* bits, const uint32_t* seen) const {
+  // At p == 1 every element is dropped, and padding never is.
+  SD_STEP void override_blocks(const Band band, uint32_t* blocks) const {
     const int64_t words = words_, heads = heads_, size = job_.row;
-    const uint32_t everything = everything_, last = within_plane(words - 1, size);
-    const bool attention = job_.attention;
-    const Rescale rescale = method_.rescale;
-    uint32_t* mask = start<uint32_t>(job_.mask, band);
-    W* scale = start<W>(job_.scale, band);
-    for (int64_t token = 0; token < band.tokens; ++token) {
-      const uint32_t real = is_real(band, token) ? ~0u : 0;
-      for (int64_t head = 0; head < heads; ++head, bits += words, mask += words) {
-        int64_t count = size, dropped = 0;
-        const auto blocks = [=](int64_t w) SD_LAMBDA {
-          return (bits[w] | everything) & real & (w == words - 1 ? last : ~0u);
-        };
-        if (attention) {
-          count = 0;
-          for (int64_t w = 0; w < words; ++w, ++seen) {
-            mask[w] = blocks(w) & ~(band.padding ? band.padding[w] : 0);
-            count += __builtin_popcount(*seen);
-            dropped += __builtin_popcount(*seen & mask[w]);
-          }
-        } else {
-          for (int64_t w = 0; w < words; ++w) dropped += __builtin_popcount(mask[w] = blocks(w));
-        }
-        *scale++ = row_scale<W>(rescale, count, dropped);
+    const uint32_t everything = everything_;
+    for (int64_t token = 0; token < band.tokens; ++token, blocks += heads * words) {
+      if (!job_.is_real(band.sample, band.first + token)) {
+        std::fill_n(blocks, heads * words, 0);
+      } else if (everything || band.padding) {
+        for (uint32_t* row = blocks; row < blocks + heads * words; row += words)
+          for (int64_t w = 0; w < words; ++w)
+            row[w] = (row[w] | everything) & within_plane(w, size) & ~(band.padding ? band.padding[w] : 0);
       }
     }
   }
 
-  SD_STEP void apply_mask(const Band band) const {
-    const uint32_t* mask = start<uint32_t>(job_.mask, band);
-    const W* scales = start<W>(job_.scale, band);
+  // Stores each row's mask, scale and output.
+  template <bool kAttention>
+  SD_STEP void apply(const Band band, const uint32_t* blocks, const uint32_t* seen) const {
+    std::copy_n(blocks, band.tokens * heads_ * words_, start<uint32_t>(job_.mask, band));
+    W* scales = start<W>(job_.scale, band);
+    const Rescale rescale = method_.rescale;
+    const int64_t next_band = band.tokens * job_.y.step;
     for_rows(band, 0, band.tokens, [=](int64_t row, int64_t, const T* x, T* y, int64_t size) SD_LAMBDA {
-      apply_run(x, y, size, mask + row * words_in(size), band.padding, scales[row]);
+      const int64_t first = row * words_in(size);
+      int64_t count = kAttention ? 0 : size, dropped = 0;
+      for (int64_t w = first; w < first + words_in(size); ++w) {
+        if (kAttention) count += __builtin_popcount(seen[w]);
+        dropped += __builtin_popcount(kAttention ? blocks[w] & seen[w] : blocks[w]);
+      }
+      const W scale = scales[row] = row_scale<W>(rescale, count, dropped);
+      for_words(size, [=](int64_t word, int length) SD_LAMBDA {
+        const int64_t i = word * kWord;
+        const uint32_t padding = kAttention && band.padding ? band.padding[word] : 0;
+        prefetch_word(y + next_band + i);
+        apply_word(x + i, y + i, length, blocks[first + word], padding, scale);
+      });
     });
   }
 

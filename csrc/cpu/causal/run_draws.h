@@ -62,12 +62,15 @@ template <class T> class RunDraws {
     explicit Seeds(const RunDraws& draws)
         : limits_(draws.limits_.data()->lanes), half_(draws.half()), head_(draws.groups_ * kGroup) {}
 
-    // Sets the bit of each seed among the first `size` elements of a head's row.
-    SD_INLINE void find(int64_t head, const T* x, int64_t size, W mean, uint32_t* bits) const {
+    // Sets the bit of each seed among the first `size` elements of a head's row. Meanwhile it fetches
+    // the elements that lie `ahead` of them, unless that is 0.
+    SD_INLINE void find(int64_t head, const T* x, int64_t size, W mean, uint32_t* bits,
+                        int64_t ahead = 0) const {
       const float* limits = limits_ + head * (kInPairs ? head_ / 2 : head_);
       const uint32_t possible = can_seed(mean);
       mean = normal_mean(mean);
       for_words(size, [&](int64_t word, int length) SD_LAMBDA {
+        if (ahead) prefetch_word(x + ahead + word * kWord);
         bits[word] = possible & in_word(limits, x, word * kWord, length, mean);
       });
     }

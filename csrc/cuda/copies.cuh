@@ -118,10 +118,10 @@ template <class Tile> SD_DEVICE void load_rectified(const Tile& tile) {
 
 // A walk's `visit` for copying to shared memory. The copies have landed after finish_copies().
 // Under 4 bytes they must pass through registers, and a thread asks for kInFlight before it waits for any.
-template <int kInFlight, bool kMayBeAsync = true> struct CopyIn {
+template <int kInFlight> struct CopyIn {
   template <class EndsOf> SD_DEVICE void operator()(int first, int end, int stride, EndsOf ends_of) const {
     using V = typename decltype(ends_of(0))::V;
-    if constexpr (kMayBeAsync && sizeof(V) >= 4) {
+    if constexpr (sizeof(V) >= 4) {
 #pragma unroll 1
       for (int i = first; i < end; i += stride) start_copy(ends_of(i).shared, ends_of(i).global);
     } else {

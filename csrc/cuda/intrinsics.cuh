@@ -12,6 +12,8 @@
 #define SD_KERNEL __global__ __launch_bounds__(512, 2) void
 // The same for a kernel that holds many values of type T. In float64, one block may have all the registers.
 #define SD_KERNEL_FOR(T) __global__ __launch_bounds__(512, sizeof(T) == 8 ? 1 : 2) void
+// For a kernel that holds many values of any type.
+#define SD_LARGE_KERNEL __global__ __launch_bounds__(512, 1) void
 // For a parameter with an array that is indexed at run time, lest each thread copy it to local memory.
 #define SD_INDEXED const __grid_constant__
 

@@ -1,6 +1,6 @@
-// How a block of threads holds and works on lines, for the causal form.
+// How a block of threads holds and works on lines, for the causal form of "NCL".
 //
-// A line is a run of adjacent elements: a row, or a piece of a signal. The block copies some lines to shared
+// A line is a piece of a signal. The block copies some lines to shared
 // memory, where each begins a word of mask however it lay in global memory. A team of adjacent threads works
 // on each line, and a thread takes a whole word's elements at a time.
 #pragma once
@@ -15,25 +15,25 @@ constexpr int kScanBytes = 512 / kWarp * sizeof(double);
 // The host works these out.
 struct LineTiling {
   int lines, team_log2;  // in a block, and the threads for each
-  int64_t pitch;         // bytes from a line's slots to the next one's
+  int pitch;             // bytes from a line's slots to the next one's
   bool by_vectors;       // whether copies take 16 bytes at a time, or one element
   int copiers_log2;      // the threads that copy a line together
 
   int threads() const { return lines << team_log2; }
-  SD_INLINE int64_t bytes() const { return lines * pitch; }
+  int bytes() const { return lines * pitch; }
 };
 
 // For lines of `length` elements, of which a block could use `most_lines`.
-template <class T> LineTiling tile_lines(int64_t length, int64_t most_lines, int team_log2, bool by_vectors) {
+template <class T> LineTiling tile_lines(int length, int64_t most_lines, int team_log2, bool by_vectors) {
   const int threads_log2 = std::clamp(ceil_log2(most_lines) + team_log2, 5, ceil_log2(SD_THREADS));
   LineTiling tiling{1 << std::max(threads_log2 - team_log2, 0), team_log2};
   // Eight threads access shared memory at once. If they are of several lines, this keeps their banks apart.
-  int64_t accesses = words_in(length) * sizeof(Slot<T>) / kAccess;
+  int accesses = words_in(length) * sizeof(Slot<T>) / kAccess;
   const int team = 1 << team_log2;
   while (team < 8 && accesses % (2 * team) != team) ++accesses;
   tiling.pitch = accesses * kAccess;
   tiling.by_vectors = by_vectors;
-  const int64_t copies = by_vectors ? length * sizeof(T) / kAccess : length;
+  const int copies = by_vectors ? length * sizeof(T) / kAccess : length;
   tiling.copiers_log2 = std::min(ceil_log2(copies), ceil_log2(tiling.threads()));
   return tiling;
 }
@@ -43,40 +43,30 @@ template <class V> struct Scan {
   V before, total;
 };
 
-// Unless kShared, the lines are in a workspace in global memory, and may be of any length.
-template <class T, bool kShared> class Lines {
+template <class T> class Lines {
  public:
-  using Index = std::conditional_t<kShared, int, int64_t>;
-
   SD_DEVICE Lines(const LineTiling& tiling, char* memory)
       : team(1 << tiling.team_log2),
         line(threadIdx.x >> tiling.team_log2),
         member(threadIdx.x & (team - 1)),
-        slots(reinterpret_cast<Slot<T>*>(memory + line * static_cast<Index>(tiling.pitch))),
+        slots(reinterpret_cast<Slot<T>*>(memory + line * tiling.pitch)),
         tiling_(tiling),
         memory_(memory) {}
 
-  // Calls body(word, slot) with this thread's own among the first `words` of its line.
-  template <class Body> SD_DEVICE void for_own(Index words, Body body) const {
-#pragma unroll 1
-    for (Index word = member; word < words; word += team) body(word, slots[word]);
-  }
-
   // Fills the first `count` lines from x, where they are `stride` apart. Zeros complete a line's last group.
-  SD_DEVICE void load(T* x, int64_t stride, int count, Index length) const {
+  SD_DEVICE void load(T* x, int64_t stride, int count, int length) const {
     __syncthreads();
-    walk(x, stride, 0, count, length, CopyIn<kShared ? 4 : 1, kShared>{});
+    walk(x, stride, count, length, CopyIn<4>{});
 #pragma unroll 1
-    for (Index i = length + member; i < ((length + kGroup - 1) & -kGroup); i += team)
-      *element(slots, i) = T{};
+    for (int i = length + member; i < ((length + kGroup - 1) & -kGroup); i += team) *element(slots, i) = T{};
     finish_copies();
     __syncthreads();
   }
 
-  // Writes out the lines from `first` to `end`. Line 0 would go to y.
-  SD_DEVICE void store(T* y, int64_t stride, int first, int end, Index length) const {
+  // Writes the first `count` lines to y.
+  SD_DEVICE void store(T* y, int64_t stride, int count, int length) const {
     __syncthreads();
-    walk(y, stride, first, end, length, CopyOut{});
+    walk(y, stride, count, length, CopyOut{});
   }
 
   // Joins the team's values, in a fixed order. Joining 0 must change nothing. The whole block calls it.
@@ -110,30 +100,29 @@ template <class T, bool kShared> class Lines {
   Slot<T>* const slots;          // of that line
 
  private:
-  static SD_DEVICE T* element(Slot<T>* slots, Index i) {
+  static SD_DEVICE T* element(Slot<T>* slots, int i) {
     return reinterpret_cast<T*>(slots[i >> 5].groups) + (i & (kWord - 1));
   }
 
-  // Gives a thread its share of the lines from `first` to `end`, as the walks of copies.cuh do for a tile.
+  // Gives a thread its share of the first `count` lines, as the walks of copies.cuh do for a tile.
   template <class Visit>
-  SD_DEVICE void walk(T* tensor, int64_t stride, int first, int end, Index length, Visit visit) const {
-    tiling_.by_vectors ? walk_by<kAccess / sizeof(T)>(tensor, stride, first, end, length, visit)
-                       : walk_by<1>(tensor, stride, first, end, length, visit);
+  SD_DEVICE void walk(T* tensor, int64_t stride, int count, int length, Visit visit) const {
+    tiling_.by_vectors ? walk_by<kAccess / sizeof(T)>(tensor, stride, count, length, visit)
+                       : walk_by<1>(tensor, stride, count, length, visit);
   }
 
   template <int kWidth, class Visit>
-  SD_DEVICE void walk_by(T* tensor, int64_t stride, int first, int end, Index length, Visit visit) const {
+  SD_DEVICE void walk_by(T* tensor, int64_t stride, int count, int length, Visit visit) const {
     const int copiers = 1 << tiling_.copiers_log2, at_once = blockDim.x >> tiling_.copiers_log2;
-    const Index pitch = static_cast<Index>(tiling_.pitch);
     // In bytes, so that each address takes one product.
     const int64_t global_pitch = held(stride * sizeof(T));
-    first += threadIdx.x >> tiling_.copiers_log2;
+    const int first = threadIdx.x >> tiling_.copiers_log2;
 #pragma unroll 1
-    for (Index i = (threadIdx.x & (copiers - 1)) * kWidth; i < length; i += copiers * kWidth) {
+    for (int i = (threadIdx.x & (copiers - 1)) * kWidth; i < length; i += copiers * kWidth) {
       char* const here = reinterpret_cast<char*>(element(reinterpret_cast<Slot<T>*>(memory_), i));
       char* const there = reinterpret_cast<char*>(tensor + i);
-      visit(first, end, at_once, [&](int line) {
-        return Ends<T, kWidth>(reinterpret_cast<T*>(here + line * pitch),
+      visit(first, count, at_once, [&](int line) {
+        return Ends<T, kWidth>(reinterpret_cast<T*>(here + line * tiling_.pitch),
                                reinterpret_cast<T*>(there + static_cast<uint32_t>(line) * global_pitch));
       });
     }

@@ -1,212 +1,223 @@
-// The causal form of Tokens and AttentionMap, in one launch.
+// The per-token form of Tokens and AttentionMap, in one launch: y = x * mask * count / kept, row by row.
 //
-// A block of threads takes a band of one plane's rows, and goes down it some rows at a time. Of the rows that
-// it has passed it keeps only the seeds, in a ring. A band begins with a halo: the last rows of the band
-// before, whose seeds it draws again.
+// A team keeps a row in registers, and loads the next while it works on it. So x is read once, and y may be
+// x. A row that is too long for that is read again for each step, from the cache, and drawn for again.
 #pragma once
 
-#include "lines.cuh"
+#include "../per_token.h"
+#include "row_team.cuh"
 
 namespace structdrop {
 
-struct Bands {
-  LineTiling tiling;
-  Divisor channels, count;  // the planes of a sample, and the bands of a plane
-  int64_t rows, halo;       // in a band, and how many of those are its halo. A plane's first band has none.
-  Reach along_row;          // cut to the row's length
-  int64_t ring_rows;        // a power of two
-  int64_t bytes;            // of a block's lines and ring
-  double inverse_row;
+// The rows of one team, as row_plan.h describes them.
+struct Stretch {
+  int sample, channel, run;
+  int64_t first;
+  int rows;  // 0 or less if there are none
+
+  // Adjacent teams take the same rows of adjacent heads, which lie together in Tokens.
+  SD_DEVICE Stretch(const CausalJob& job, const Method& method, const RowPlan& plan, uint64_t key,
+                    uint32_t team) {
+    const int own = lesser(team, plan.all_teams - 1), before = plan.channels.quotient(own);
+    channel = own % plan.channels;
+    sample = plan.stretches.quotient(before);
+    const int phase = phase_of(key, method.first_sample + sample, job.run);
+    const int index = plan.stretch.quotient(phase) + before % plan.stretches;
+    run = plan.stretches_a_run.quotient(index);
+    const int skipped = index % plan.stretches_a_run * plan.stretch.value;
+    const int64_t begin = int64_t{run} * job.run + skipped - phase;
+    const int64_t end = lesser(begin + lesser(plan.stretch.value, job.run - skipped), job.rows);
+    first = begin > 0 ? begin : 0;
+    rows = team < plan.all_teams ? static_cast<int>(end - first) : 0;
+  }
 };
 
-// The steps, for one thread and the row of its team.
-template <class T, bool kShared> class Row {
+// The steps on a row, for one thread. The whole team calls each, and so does the rest of its warp.
+template <class T, int kVectors, bool kLong> class RowSteps {
  public:
   using W = Wide<T>;
-  using Index = typename Lines<T, kShared>::Index;
+  using Team = RowTeam<T, kVectors, kLong>;
+  using Index = typename Team::Index;
+  using Held = typename Team::Held;
 
-  // `number` may be past the band's end.
-  SD_DEVICE Row(const CausalJob& job, const Bands& bands, const Lines<T, kShared>& lines, int sample,
-                int64_t number, bool exists)
+  struct Row {
+    const T* x;
+    Index size;  // 0 if the team has no row in this step
+    Held held;   // unless kLong
+  };
+
+  SD_DEVICE RowSteps(const CausalJob& job, const Method& method, const RowPlan& plan, const Team& team,
+                     const Stretch& stretch, uint64_t key)
       : job_(job),
-        bands_(bands),
-        lines_(lines),
-        number_(number),
+        plan_(plan),
+        team_(team),
+        key_(key),
+        run_(stretch.run),
+        plane_(method.first_plane + stretch.sample * job.channels + stretch.channel),
+        odds_(method),
+        limit_(method, odds_),
         length_(static_cast<Index>(job.row)),
         words_(words_in(length_)),
-        exists_(exists),
-        real_(exists && job.real && !job.real[sample * job.rows + number] ? 0 : ~0u),
-        padding_(job.padding ? job.padding + int64_t{sample} * words_ : nullptr) {}
+        padding_(job.padding ? job.padding + int64_t{stretch.sample} * words_ : nullptr) {}
 
-  // Marks the elements that count, and returns the inverse of their mean. The whole block calls it.
-  SD_DEVICE W find_inverse_mean() {
-    const W weight = static_cast<W>(bands_.inverse_row);  // dividing first keeps the sum from overflowing
-    W part = 0;
+  SD_DEVICE Row start_loading(const T* x, bool exists) const {
+    const Index size = exists ? length_ : 0;
+    return {x, size, kLong ? Held{} : team_.load(x, 0, size)};
+  }
+
+  // Before the first row.
+  SD_DEVICE void prepare() {
+    if (!kLong) draw(0);
+    // No vector need reach the end of the last word, or the word of zeros after it.
+    if (team_.member == 0) team_.string(kSeedBits)[words_ - 1] = team_.string(kSeedBits)[words_] = 0;
+    team_.sync();
+  }
+
+  // The mean of |x| over the elements that count. For attention, it marks those.
+  SD_DEVICE W find_mean(const Row& row) {
+    const W weight = static_cast<W>(plan_.inverse_row);  // dividing first keeps the sum from overflowing
+    W sum = 0;
+    if (!job_.attention) {
+      count_ = length_;
+      for_elements(row, [&](int, Index, auto& x) { add_magnitudes(sum, x, 0, weight); });
+      return team_.sum(kMagnitudeSum, sum);
+    }
     Index count = 0;
-    lines_.for_own(exists_ ? words_ : 0, [&](Index word, Slot<T>& slot) {
-      part += padding_ ? slot.sum(left(word), padding_[word], weight) : slot.sum(left(word), 0, weight);
-      slot.counted = real(word) & (job_.attention ? slot.visible(left(word)) : ~0u);
-      count += __popc(slot.counted);
+    for_elements(row, [&](int, Index first, auto& x) {
+      const uint32_t padding = padding_at(first), visible = visible_among(x) & ~padding;
+      add_magnitudes(sum, x, padding, weight);
+      team_.set_bits(kVisibleBits, first, visible);
+      count += __popc(visible);
     });
-    count_ = lines_.sum(count).total;
-    return inverse_mean(lines_.sum(part).total) * (count_ * weight);
+    count_ = team_.sum(kVisibleSum, count);
+    return team_.sum(kMagnitudeSum, sum) / (count_ * weight);
   }
 
-  SD_DEVICE void draw_seeds(const Method& method, uint64_t key, const Odds& odds, int64_t plane, W inverse,
-                            uint32_t* ring) const {
-    const uint32_t possible = inverse > 0 ? ~0u : 0;
-    lines_.for_own(exists_ ? words_ : 0, [&](Index word, const Slot<T>& slot) {
-      uint32_t seeds = 0, group = static_cast<uint32_t>(word * (kWord / kGroup));
-      slot.template for_groups<false>(left(word), [&](int first, auto& x) {
-        for (W& each : x) each = magnitude(each) * inverse;
-        bound(x, method);
-        seeds |= seeds_in_group(key, uint64_t{static_cast<uint32_t>(number_)} << 32 | group++, plane, x, odds)
-                 << first;
-      });
-      ring[in_ring(0) + word] = ((seeds & possible) | odds.everything) & real(word);
+  SD_DEVICE void find_seeds(const Row& row, W mean) {
+    for_elements(row, [&](int k, Index first, auto& x) {
+      if (kLong && k == 0) draw(first - team_.member * kWidth);
+      team_.set_bits(kSeedBits, first, seeds_among(x, limits_[k], normal_mean(mean)) & ~padding_at(first));
     });
+    team_.sync();
   }
 
-  // From here on, a row of the halo has nothing to do.
-  SD_DEVICE void leave_if(bool in_halo) { exists_ &= !in_halo; }
-
-  // Joins the row's seeds with those of the earlier rows whose blocks reach it.
-  SD_DEVICE void gather_seeds(const uint32_t* ring) const {
-    const Index earlier = static_cast<Index>(lesser(bands_.halo, number_));
-    lines_.for_own(exists_ ? words_ : 0, [&](Index word, Slot<T>& slot) {
-      uint32_t seeds = 0;
-#pragma unroll 1
-      for (Index back = 0; back <= earlier; ++back) seeds |= ring[in_ring(back) + word];
-      slot.seeds = seeds;
-    });
-  }
-
-  // Grows those along the row, stores its mask and scale, and applies them. The whole block calls it.
-  SD_DEVICE void drop(Rescale rescale, uint32_t* mask, W* saved_scale) const {
+  // Grows the seeds into the row's mask, and returns its scale. A row that is not `real` loses nothing.
+  SD_DEVICE W find_mask(const Row& row, W mean, bool real, Rescale rescale, uint32_t* mask) const {
     Index dropped = 0;
-    lines_.for_own(exists_ ? words_ : 0, [&](Index word, Slot<T>& slot) {
-      mask[word] = slot.dropped = reached(word) & real(word);
-      dropped += __popc(slot.dropped & slot.counted);
+    team_.for_words(words_in(row.size), [&](Index word) {
+      uint32_t bits = plan_.dilation.reached(team_.string(kSeedBits), words_, word) & can_seed(mean);
+      bits = real ? (bits | odds_.everything) & within_plane(word, length_) : 0;
+      if (padding_) bits &= ~padding_[word];
+      mask[word] = team_.string(kDroppedBits)[word] = bits;
+      dropped += __popc(job_.attention ? bits & team_.string(kVisibleBits)[word] : bits);
     });
-    const W scale = scale_of<W, Index>(rescale, count_ ? count_ : 1, lines_.sum(dropped).total, 0);
-    if (exists_ && lines_.member == 0) *saved_scale = scale;
-    lines_.for_own(exists_ ? words_ : 0, [&](Index word, Slot<T>& slot) {
-      padding_ ? slot.apply(left(word), slot.dropped, padding_[word], scale)
-               : slot.apply(left(word), slot.dropped, 0, scale);
+    return row_scale<W>(rescale, count_, team_.sum(kDroppedSum, dropped));
+  }
+
+  SD_DEVICE void apply(const Row& row, W scale, T* y) const {
+    team_.for_rounds(length_, [&](Index start) {
+      Held out;
+      const auto with_padding = [&](bool padded) {
+        for_elements_of_round(row, start, [&](int k, Index first, auto& x) {
+          mask_and_scale(x, Team::bits_at(team_.string(kDroppedBits), first), padded ? padding_at(first) : 0,
+                         scale);
+          out.vectors[k] = Team::Vector::pack(x);
+        });
+      };
+      job_.padding ? with_padding(true) : with_padding(false);
+      team_.store(y, start, row.size, out);
     });
   }
 
  private:
-  // The row's elements from the start of a word on.
-  SD_DEVICE Index left(Index word) const { return length_ - word * kWord; }
+  static constexpr int kWidth = Team::kWidth;
 
-  SD_DEVICE uint32_t real(Index word) const {
-    return real_ & lowest(left(word)) & ~(padding_ ? padding_[word] : 0);
+  // Calls body(k, first, x) with the elements of each of the thread's vectors.
+  template <class Body> SD_DEVICE void for_elements_of_round(const Row& row, Index start, Body body) const {
+    const Held held = kLong ? team_.load(row.x, start, row.size) : row.held;
+    team_.for_vectors(start, [&](int k, Index first) {
+      W x[kWidth];
+      held.vectors[k].unpack(x);
+      body(k, first, x);
+    });
   }
 
-  // Where the ring holds the row that is `back` before this one.
-  SD_DEVICE Index in_ring(Index back) const {
-    return static_cast<Index>((number_ - back) & (bands_.ring_rows - 1)) * words_;
+  template <class Body> SD_DEVICE void for_elements(const Row& row, Body body) const {
+    team_.for_rounds(length_, [&](Index start) { for_elements_of_round(row, start, body); });
   }
 
-  // The elements of a word that some block reaches. Of another word's seeds, only the nearest matters.
-  SD_DEVICE uint32_t reached(Index word) const {
-    const Index before = static_cast<Index>(bands_.along_row.before);
-    const Index after = static_cast<Index>(bands_.along_row.after);
-    const Slot<T>* slots = lines_.slots;
-    uint32_t bits = smear_up(slots[word].seeds, after) | smear_down(slots[word].seeds, before);
-#pragma unroll 1
-    for (Index other = word - 1, reach = after; other >= 0 && reach > 0; --other, reach -= kWord) {
-      const uint32_t seeds = slots[other].seeds;
-      bits |= lowest(seeds ? reach - __clz(seeds) : 0);
-    }
-#pragma unroll 1
-    for (Index other = word + 1, reach = before; other < words_ && reach > 0; ++other, reach -= kWord) {
-      const uint32_t seeds = slots[other].seeds;
-      bits |= ~lowest(seeds ? kWord - reach + __ffs(seeds) - 1 : kWord);
-    }
-    return bits;
+  SD_DEVICE uint32_t padding_at(Index first) const {
+    return job_.padding && first < length_ ? Team::bits_at(padding_, first) : 0;
+  }
+
+  // Works out the limits of a round.
+  SD_DEVICE void draw(Index start) {
+    team_.for_vectors(start, [&](int k, Index first) {
+      uint32_t words[4];
+      philox_at(key_, uint64_t{run_} << 32 | static_cast<uint32_t>(first >> 3), plane_, words);
+      // A vector of less than a group moves its own words to the front.
+      if (Team::in_group(first) & 4) words[0] = words[2], words[1] = words[3];
+      if (Team::in_group(first) & 2) words[0] = words[1];
+      for (int j = 0; j < kWidth; ++j) limits_[k][j] = limit_(static_cast<float>(draw_of(words, j)));
+    });
   }
 
   const CausalJob& job_;
-  const Bands& bands_;
-  const Lines<T, kShared>& lines_;
-  const int64_t number_;
+  const RowPlan& plan_;
+  const Team& team_;
+  const uint64_t key_;
+  const uint32_t run_;
+  const int64_t plane_;
+  const Odds odds_;
+  const SaliencyLimit limit_;
   const Index length_, words_;
-  bool exists_;
-  const uint32_t real_;            // all ones, unless the row is padding
   const uint32_t* const padding_;  // a bit for each padded key, or null
-  Index count_;                    // of the elements that count
+  float limits_[kVectors][kWidth];
+  Index count_;  // of the row's elements that count
 };
 
-template <class T, bool kShared>
-SD_KERNEL rows_kernel(const CausalJob job, const Method method, const Bands bands, char* workspace) {
+template <class T, int kVectors, bool kLong>
+SD_LARGE_KERNEL rows_kernel(const CausalJob job, const Method method, const RowPlan plan,
+                            uint32_t* workspace) {
   using W = Wide<T>;
-  using Index = typename Lines<T, kShared>::Index;
-  char* const memory = kShared ? shared_memory() + kScanBytes : workspace + blockIdx.x * bands.bytes;
-  const Lines<T, kShared> lines(bands.tiling, memory);
-  uint32_t* const ring = reinterpret_cast<uint32_t*>(memory + static_cast<Index>(bands.tiling.bytes()));
-
-  // Adjacent blocks take the same rows of adjacent heads, which lie together in Tokens.
-  const int block = blockIdx.x, channel = block % bands.channels,
-            bands_before = bands.channels.quotient(block);
-  const int band = bands_before % bands.count, sample = bands.count.quotient(bands_before);
-  const int64_t plane = method.first_plane + sample * job.channels + channel;
-  const int64_t first = band * (bands.rows - bands.halo), end = lesser(first + bands.rows, job.rows);
-  const int64_t past_halo = band ? first + bands.halo : 0;
-  const Index length = static_cast<Index>(job.row);
-  const Odds odds(method);
   const uint64_t key = *method.key;
+  const RowTeam<T, kVectors, kLong> team(plan, workspace);
+  const Stretch stretch(job, method, plan, key, team.number);
+  const auto first_row = [&](const View& view, auto element) {
+    return view.at<decltype(element)>(stretch.sample, stretch.channel, stretch.first);
+  };
+  RowSteps<T, kVectors, kLong> steps(job, method, plan, team, stretch, key);
+  auto next = steps.start_loading(first_row(job.x, T{}), stretch.rows > 0);
+  steps.prepare();
 
+  T* y = first_row(job.y, T{});
+  uint32_t* mask = first_row(job.mask, uint32_t{});
+  W* saved_scale = first_row(job.scale, W{});
+  // Teams that share a warp must take the same number of steps.
+  const int end = plan.team < kWarp ? plan.most_rows : stretch.rows;
 #pragma unroll 1
-  for (int64_t top = first; top < end; top += bands.tiling.lines) {
-    const int count = static_cast<int>(lesser<int64_t>(end - top, bands.tiling.lines));
-    const int in_halo = static_cast<int>(top < past_halo ? lesser<int64_t>(past_halo - top, count) : 0);
-    const int64_t number = top + lines.line;
-    Row<T, kShared> row(job, bands, lines, sample, number, lines.line < count);
-    lines.load(job.x.at<T>(sample, channel, top), job.x.step, count, length);
-    row.draw_seeds(method, key, odds, plane, row.find_inverse_mean(), ring);
-    row.leave_if(lines.line < in_halo);
-    __syncthreads();
-    row.gather_seeds(ring);
-    __syncthreads();
-    row.drop(method.rescale, job.mask.at<uint32_t>(sample, channel, number),
-             job.scale.at<W>(sample, channel, number));
-    lines.store(job.y.at<T>(sample, channel, top), job.y.step, in_halo, count, length);
+  for (int i = 0; i < end; ++i, y += job.y.step, mask += job.mask.step, saved_scale += job.scale.step) {
+    const auto row = next;
+    const bool exists = i < stretch.rows, real = exists && job.is_real(stretch.sample, stretch.first + i);
+    next = steps.start_loading(row.x + job.x.step, i + 1 < stretch.rows);
+    const W mean = steps.find_mean(row);
+    steps.find_seeds(row, mean);
+    const W scale = steps.find_mask(row, mean, real, method.rescale, mask);
+    if (exists && team.member == 0) *saved_scale = scale;
+    steps.apply(row, scale, y);
   }
 }
 
-template <class T> Bands cut_into_bands(const CausalJob& job) {
-  constexpr int kMostWordsAThread = sizeof(T) == 2 ? 3 : 1;  // unless a whole block is too few for that
-  constexpr int kEnoughBlocks = 2048;                        // to fill a large GPU twice
-  const int64_t words = words_in(job.row);
-  const int team_log2 = std::min(ceil_log2(divide_up<int64_t>(words, kMostWordsAThread)), 9);
-  const bool by_vectors = is_aligned<T>(job.x) && is_aligned<T>(job.y) &&
-                          (job.row | job.x.step | job.y.step) * sizeof(T) % kAccess == 0;
-  Bands bands{tile_lines<T>(job.row, job.rows, team_log2, by_vectors), Divisor(job.channels)};
-  const int64_t lines = bands.tiling.lines, halo = bands.halo = std::min(job.later_rows, job.rows - 1);
-  // A longer band spends less on its halo, and a shorter one makes more blocks.
-  const int64_t wanted =
-      std::clamp(job.samples * job.channels * job.rows / kEnoughBlocks, 4 * halo, 16 * halo);
-  bands.rows = divide_up(std::max<int64_t>(wanted, 1), lines) * lines;
-  bands.count = Divisor(divide_up(job.rows - halo, bands.rows - halo));
-  bands.along_row = {std::min(job.along_row.before, job.row), std::min(job.along_row.after, job.row)};
-  bands.ring_rows = int64_t{1} << ceil_log2(std::min(halo + lines, job.rows));
-  bands.bytes = bands.tiling.bytes() + divide_up<int64_t>(bands.ring_rows * words * 4, kAccess) * kAccess;
-  bands.inverse_row = 1.0 / job.row;
-  return bands;
-}
-
-// Where a block's lines and ring do not fit in shared memory, it keeps them in the workspace.
 template <class T, class Gpu>
 int64_t launch_rows(const Gpu& gpu, const CausalJob& job, const Method& method, void* workspace) {
-  const Bands bands = cut_into_bands<T>(job);
-  const int64_t blocks = job.samples * job.channels * bands.count.value;
-  const bool fits = kScanBytes + bands.bytes <= gpu.shared_bytes;
-  if (!fits && !workspace) return blocks * bands.bytes;
-  gpu.launch(fits ? rows_kernel<T, true> : rows_kernel<T, false>, blocks, bands.tiling.threads(),
-             kScanBytes + (fits ? static_cast<int>(bands.bytes) : 0), job, method, bands,
-             static_cast<char*>(workspace));
+  const RowPlan plan = plan_rows<T>(job);
+  if (plan.is_long && !workspace) return plan.blocks() * plan.string_bytes();
+  const auto kernel = plan.is_long        ? rows_kernel<T, 2, true>
+                      : plan.vectors == 2 ? rows_kernel<T, 2, false>
+                                          : rows_kernel<T, 3, false>;
+  const int bytes = plan.strings_offset + (plan.is_long ? 0 : static_cast<int>(plan.string_bytes()));
+  gpu.launch(kernel, plan.blocks(), plan.threads, bytes, job, method, plan,
+             static_cast<uint32_t*>(workspace));
   return 0;
 }
 

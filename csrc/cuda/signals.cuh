@@ -14,6 +14,15 @@ struct RunningSum {
   int64_t count;
 };
 
+// The elements of a word that its own seeds drop.
+SD_DEVICE uint32_t smear_up(uint32_t seeds, int64_t reach) {
+  const int within = static_cast<int>(lesser<int64_t>(reach, kWord - 1));
+#pragma unroll 1
+  for (int grown = 0; grown < within; grown = 2 * grown + 1)
+    seeds |= seeds << lesser(grown + 1, within - grown);
+  return seeds;
+}
+
 // The seeds of a word, from the sum over all that comes before it.
 template <class T> SD_DEVICE uint32_t seeds_in_signal(const Slot<T>& slot, int size, uint32_t real,
                                                       RunningSum before, const Method& method, uint64_t key,
@@ -40,7 +49,7 @@ template <class T> SD_DEVICE uint32_t seeds_in_signal(const Slot<T>& slot, int s
 template <class T> SD_KERNEL_FOR(T)
 signals_kernel(const CausalJob job, const Method method, const LineTiling tiling, Divisor strips) {
   using W = Wide<T>;
-  const Lines<T, true> lines(tiling, shared_memory() + kScanBytes);
+  const Lines<T> lines(tiling, shared_memory() + kScanBytes);
   const int block = blockIdx.x, sample = strips.quotient(block);
   const int64_t first_channel = int64_t{block % strips} * tiling.lines, channel = first_channel + lines.line;
   const int signals = static_cast<int>(lesser<int64_t>(job.channels - first_channel, tiling.lines));
@@ -78,7 +87,7 @@ signals_kernel(const CausalJob job, const Method method, const LineTiling tiling
 
     if (size > 0) job.mask.at<uint32_t>(sample, channel)[word] = dropped;
     slot.apply(size, dropped, padding, scale);
-    lines.store(job.y.at<T>(sample, first_channel) + start, job.y.channel, 0, signals, length);
+    lines.store(job.y.at<T>(sample, first_channel) + start, job.y.channel, signals, length);
   }
 }
 
@@ -90,10 +99,10 @@ void launch_signals(const Gpu& gpu, const CausalJob& job, const Method& method) 
       std::clamp(kEnoughThreadsLog2 - ceil_log2(job.samples * job.channels), 5, 10 - ceil_log2(sizeof(T)));
   const int team_log2 = std::min(ceil_log2(words_in(job.rows)), most_log2);
   const bool by_vectors = is_aligned<T>(job.x) && is_aligned<T>(job.y) && job.rows * sizeof(T) % kAccess == 0;
-  const LineTiling tiling = tile_lines<T>(int64_t{kWord} << team_log2, job.channels, team_log2, by_vectors);
+  const LineTiling tiling = tile_lines<T>(kWord << team_log2, job.channels, team_log2, by_vectors);
   const Divisor strips(divide_up<int64_t>(job.channels, tiling.lines));
-  gpu.launch(signals_kernel<T>, job.samples * strips.value, tiling.threads(),
-             kScanBytes + static_cast<int>(tiling.bytes()), job, method, tiling, strips);
+  gpu.launch(signals_kernel<T>, job.samples * strips.value, tiling.threads(), kScanBytes + tiling.bytes(),
+             job, method, tiling, strips);
 }
 
 }  // namespace structdrop

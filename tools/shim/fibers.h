@@ -18,6 +18,7 @@
 #define SD_DEVICE inline
 #define SD_KERNEL void
 #define SD_KERNEL_FOR(T) void
+#define SD_LARGE_KERNEL void
 #define SD_INDEXED const
 
 namespace shim {
@@ -70,8 +71,7 @@ inline void run_block(bool reversed) {
     getcontext(&fiber.context);
     fiber.context.uc_stack = {fiber.stack.get(), 0, Fiber::kStack};
     fiber.shuffles = 0;
-    makecontext(
-        &fiber.context, [] { kernel(), stop_at(State::kDone); }, 0);
+    makecontext(&fiber.context, [] { kernel(), stop_at(State::kDone); }, 0);
   }
   do {
     for (unsigned i = 0; i < blockDim.x; i += 32) run_warp(reversed ? blockDim.x - 32 - i : i, reversed);
@@ -85,10 +85,10 @@ inline void run_block(bool reversed) {
 using shim::blockDim, shim::blockIdx, shim::threadIdx;
 
 inline void __syncthreads() { shim::stop_at(shim::State::kAtBarrier); }
+inline void __syncwarp() { shim::stop_at(shim::State::kAtShuffle); }
 inline uint32_t __float_as_uint(float x) { return __builtin_bit_cast(uint32_t, x); }
 inline int __popc(uint32_t word) { return __builtin_popcount(word); }
 inline int __clz(uint32_t word) { return word ? __builtin_clz(word) : 32; }
-inline int __ffs(uint32_t word) { return __builtin_ffs(word); }
 template <class T> T atomicAdd(T* to, T value) { return (*to += value) - value; }
 
 template <class T> T __shfl_xor_sync(unsigned, T value, int distance) {

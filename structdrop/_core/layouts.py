@@ -6,6 +6,7 @@ Pickles name the public classes here. Their methods are private to the package.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import ClassVar
 
 import torch
@@ -86,7 +87,7 @@ class Tokens(Layout):
         return x.unflatten(2, (self.heads, x.shape[2] // self.heads)).transpose(1, 2)
 
     def _for_causal_masks(self) -> Layout:
-        return _Rows(as_int(self.heads))
+        return _cached_rows(self.heads) if type(self.heads) is int else _Rows(as_int(self.heads))
 
     def _padding_shape(self, x: Tensor) -> tuple[int, ...]:
         return tuple(x.shape[:-1])
@@ -262,6 +263,7 @@ SIGNALS = _Signals()
 
 _SPELLED = {axes: _Spelled(axes) for axes in ("NCL", "NCHW", "NCDHW", "NHWC")}
 _ATTENTION_ROWS = _AttentionRows(1)
+_cached_rows = cache(_Rows)  # every eager call of the per-token form asks for one
 _WITHOUT_NUMBERS = {
     layout._for_operators()[0]: layout
     for layout in (PLANES, ELEMENTS, SIGNALS, AttentionMap(), _ATTENTION_ROWS, *_SPELLED.values())

@@ -80,12 +80,12 @@ def salient_spec(
     sequence = layout is not None and is_sequence(layout)
     if causal is None and max_saliency is None and not sequence:
         return spec
-    if max_saliency is None:
-        max_saliency = SEQUENCE_MAX_SALIENCY if sequence else math.inf
+    default = SEQUENCE_MAX_SALIENCY if sequence else math.inf
+    bound = default if max_saliency is None else check_max_saliency(max_saliency)
     causal = sequence if causal is None else check_flag("causal", causal)
     if causal and layout is not None and not sequence:
         raise ValueError(NOT_A_SEQUENCE.format(layout=layout))
-    return spec._replace(causal=causal, max_saliency=check_max_saliency(max_saliency))
+    return Spec(True, spec.block, "none", spec.fraction, spec.rescale, False, False, causal, bound)
 
 
 def shared_spec(block_size: BlockSize, rate: str, rescale: str, share: str) -> Spec:
@@ -97,6 +97,11 @@ def shared_spec(block_size: BlockSize, rate: str, rescale: str, share: str) -> S
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of arithmetic on elements of `dtype`, and of their scales."""
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def is_visible(probabilities: torch.Tensor) -> torch.Tensor:
+    """Which keys each query sees."""
+    return probabilities.abs().to(wide_dtype(probabilities.dtype)) >= LEAST_VISIBLE
 
 
 def has_float64(device: torch.device) -> bool:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from .._core.checks import check_model
-from .._core.layouts import SIGNALS, Tokens
-from .._core.spec import wide_dtype
+from .._core.layouts import SIGNALS, AttentionMap, Tokens
+from .._core.spec import is_visible, wide_dtype
 from .._layers.fusion import Observer
 from .._layers.modules import Layer
 from .._layers.rates import users_rate
@@ -24,7 +24,10 @@ _CURE = (
 
 
 class Effect(NamedTuple):
-    """What one layer did, over all its calls in training mode. Padding counts in none of these."""
+    """What one layer did, over all its calls in training mode.
+
+    Padding that the layer is told of counts in none of these, nor do keys that are hidden from a query.
+    """
 
     dropped: float  # the share of the elements
     mass_dropped: float  # the share of the input's L1 norm
@@ -132,7 +135,7 @@ class _Meter(Observer):
         with torch.inference_mode(False), torch.no_grad():
             y, dropped = _rehearse(layer, x, rest, options)
             counted = _real_elements(layer, x, rest[0] if rest else options.get("attention_mask"), options)
-            self.add(x, y, dropped, counted)
+            self.add(x, y, dropped & counted, counted)
 
     def add(self, x: Tensor, y: Tensor, dropped: Tensor, real: Tensor) -> None:
         self.p, self.target = self._layer.p, users_rate(self._layer)
@@ -164,8 +167,9 @@ def _rehearse(layer: nn.Module, x: Tensor, args: list[Any], kwargs: dict[str, An
 def _real_elements(
     layer: nn.Module, x: Tensor, attention_mask: Tensor | None, options: dict[str, Any]
 ) -> Tensor:
-    if attention_mask is None:
-        return x.new_ones((), dtype=torch.bool).expand_as(x)
     # A site may give the layout, for this call alone. Attention Dropout has none.
     layout = options.get("_layout") or getattr(layer, "layout", Tokens())
-    return (SIGNALS if layout == "NCL" else layout)._real_elements(attention_mask != 0).expand_as(x)
+    real = x.new_ones((), dtype=torch.bool)
+    if attention_mask is not None:
+        real = (SIGNALS if layout == "NCL" else layout)._real_elements(attention_mask != 0)
+    return real & is_visible(x) if isinstance(layout, AttentionMap) else real.expand_as(x)

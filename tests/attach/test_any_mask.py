@@ -272,6 +272,17 @@ def test_no_hook_is_put_around_a_site(build, layer):
     assert {hook.__qualname__ for hook in hooks} == {"Keeper.before"}
 
 
+@WITHOUT_PADDING
+@pytest.mark.parametrize("why", ["patches are dropped", "only the blocks are given"])
+def test_patches_without_a_grid_are_a_sequence(why, layer):
+    model = m.timm_vit(patch_drop_rate=0.2 if why == "patches are dropped" else 0.0)
+    sd.attach(model if why == "patches are dropped" else model.blocks, layer)
+    with pytest.warns(UserWarning, match="no grid"):
+        calls = m.calls_in(model, m.on_images)
+    assert [call.layout for call in calls] == [sd.Tokens(HEADS)] * 4
+    assert share_dropped(calls) > 0.1
+
+
 def test_a_uniform_layer_on_a_grid_takes_padded_patches():
     model = m.transformer("vit")
     sd.attach(model, sd.DropBlock(0.3, 2))

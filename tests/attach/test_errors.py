@@ -92,8 +92,6 @@ REFUSALS = [
     (bert, sd.DropBlock(block_size=(2, 2, 2)), {}, "block_size.*3 axes"),
     (m.timm_swin, BLOCK, {"after": "layers.0"}, "cannot tell the order.*'layers.0.blocks.0'"),
     (m.timm_convnext, BLOCK, {"after": "**.norm"}, "cannot tell the order"),
-    (lambda: m.timm_vit(patch_drop_rate=0.2), BLOCK, {}, "drops patches.*Tokens"),
-    (lambda: m.timm_vit().blocks, BLOCK, {}, "cannot find the grid"),
     (lambda: m.transformer("mpnet").encoder, SALIENT, {}, "padding mask.*attach to the whole model"),
 ]
 

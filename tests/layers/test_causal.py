@@ -1,4 +1,4 @@
-"""ProbDropBlock on sequences: the causal form, the bound on saliency, and padding in "NCL"."""
+"""ProbDropBlock on sequences: the per-token form, the running mean of "NCL", and the bound on saliency."""
 
 import math
 from functools import partial
@@ -10,7 +10,7 @@ from hypothesis import given, seed, settings
 import structdrop as sd
 from structdrop.functional import batch_drop_block, drop_block, prob_drop_block
 from tests.support.causal_cases import ARRANGEMENTS, random_sequence
-from tests.support.targets import assert_agrees, channels_last, outcome
+from tests.support.targets import assert_agrees, channels_last
 
 TOKENS, MAP = sd.Tokens(2), sd.AttentionMap()
 
@@ -33,18 +33,33 @@ def for_random_sequences(on, check):
     run()
 
 
-def test_no_later_token_changes_an_earlier_output(on):
+def test_no_other_token_changes_an_output(on):
+    """In "NCL" that holds of later tokens only. A query's row of attention depends on which keys are real."""
+
     def check(case, x, real):
         axis, arrange = case.token_axis, ARRANGEMENTS[case.arrangement]
-        cut = int(torch.randint(1, x.shape[axis], ()))
+        tokens = x.shape[axis]
+        if case.options["layout"] == "NCL":
+            same = (torch.arange(tokens) < torch.randint(1, tokens, ())).expand(len(x), -1)
+        else:
+            same = torch.rand(len(x), tokens) < 0.3
+        same[0, 0] = True
+        same = same.to(x.device)
+        kept = same.view(len(x), *[1] * (axis - 1), tokens, *[1] * (x.dim() - axis - 1)).expand_as(x)
         other = case.random_input(on.device) * 100
         other[torch.rand(x.shape) < 0.01] = math.nan
-        other.narrow(axis, 0, cut).copy_(x.narrow(axis, 0, cut))
-        other_real = None if real is None else torch.cat([real[:, :cut], ~real[:, cut:]], 1)
-        first, second = seeded(case.layer(real), arrange(x)), seeded(case.layer(other_real), arrange(other))
-        assert torch.equal(first.narrow(axis, 0, cut), second.narrow(axis, 0, cut))
+        other_real = real if real is None or case.is_attention else real == same
+        first = seeded(case.layer(real), arrange(x))
+        second = seeded(case.layer(other_real), arrange(x.where(kept, other)))
+        assert torch.equal(first[kept], second[kept])
 
     for_random_sequences(on, check)
+
+
+def test_padding_need_not_be_known(on):
+    layer, x = sd.ProbDropBlock(0.3, layout=TOKENS), on.randn(3, 20, 64)
+    real = (torch.rand(3, 20) < 0.6).to(on.device)
+    assert torch.equal(seeded(layer, x, attention_mask=real)[real], seeded(layer, x)[real])
 
 
 def test_backends_agree(on_kernels):
@@ -68,15 +83,24 @@ def test_a_longer_sequence_begins_as_a_shorter_one(on_all_but_ptx, layout, shape
     torch.testing.assert_close(y, seeded(layer, x)[start])
 
 
-def test_a_seed_drops_its_own_row_and_later_ones(on):
+def test_a_seed_drops_only_its_own_row(on):
     """At a seed rate of 1 an element seeds if it is above its row's mean, and never if it is zero."""
     x = on.ones(1, 8, 32) * 0
     x[0, 2, 10] = 1
     y = prob_drop_block(x.requires_grad_(), 1.0, (3, 4), layout=sd.Tokens(), rate="seed")
     expected = torch.ones_like(x)
-    expected[0, 2:5] = 32 / 28
-    expected[0, 2:5, 9:13] = 0
+    expected[0, 2] = 32 / 28
+    expected[0, 2, 9:13] = 0
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], expected)
+
+
+@pytest.mark.parametrize(("layout", "shape"), [(TOKENS, (48, 14, 128)), (MAP, (48, 2, 14, 64))])
+def test_a_flat_input_gets_solid_blocks_from_a_phase_of_each_sample(on_all_but_ptx, layout, shape):
+    dropped = prob_drop_block(on_all_but_ptx.ones(*shape), 0.5, (3, 2), layout=layout).cpu() == 0
+    rows = dropped.unflatten(2, (2, 64)).transpose(1, 2) if layout == TOKENS else dropped
+    begins_a_run = (rows[:, :, 1:] != rows[:, :, :-1]).any(3)
+    patterns = {tuple(map(tuple, sample)) for sample in begins_a_run.tolist()}
+    assert patterns == {(tuple((t + phase) % 3 == 0 for t in range(1, 14)),) * 2 for phase in range(3)}
 
 
 def test_each_row_has_its_own_scale(on):
@@ -101,11 +125,15 @@ def test_p_is_the_share_that_is_dropped(on_hardware, layout, shape):
     assert (y == 0).float().mean().item() == pytest.approx(0.2, abs=0.008)
 
 
-def test_the_first_rows_lose_less(on_hardware):
-    """Row `t` is reached by the seeds of `t + 1` of a block's 4 rows."""
-    y = prob_drop_block(on_hardware.ones(512, 6, 512), 0.4, (4, 1), layout=sd.Tokens())
-    expected = [1 - 0.6 ** (min(row + 1, 4) / 4) for row in range(6)]
-    assert (y == 0).float().mean((0, 2)).tolist() == pytest.approx(expected, abs=0.004)
+@pytest.mark.parametrize("tokens", [1, 6])
+def test_every_token_loses_the_same_share(on_hardware, tokens):
+    y = prob_drop_block(on_hardware.ones(512, tokens, 512), 0.4, (4, 1), layout=sd.Tokens())
+    assert (y == 0).float().mean((0, 2)).tolist() == pytest.approx([0.4] * tokens, abs=0.004)
+
+
+def test_a_seed_rate_drops_the_share_that_whole_blocks_would(on_hardware):
+    y = prob_drop_block(on_hardware.ones(64, 24, 1024), 0.02, (3, 4), layout=sd.Tokens(), rate="seed")
+    assert (y == 0).float().mean().item() == pytest.approx(1 - 0.98**12, abs=0.005)
 
 
 def test_a_signal_has_a_running_mean_and_a_constant_scale(on_hardware):
@@ -118,8 +146,8 @@ def test_a_signal_has_a_running_mean_and_a_constant_scale(on_hardware):
 @pytest.mark.parametrize(
     ("options", "chance"),
     [
-        ({}, 0.2),
-        ({"causal": False}, 0.2),
+        ({}, 0.1),
+        ({"causal": False}, 0.1),
         ({"max_saliency": 10}, 0.5),
         ({"causal": False, "max_saliency": 10}, 0.5),
         ({"max_saliency": math.inf}, 1),
@@ -193,11 +221,48 @@ def test_other_layers_take_padding_in_ncl(on_all_but_ptx, function):
     torch.testing.assert_close(y.sum(2), x.sum(2))
 
 
-def test_in_place_gives_the_same(on_all_but_ptx):
-    x = on_all_but_ptx.randn(2, 300, 64)
-    expected = seeded(prob_drop_block, x, layout=TOKENS)
-    assert seeded(prob_drop_block, x, layout=TOKENS, inplace=True) is x
-    assert torch.equal(x, expected)
+def test_in_place_gives_the_same(on):
+    def check(case, x, real):
+        layer, x = case.layer(real), ARRANGEMENTS[case.arrangement](x)
+        expected = seeded(layer, x)
+        assert seeded(layer, x, inplace=True) is x
+        torch.testing.assert_close(x, expected, rtol=torch.finfo(x.dtype).eps, atol=0)
+
+    for_random_sequences(on, check)
+
+
+@pytest.mark.parametrize(
+    ("layout", "shape"),
+    [(TOKENS, (2, 64, 64)), (TOKENS, (64, 64)), (TOKENS, (2, 2, 64, 64)), (MAP, (2, 2, 64, 64))],
+)
+def test_in_place_makes_no_copy(layout, shape):
+    x = torch.randn(shape)
+    with sd.use_backend("cpu"), torch.profiler.profile(profile_memory=True) as profile:
+        prob_drop_block(x, layout=layout, inplace=True)
+    assert (x == 0).any()
+    assert "aten::copy_" not in {event.name for event in profile.events()}
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < x.nbytes / 4
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("function", [prob_drop_block, drop_block, partial(prob_drop_block, causal=False)])
+@pytest.mark.parametrize("leading", [(), (2, 3), "swapped", (2, 1, 3), (2, 0)], ids=str)
+def test_tokens_take_any_leading_axes(leading, function, padded, inplace):
+    x = torch.randn(3, 2, 9, 16).transpose(0, 1) if leading == "swapped" else torch.randn(*leading, 9, 16)
+    real, dy = torch.rand(x.shape[:-1]) < 0.7, torch.randn(x.shape)
+    samples = math.prod(x.shape[:-2])
+
+    def results(x, real, dy, inplace):
+        given = x.requires_grad_().clone()
+        y = seeded(
+            function, given, p=0.3, layout=TOKENS, attention_mask=real if padded else None, inplace=inplace
+        )
+        assert (y is given, y.shape) == (inplace, x.shape)
+        return [each.reshape(samples, 9, 16) for each in (y, *torch.autograd.grad(y, x, dy))]
+
+    flat = x.detach().reshape(samples, 9, 16), real.reshape(samples, 9), dy.reshape(samples, 9, 16)
+    torch.testing.assert_close(results(x, real, dy, inplace), results(*flat, False), rtol=0, atol=0)
 
 
 def test_a_fused_relu_stays_causal():
@@ -237,22 +302,25 @@ def test_a_bad_form_is_named(options, error):
 
 
 def test_a_layer_prints_its_form():
-    assert repr(sd.ProbDropBlock(layout=TOKENS)).endswith("causal=True, max_saliency=4.0)")
+    assert repr(sd.ProbDropBlock(layout=TOKENS)).endswith("causal=True, max_saliency=2.0)")
     assert repr(sd.ProbDropBlock(causal=False)).endswith("inplace=False, causal=False)")
     assert repr(sd.ProbDropBlock()).endswith("inplace=False)")
 
 
 @pytest.mark.parametrize(
-    ("layout", "shape"), [(TOKENS, (2, 12, 16)), (MAP, (2, 2, 12, 12)), ("NCL", (2, 4, 12))]
+    ("layout", "shape"),
+    [(TOKENS, (2, 12, 16)), (TOKENS, (2, 2, 12, 16)), (MAP, (2, 2, 12, 12)), ("NCL", (2, 4, 12))],
 )
 def test_transforms_and_the_compiler_give_the_eager_result(layout, shape):
     """With a padding mask of floats, which is no input to differentiate, and a gradient with odd strides."""
     real = (torch.arange(12) < torch.tensor([[12], [7]])).float()
+    real = real.expand(shape[:-1]) if layout == TOKENS else real
     layer = partial(sd.ProbDropBlock(0.3, 2, layout=layout), attention_mask=real)
     x, dy = torch.randn(shape), torch.randn(shape[::-1]).permute(*reversed(range(len(shape))))
-    expected = outcome(layer, x, dy)
+    y = seeded(layer, x.requires_grad_())
+    expected = y, *torch.autograd.grad(y, x, dy)
     torch.manual_seed(1)
-    torch.testing.assert_close(torch.func.jvp(layer, (x,), (dy,)), (expected["y"], expected["dx"]))
+    torch.testing.assert_close(torch.func.jvp(layer, (x.detach(),), (dy,)), expected)
     torch.compiler.reset()
-    y = seeded(torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True), x.requires_grad_())
-    torch.testing.assert_close((y, *torch.autograd.grad(y, x, dy)), (expected["y"], expected["dx"]))
+    y = seeded(torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True), x)
+    torch.testing.assert_close((y, *torch.autograd.grad(y, x, dy)), expected)

@@ -38,5 +38,7 @@ def test_roberta_bears_the_default_as_it_bears_dropout():
 
     clean = answers()
     plain = divergence(sd.Dropout(0.1), 6)
-    assert 0 < divergence(sd.ProbDropBlock(0.1), 6) <= 2.5 * plain
+    ours = divergence(sd.ProbDropBlock(0.1), 6)
+    print(f"{name}, ProbDropBlock: {ours:.4f}, against {plain:.4f}")
+    assert 0 < ours <= 2.5 * plain
     assert divergence(sd.ProbDropBlock(0.1, causal=False, max_saliency=math.inf), 2) > 10 * plain

@@ -179,7 +179,7 @@ def test_an_empty_input(on, shape):
         (lambda: sd.TokenGrid(3, -1), (), None, ValueError, "prefix=-1 .* use 0 or more"),
         (lambda: sd.Tokens, (2, 5, 8), None, ValueError, r"is not known; .* or Tokens\(\)"),
         (lambda: sd.Tokens(3), (2, 5, 8), None, ValueError, "cannot split 8 channels"),
-        (sd.Tokens, (2, 5, 8, 8), None, ValueError, "needs 3 axes"),
+        (sd.Tokens, (8,), None, ValueError, r"needs \(\.\.\., T, C\)"),
         (lambda: sd.TokenGrid(2), (2, 5, 8), None, ValueError, "needs 4 tokens.* as prefix"),
         (lambda: sd.TokenGrid(2), (2, 4, 8), torch.ones(2, 4), ValueError, "needs a layout with padding"),
         (lambda: None, (2, 4, 8, 8), torch.ones(2, 8), ValueError, "needs a layout with padding"),

@@ -1,4 +1,4 @@
-"""Inputs for ProbDropBlock's causal form, and for its bound."""
+"""Inputs for ProbDropBlock's causal forms, and for its bound."""
 
 from functools import partial
 from typing import NamedTuple

@@ -55,14 +55,15 @@ def test_prob_drop_block_is_measured_on_padded_sequences_in_both_forms(layout, s
 
 
 @pytest.mark.parametrize("is_causal", [True, False])
-def test_the_causal_form_is_measured_within_fused_attention(is_causal):
+def test_the_per_token_form_is_measured_within_fused_attention(is_causal):
     layer, (query, key) = sd.ProbDropBlock(0.3, 2), torch.randn(2, 2, 2, 16, 8)
     value = torch.eye(16).expand(2, 2, 16, 16)  # so the output is the weights
     with sd.monitor(layer) as report:
         weights = sd.fused.attention(layer, query, key, value, is_causal=is_causal)
     clean = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=is_causal)
-    expected = clean[weights == 0].sum() / clean.sum(), weights.sum() / clean.sum()
-    assert report[""][1:] == pytest.approx([each.item() for each in expected], rel=1e-4)
+    dropped = (weights[clean > 0] == 0).float().mean()  # hidden keys do not count
+    expected = dropped, clean[weights == 0].sum() / clean.sum(), weights.sum() / clean.sum()
+    assert report[""] == pytest.approx([each.item() for each in expected], rel=1e-4)
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
@@ -154,7 +155,7 @@ def test_padding_is_left_out_where_only_the_site_knows_the_layout():
     convolution = {"conv_dim": [8], "conv_stride": [2], "conv_kernel": [2], "num_conv_pos_embeddings": 4}
     config = transformers.Wav2Vec2Config(**sizes, **convolution, layerdrop=0, mask_time_prob=0)
     model = transformers.Wav2Vec2Model(config)
-    sd.attach(model, sd.DropBlock(0.3, 2))
+    sd.attach(model, sd.ProbDropBlock(0.3, 2, causal=False))
     real = torch.arange(400) < torch.tensor([[400], [40]])
     with sd.monitor(model) as report:
         model(torch.randn(2, 400), attention_mask=real.long())

@@ -183,19 +183,12 @@ class Wiring:
         self, site: OutputSite, reading: Reading, node: Node, output: Output, causal: bool
     ) -> None:
         tower = node.tower
-        dropper = next((n for n in node.upwards(tower) if n.library.drops_patches(n.module)), None)
-        if dropper and output.kind == PATCHES and not causal:
-            raise ValueError(f"{dropper} drops patches, which leaves no grid; pass layout=Tokens(heads)")
-        if not dropper and not causal and output.knows_batch and (node.block or node).width:
+        drops_patches = any(each.library.drops_patches(each.module) for each in node.upwards(tower))
+        if not drops_patches and not causal and output.knows_batch and (node.block or node).width:
             site.grid = self._sources.grid(node, site.at == "branch")
-        if site.grid is None and output.kind == PATCHES:
-            if not causal and not tower.library.is_model(tower.module):
-                raise ValueError(
-                    f"attach cannot find the grid of {node}; attach to the whole model, or pass "
-                    "layout=TokenGrid(size)"
-                )
-            reading.finds_layout = True
-        of_images = site.grid is not None or bool(tower.map_axes - {1}) or tower.library.is_for_images
+        has_patches = site.grid is not None or output.kind == PATCHES
+        reading.finds_layout |= has_patches and site.grid is None
+        of_images = has_patches or bool(tower.map_axes - {1}) or tower.library.is_for_images
         reading.expects_grid = of_images and not causal
         reading.spared = tower.class_tokens if site.grid is None else 0
 

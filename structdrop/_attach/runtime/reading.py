@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -85,11 +86,11 @@ class Reading(Stored):
             )
         return self._tokens(x, grid) if self.batch_first else self._tokens(x.transpose(0, 1), grid, (1, 0, 2))
 
-    def padded(self, view: View, layer: nn.Module, mask: Mask | None, output: Tensor) -> View:
-        """The view of the site's `output`, with the padding of its call."""
+    def padded(self, view: View, layer: nn.Module, output: Tensor, read: Callable[[], Mask | None]) -> View:
+        """The view of the site's `output`, with the padding of its call if the layer needs that."""
         x, layout = view.x, view.layout or getattr(layer, "layout", None)
-        is_pooled = output.dim() == 2 and self.missing_axis == 1
-        if mask is None or x.dim() < 3 or is_pooled:
+        has_no_tokens = self.is_map(x) or x.dim() < 3 or (output.dim() == 2 and self.missing_axis == 1)
+        if has_no_tokens or not needs_padding(layer, layout) or (mask := read()) is None:
             return view
         if isinstance(layout, AttentionMap):
             return view._replace(padding=self._fit(mask, x, 2)) if x.shape[2] == x.shape[-1] else view

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -123,12 +124,11 @@ class OutputSite(Site):
     def _view(self, layer: nn.Module, x: Tensor, args: Args, kwargs: Kwargs, new_grid: Any) -> View:
         view = View(x)
         if self.reading is not None:
-            has_tokens = not self.reading.is_map(x)
-            has_grid = has_tokens and x.dim() > 2
-            grid = (new_grid or self.grid.read(args, kwargs)) if self.grid and has_grid else None
+            has_tokens = x.dim() > 2 and not self.reading.is_map(x)
+            grid = (new_grid or self.grid.read(args, kwargs)) if self.grid and has_tokens else None
             view = self.reading.view(x, grid)
-            if self.padding and has_tokens and needs_padding(layer, view.layout):
-                view = self.reading.padded(view, layer, self.padding.read(args, kwargs), x)
+            if self.padding:
+                view = self.reading.padded(view, layer, x, partial(self.padding.read, args, kwargs))
         if not torch.compiler.is_compiling():
             self.has_run, self.seen = True, (tuple(x.shape), view.layout)
         return view
@@ -157,10 +157,8 @@ def view_in_graph(layer: Any, x: Tensor, mask: Any, grid: Any) -> View:
     if grid is None and site.grid and not site.reading.is_map(x):
         grid = site.grid.read((x,), {})
     view = site.reading.view(x, grid)
-    if mask is None or site.reading.is_map(x) or not needs_padding(layer, view.layout):
-        return view
     argument: Any = getattr(site.padding, "argument", site.padding)
-    return site.reading.padded(view, layer, Mask(argument, mask, None), x)
+    return view if mask is None else site.reading.padded(view, layer, x, lambda: Mask(argument, mask, None))
 
 
 torch.fx.wrap("view_in_graph")

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..._core.geometry import Geometry
 from ..._core.masks import pack
-from ..._core.spec import LEAST_VISIBLE, has_float64
+from ..._core.spec import has_float64, is_visible
 from ..interface import Job, Operands
 from .blocks import apply_mask, as_tensor, blocks, saliency
 from .draws import draws, row_draws
@@ -25,7 +25,7 @@ def drop_rows(job: Job, operands: Operands, first_row: int = 0) -> None:
 
     # A row's mean and scale count its real elements, and of attention's only the keys that the query sees.
     magnitude = x.abs().to(wide).where(real, 0)
-    counted = magnitude >= LEAST_VISIBLE if geometry.attention else real.expand_as(x)
+    counted = is_visible(magnitude) if geometry.attention else real.expand_as(x)
     count = counted.sum(3, keepdim=True)
     mean = (magnitude / count).sum(3, keepdim=True)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._backends import on_backend
 from ..._backends.attention import Inputs
+from ..._core.spec import is_visible
 from ..blocks import Request
 from ..draw import new_draw
 from . import chunked, launch, steps
@@ -15,7 +16,7 @@ from .entry import with_real_tokens
 
 def rehearse(inputs: Inputs, request: Request) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
     """For each piece of the call that is about to be made: its probabilities, what the layer makes of them,
-    which are dropped, and which are not padding.
+    which are dropped, and which are neither padding nor hidden.
     """
     if 0 in inputs.shape or inputs.value.numel() == 0:
         return
@@ -29,8 +30,8 @@ def rehearse(inputs: Inputs, request: Request) -> Iterator[tuple[Tensor, Tensor,
             probabilities = chunked.probabilities_of(part, results, piece)
         _, _, rows, keys = probabilities.shape
         dropped, scale = steps.unpacked(chunked.with_mask_of(piece, results, keys), rows, keys)
-        real = dropped.new_ones(())
+        real = is_visible(probabilities)
         if part.real is not None:
-            real = part.real[:, None, piece.rows, None] & part.real[:, None, None, :]
+            real &= part.real[:, None, piece.rows, None] & part.real[:, None, None, :]
         weights = probabilities.masked_fill(dropped, 0) * scale
-        yield probabilities, weights, (dropped & real).expand_as(weights), real.expand_as(weights)
+        yield probabilities, weights, dropped & real, real

@@ -1,4 +1,4 @@
-"""No later token changes one bit of an earlier output of `fused.attention`, on any backend or path."""
+"""No hidden token changes one bit of an output of `fused.attention`, on any backend or path."""
 
 import random
 
@@ -9,11 +9,11 @@ import structdrop as sd
 from structdrop._ops.attention import chunked
 from tools import ptx
 
-MASKS = ["is_causal", "boolean", "additive", "lowest float", "prefix", "chunks"]
+MASKS = ["is_causal", "boolean", "additive", "lowest float", "prefix", "chunks", "documents"]
 
 
 def _masks(kind, tokens, cut, dtype, device):
-    """Arguments under which no query before `cut` sees a key from there on."""
+    """Arguments under which no query before `cut` sees a key from there on. Documents see only themselves."""
     if kind == "is_causal":
         return {"is_causal": True}
     index = torch.arange(tokens, device=device)
@@ -22,6 +22,8 @@ def _masks(kind, tokens, cut, dtype, device):
     elif kind == "chunks":
         index = (index - cut).div(7, rounding_mode="floor")
     visible = index[:, None] >= index
+    if kind == "documents":
+        visible = (index[:, None] < cut) == (index < cut)
     if kind in ("additive", "lowest float"):
         hidden = -torch.inf if kind == "additive" else torch.finfo(dtype).min
         return {"attn_mask": torch.randn(tokens, tokens).to(device, dtype).where(visible, hidden)}
@@ -49,13 +51,16 @@ def _assert_no_leak(layer, kind, chance, dtype, device, longest, padded):
         torch.manual_seed(1)
         return sd.fused.attention(layer, *inputs, **masks, attention_mask=real if padded else None)
 
+    edited, kept = slice(cut, None), slice(cut)
+    if kind == "documents":
+        edited, kept = kept, edited
     before = attend()
-    inputs[..., cut:, :] = 10 * torch.randn_like(inputs[..., cut:, :])
+    inputs[..., edited, :] = 10 * torch.randn_like(inputs[..., edited, :])
     # A uniform layer's rate and scale count a sample's real tokens, as its definition says.
     if isinstance(layer, (sd.ProbDropBlock, sd.Dropout)):
-        real[0, cut:], real[1, cut:] = False, ~real[1, cut:]
+        real[0, edited], real[1, edited] = False, ~real[1, edited]
     after = attend()
-    assert torch.equal(*(each[:, :, :cut].contiguous().view(torch.uint8) for each in (before, after)))
+    assert torch.equal(*(each[:, :, kept].contiguous().view(torch.uint8) for each in (before, after)))
     assert not torch.equal(before, after)
 
 

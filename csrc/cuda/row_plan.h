@@ -11,6 +11,7 @@
 namespace structdrop {
 
 constexpr int kMostRowThreads = 512;
+constexpr int kMostStretchRows = 8;  // so that a long run still gives many teams work
 
 // The sums that a team takes over a row. Shared memory begins with a place for each warp's part of each.
 enum RowSum { kVisibleSum, kMagnitudeSum, kDroppedSum, kRowSums };
@@ -49,32 +50,48 @@ class RowDilation {
         three[j] = seeds[from < zeros ? from : zeros];
       }
       uint32_t low = move.join(three[0], three[1]), high = move.join(three[1], three[2]);
-      for (const Move<int>& step : steps_) low |= step.join(low, high), high |= step.join(high, 0);
+      for (int i = 0; i < kSteps; ++i) {
+        if (i == 3 && !steps_[i].bits) break;  // blocks of up to 8 are complete
+        low |= steps_[i].join(low, high), high |= steps_[i].join(high, 0);
+      }
       bits |= low;
       if (start == last_) return bits;
     }
   }
 
  private:
+  static constexpr int kSteps = 5;
+
   int first_, last_;  // where windows begin, from the word's first element
-  Move<int> steps_[5];
+  Move<int> steps_[kSteps];
 };
 
+// Kernels are compiled for each.
+enum class RowKind {
+  kPlain,    // whole, aligned vectors of Tokens
+  kGeneral,  // those of attention too, and rows that lie anywhere
+  kLong,     // the same, but a team must go along a row in several rounds
+};
+
+// The vectors of 16 bytes that a thread holds at once, if it has 2 or 3 `shares` of a row. A share is a
+// group, except in float64, where registers would not suffice.
+template <class T> constexpr int vectors_in(int shares) { return sizeof(T) == 2 ? shares : 2 * shares; }
+
 struct RowPlan {
-  int vectors;          // of 16 bytes, that a thread holds at once
-  bool is_long;         // whether a team must go along a row in several rounds
+  RowKind kind;
+  int shares;
   bool by_vectors;      // whether rows are whole, aligned vectors
   int team, team_log2;  // a power of two within a warp, or else a whole block; the logarithm is rounded up
+  int member_bits;      // those of a thread's number that are its place in the team
   int threads, teams;   // in a block
   uint32_t all_teams;
   Divisor channels;
   Divisor stretches, stretches_a_run;  // the most in a plane, and those of a whole run
   Divisor stretch;                     // the rows of a stretch, unless it ends a run or a plane
-  int most_rows;                       // in any stretch
   RowDilation dilation;
   int64_t string_words;  // from each of a team's strings of bits to the next
   int strings_offset;    // in shared memory, unless rows are long: then they are in the workspace
-  double inverse_row;
+  float inverse_row;
 
   int64_t blocks() const { return divide_up<int64_t>(all_teams, teams); }
   int64_t string_bytes() const {
@@ -82,19 +99,18 @@ struct RowPlan {
   }  // of a block
 };
 
-// The threads that hold a row with `vectors` each. A team has a whole group at least.
-inline int64_t team_for(int64_t row, int width, int vectors) {
-  const int64_t threads = std::max<int64_t>(divide_up<int64_t>(row, vectors * width), kGroup / width);
+// The threads that hold a row. A team has a whole group in each of its vectors at least.
+template <class T> int64_t team_for(int64_t row, int shares) {
+  constexpr int kWidth = kAccess / sizeof(T);
+  const int64_t threads =
+      std::max<int64_t>(divide_up<int64_t>(row, vectors_in<T>(shares) * kWidth), kGroup / kWidth);
   return threads <= kWarp ? 1 << ceil_log2(threads) : divide_up<int64_t>(threads, kWarp) * kWarp;
 }
 
-// A run is cut so that a long one still gives many teams work.
 inline void cut_into_stretches(const CausalJob& job, RowPlan& plan) {
-  constexpr int kMostRows = 8;
-  const int per_run = divide_up(job.run, kMostRows);
+  const int per_run = divide_up(job.run, kMostStretchRows);
   plan.stretches_a_run = Divisor(per_run);
   plan.stretch = Divisor(divide_up(job.run, per_run));
-  plan.most_rows = static_cast<int>(std::min<int64_t>(plan.stretch.value, job.rows));
   // Enough for any phase.
   const int64_t stretches = std::min(job.rows, divide_up<int64_t>(job.rows - 1, job.run) * per_run + 1);
   const int64_t teams = job.samples * job.channels * stretches;
@@ -108,22 +124,27 @@ inline void cut_into_stretches(const CausalJob& job, RowPlan& plan) {
 template <class T> RowPlan plan_rows(const CausalJob& job) {
   constexpr int kWidth = kAccess / sizeof(T);
   RowPlan plan{};
-  // Two vectors a thread or three, whichever leaves fewer of them empty.
-  const int64_t with_two = team_for(job.row, kWidth, 2), with_three = team_for(job.row, kWidth, 3);
-  plan.is_long = with_three > kMostRowThreads;
-  plan.vectors = !plan.is_long && (3 * with_three <= 2 * with_two || with_two > kMostRowThreads) ? 3 : 2;
-  plan.team = static_cast<int>(std::min<int64_t>(plan.vectors == 3 ? with_three : with_two, kMostRowThreads));
-  plan.team_log2 = ceil_log2(plan.team);
-  plan.threads = plan.team > kWarp ? plan.team : SD_THREADS;
-  plan.teams = plan.threads / plan.team;
   plan.by_vectors =
       is_aligned<T>(job.x) && is_aligned<T>(job.y) && (job.row | job.x.step | job.y.step) % kWidth == 0;
+  const bool plain = plan.by_vectors && !job.attention;
+  // Plain rows take whichever number of shares leaves fewer of them empty.
+  const int64_t with_two = team_for<T>(job.row, 2), with_three = team_for<T>(job.row, 3);
+  const bool three = plain && with_three <= kMostRowThreads &&
+                     (3 * with_three <= 2 * with_two || with_two > kMostRowThreads);
+  const int64_t team = three ? with_three : with_two;
+  plan.kind = team > kMostRowThreads ? RowKind::kLong : plain ? RowKind::kPlain : RowKind::kGeneral;
+  plan.shares = three ? 3 : 2;
+  plan.team = static_cast<int>(std::min<int64_t>(team, kMostRowThreads));
+  plan.team_log2 = ceil_log2(plan.team);
+  plan.member_bits = (1 << plan.team_log2) - 1;
+  plan.threads = plan.team > kWarp ? plan.team : SD_THREADS;
+  plan.teams = plan.threads / plan.team;
   cut_into_stretches(job, plan);
   plan.dilation = RowDilation(job.along_row, job.row);
-  const int64_t round = plan.team * plan.vectors * kWidth;
+  const int64_t round = plan.team * vectors_in<T>(plan.shares) * kWidth;
   plan.string_words = words_in(divide_up(job.row, round) * round) + 1;
   plan.strings_offset = kRowSums * kRowSumBytes + (plan.by_vectors ? 0 : plan.threads * kAccess);
-  plan.inverse_row = 1.0 / job.row;
+  plan.inverse_row = static_cast<float>(1.0 / job.row);
   return plan;
 }
 

@@ -9,9 +9,9 @@
 namespace structdrop {
 
 // A round is the kVectors * team vectors that a team holds at once. Adjacent threads hold adjacent ones.
-// Only if kLong does a row take more than one round.
-template <class T, int kVectors, bool kLong> class RowTeam {
+template <class T, int kVectors, RowKind kKind> class RowTeam {
  public:
+  static constexpr bool kLong = kKind == RowKind::kLong, kPlain = kKind == RowKind::kPlain;
   using Index = std::conditional_t<kLong, int64_t, int>;
   static constexpr int kWidth = kAccess / sizeof(T);
   using Vector = Packed<T, kWidth>;
@@ -22,7 +22,7 @@ template <class T, int kVectors, bool kLong> class RowTeam {
   };
 
   SD_DEVICE RowTeam(const RowPlan& plan, uint32_t* workspace)
-      : member(threadIdx.x & ((1 << plan.team_log2) - 1)),
+      : member(threadIdx.x & plan.member_bits),
         number(blockIdx.x * plan.teams + (threadIdx.x >> plan.team_log2)),
         plan_(plan),
         strings_((kLong ? workspace : reinterpret_cast<uint32_t*>(shared_memory() + plan.strings_offset)) +
@@ -57,7 +57,7 @@ template <class T, int kVectors, bool kLong> class RowTeam {
   // Zeros stand for the elements from `size` on.
   SD_DEVICE Held load(const T* row, Index start, Index size) const {
     Held held{};
-    if (plan_.by_vectors) {
+    if (kPlain || plan_.by_vectors) {
       for_vectors(start, [&](int k, Index first) {
         if (first < size) held.vectors[k] = *reinterpret_cast<const Vector*>(row + first);
       });
@@ -73,7 +73,7 @@ template <class T, int kVectors, bool kLong> class RowTeam {
 
   // The whole warp calls it.
   SD_DEVICE void store(T* row, Index start, Index size, const Held& held) const {
-    if (plan_.by_vectors) {
+    if (kPlain || plan_.by_vectors) {
       for_vectors(start, [&](int k, Index first) {
         if (first < size) *reinterpret_cast<Vector*>(row + first) = held.vectors[k];
       });
@@ -119,8 +119,9 @@ template <class T, int kVectors, bool kLong> class RowTeam {
   // The sum over the team, in a fixed order. It is called as `sync` is, and has that effect too.
   template <class V> SD_DEVICE V sum(RowSum which, V value) const {
     if (plan_.team < kWarp) {
-      for (int distance = 1; distance < kWarp / 2; distance *= 2)
-        if (distance < plan_.team) value += __shfl_xor_sync(~0u, value, distance);
+#pragma unroll
+      for (int distance = 1; distance < kWarp / 2 && distance < plan_.team; distance *= 2)
+        value += __shfl_xor_sync(~0u, value, distance);
     } else {
       value = sum_over_warp(value);
     }

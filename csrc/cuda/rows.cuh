@@ -30,20 +30,30 @@ struct Stretch {
     first = begin > 0 ? begin : 0;
     rows = team < plan.all_teams ? static_cast<int>(end - first) : 0;
   }
+
+  // A bit for each of the rows, set if it is padding.
+  SD_DEVICE uint32_t padded_rows(const CausalJob& job) const {
+    uint32_t bits = 0;
+    if (job.real)
+      for (int i = 0; i < kMostStretchRows; ++i)
+        bits |= uint32_t{i < rows && !job.is_real(sample, first + i)} << i;
+    return bits;
+  }
 };
 
 // The steps on a row, for one thread. The whole team calls each, and so does the rest of its warp.
-template <class T, int kVectors, bool kLong> class RowSteps {
+template <class T, int kVectors, RowKind kKind> class RowSteps {
  public:
   using W = Wide<T>;
-  using Team = RowTeam<T, kVectors, kLong>;
+  using Team = RowTeam<T, kVectors, kKind>;
   using Index = typename Team::Index;
   using Held = typename Team::Held;
+  static constexpr bool kLong = Team::kLong;
 
   struct Row {
-    const T* x;
-    Index size;  // 0 if the team has no row in this step
-    Held held;   // unless kLong
+    int64_t offset;  // in x
+    Index size;      // 0 if the team has no row in this step
+    Held held;       // unless kLong
   };
 
   SD_DEVICE RowSteps(const CausalJob& job, const Method& method, const RowPlan& plan, const Team& team,
@@ -60,9 +70,9 @@ template <class T, int kVectors, bool kLong> class RowSteps {
         words_(words_in(length_)),
         padding_(job.padding ? job.padding + int64_t{stretch.sample} * words_ : nullptr) {}
 
-  SD_DEVICE Row start_loading(const T* x, bool exists) const {
+  SD_DEVICE Row start_loading(int64_t offset, bool exists) const {
     const Index size = exists ? length_ : 0;
-    return {x, size, kLong ? Held{} : team_.load(x, 0, size)};
+    return {offset, size, kLong ? Held{} : load(offset, 0, size)};
   }
 
   // Before the first row.
@@ -75,9 +85,9 @@ template <class T, int kVectors, bool kLong> class RowSteps {
 
   // The mean of |x| over the elements that count. For attention, it marks those.
   SD_DEVICE W find_mean(const Row& row) {
-    const W weight = static_cast<W>(plan_.inverse_row);  // dividing first keeps the sum from overflowing
+    const W weight = plan_.inverse_row;  // dividing first keeps the sum from overflowing
     W sum = 0;
-    if (!job_.attention) {
+    if (!is_attention()) {
       count_ = length_;
       for_elements(row, [&](int, Index, auto& x) { add_magnitudes(sum, x, 0, weight); });
       return team_.sum(kMagnitudeSum, sum);
@@ -104,12 +114,12 @@ template <class T, int kVectors, bool kLong> class RowSteps {
   // Grows the seeds into the row's mask, and returns its scale. A row that is not `real` loses nothing.
   SD_DEVICE W find_mask(const Row& row, W mean, bool real, Rescale rescale, uint32_t* mask) const {
     Index dropped = 0;
-    team_.for_words(words_in(row.size), [&](Index word) {
+    team_.for_words(row.size ? words_ : 0, [&](Index word) {
       uint32_t bits = plan_.dilation.reached(team_.string(kSeedBits), words_, word) & can_seed(mean);
       bits = real ? (bits | odds_.everything) & within_plane(word, length_) : 0;
-      if (padding_) bits &= ~padding_[word];
+      if (has_padding()) bits &= ~padding_[word];
       mask[word] = team_.string(kDroppedBits)[word] = bits;
-      dropped += __popc(job_.attention ? bits & team_.string(kVisibleBits)[word] : bits);
+      dropped += __popc(is_attention() ? bits & team_.string(kVisibleBits)[word] : bits);
     });
     return row_scale<W>(rescale, count_, team_.sum(kDroppedSum, dropped));
   }
@@ -124,7 +134,7 @@ template <class T, int kVectors, bool kLong> class RowSteps {
           out.vectors[k] = Team::Vector::pack(x);
         });
       };
-      job_.padding ? with_padding(true) : with_padding(false);
+      has_padding() ? with_padding(true) : with_padding(false);
       team_.store(y, start, row.size, out);
     });
   }
@@ -132,9 +142,12 @@ template <class T, int kVectors, bool kLong> class RowSteps {
  private:
   static constexpr int kWidth = Team::kWidth;
 
+  SD_DEVICE bool is_attention() const { return !Team::kPlain && job_.attention; }
+  SD_DEVICE bool has_padding() const { return !Team::kPlain && job_.padding; }
+
   // Calls body(k, first, x) with the elements of each of the thread's vectors.
   template <class Body> SD_DEVICE void for_elements_of_round(const Row& row, Index start, Body body) const {
-    const Held held = kLong ? team_.load(row.x, start, row.size) : row.held;
+    const Held held = kLong ? load(row.offset, start, row.size) : row.held;
     team_.for_vectors(start, [&](int k, Index first) {
       W x[kWidth];
       held.vectors[k].unpack(x);
@@ -146,8 +159,12 @@ template <class T, int kVectors, bool kLong> class RowSteps {
     team_.for_rounds(length_, [&](Index start) { for_elements_of_round(row, start, body); });
   }
 
+  SD_DEVICE Held load(int64_t offset, Index start, Index size) const {
+    return team_.load(static_cast<const T*>(job_.x.data) + offset, start, size);
+  }
+
   SD_DEVICE uint32_t padding_at(Index first) const {
-    return job_.padding && first < length_ ? Team::bits_at(padding_, first) : 0;
+    return has_padding() && first < length_ ? Team::bits_at(padding_, first) : 0;
   }
 
   // Works out the limits of a round.
@@ -176,34 +193,34 @@ template <class T, int kVectors, bool kLong> class RowSteps {
   Index count_;  // of the row's elements that count
 };
 
-template <class T, int kVectors, bool kLong>
+template <class T, int kVectors, RowKind kKind>
 SD_LARGE_KERNEL rows_kernel(const CausalJob job, const Method method, const RowPlan plan,
                             uint32_t* workspace) {
   using W = Wide<T>;
   const uint64_t key = *method.key;
-  const RowTeam<T, kVectors, kLong> team(plan, workspace);
+  const RowTeam<T, kVectors, kKind> team(plan, workspace);
   const Stretch stretch(job, method, plan, key, team.number);
   const auto first_row = [&](const View& view, auto element) {
     return view.at<decltype(element)>(stretch.sample, stretch.channel, stretch.first);
   };
-  RowSteps<T, kVectors, kLong> steps(job, method, plan, team, stretch, key);
-  auto next = steps.start_loading(first_row(job.x, T{}), stretch.rows > 0);
+  RowSteps<T, kVectors, kKind> steps(job, method, plan, team, stretch, key);
+  auto next = steps.start_loading(first_row(job.x, T{}) - job.x.at<T>(0, 0), stretch.rows > 0);
+  const uint32_t padded = stretch.padded_rows(job);
   steps.prepare();
 
   T* y = first_row(job.y, T{});
   uint32_t* mask = first_row(job.mask, uint32_t{});
   W* saved_scale = first_row(job.scale, W{});
   // Teams that share a warp must take the same number of steps.
-  const int end = plan.team < kWarp ? plan.most_rows : stretch.rows;
 #pragma unroll 1
-  for (int i = 0; i < end; ++i, y += job.y.step, mask += job.mask.step, saved_scale += job.scale.step) {
+  for (int i = 0; __any_sync(~0u, i < stretch.rows);
+       ++i, y += job.y.step, mask += job.mask.step, saved_scale += job.scale.step) {
     const auto row = next;
-    const bool exists = i < stretch.rows, real = exists && job.is_real(stretch.sample, stretch.first + i);
-    next = steps.start_loading(row.x + job.x.step, i + 1 < stretch.rows);
+    next = steps.start_loading(row.offset + job.x.step, i + 1 < stretch.rows);
     const W mean = steps.find_mean(row);
     steps.find_seeds(row, mean);
-    const W scale = steps.find_mask(row, mean, real, method.rescale, mask);
-    if (exists && team.member == 0) *saved_scale = scale;
+    const W scale = steps.find_mask(row, mean, !(padded >> i & 1), method.rescale, mask);
+    if (row.size && team.member == 0) *saved_scale = scale;
     steps.apply(row, scale, y);
   }
 }
@@ -211,11 +228,14 @@ SD_LARGE_KERNEL rows_kernel(const CausalJob job, const Method method, const RowP
 template <class T, class Gpu>
 int64_t launch_rows(const Gpu& gpu, const CausalJob& job, const Method& method, void* workspace) {
   const RowPlan plan = plan_rows<T>(job);
-  if (plan.is_long && !workspace) return plan.blocks() * plan.string_bytes();
-  const auto kernel = plan.is_long        ? rows_kernel<T, 2, true>
-                      : plan.vectors == 2 ? rows_kernel<T, 2, false>
-                                          : rows_kernel<T, 3, false>;
-  const int bytes = plan.strings_offset + (plan.is_long ? 0 : static_cast<int>(plan.string_bytes()));
+  const bool is_long = plan.kind == RowKind::kLong;
+  if (is_long && !workspace) return plan.blocks() * plan.string_bytes();
+  constexpr int kTwo = vectors_in<T>(2), kThree = vectors_in<T>(3);
+  const auto kernel = is_long                          ? rows_kernel<T, kTwo, RowKind::kLong>
+                      : plan.kind == RowKind::kGeneral ? rows_kernel<T, kTwo, RowKind::kGeneral>
+                      : plan.shares == 2               ? rows_kernel<T, kTwo, RowKind::kPlain>
+                                                       : rows_kernel<T, kThree, RowKind::kPlain>;
+  const int bytes = plan.strings_offset + (is_long ? 0 : static_cast<int>(plan.string_bytes()));
   gpu.launch(kernel, plan.blocks(), plan.threads, bytes, job, method, plan,
              static_cast<uint32_t*>(workspace));
   return 0;

@@ -160,6 +160,9 @@ class _Threads:
             return {first: int(np.array(operands[:2:-1], np.float16).view(np.uint32)[0])}
         if opcode in ("P2R", "R2P"):
             return self._predicates_as_bits(opcode, operands)
+        if (opcode, flags) == ("VOTE", ["ANY"]) and "P" in first:
+            votes = self.read(operands[1])
+            return {first: np.where(_any_lane(votes < 0), _UNKNOWN, _any_lane(votes > 0)).repeat(WARP)}
 
         # What is written comes first: a register and predicates, in either order.
         count = re.match(

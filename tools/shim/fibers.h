@@ -100,6 +100,11 @@ template <class T> T __shfl_xor_sync(unsigned, T value, int distance) {
   return value;
 }
 
+inline bool __any_sync(unsigned lanes, bool value) {
+  for (int distance = 1; distance < 32; distance *= 2) value |= __shfl_xor_sync(lanes, value, distance);
+  return value;
+}
+
 namespace structdrop {
 
 inline char* shared_memory() { return shim::shared; }

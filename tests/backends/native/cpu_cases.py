@@ -1,5 +1,6 @@
-"""A sequence for each path through the CPU kernel's causal form. Each is large enough for several threads."""
+"""A sequence for each path through the CPU's causal kernels. Each is large enough for several threads."""
 
+import math
 from functools import partial
 
 import torch
@@ -25,9 +26,11 @@ _MAP = AttentionMap()
 SEQUENCES = {
     "heads of 64": (_layer(Tokens(3)), (1, 301, 192), bf16),
     "ragged heads": (_padded(Tokens(5), (3, 12)), (5, 70, 185), f16),
+    "pairs that end within a vector": (_layer(Tokens(3), (2, 5)), (2, 200, 135), bf16),
+    "pairs of whole groups": (_layer(Tokens(2), max_saliency=math.inf), (2, 200, 176), bf16),
     "heads of 1": (_layer(Tokens(70), 2), (2, 400, 70), f32),
     "a token longer than a band": (_layer(Tokens(), (2, 90), rescale="none"), (1, 23, 2311), f64),
-    "a block longer than a thread's part": (_layer(Tokens(2), (500, 2)), (1, 700, 80), f32),
+    "a run longer than a thread's part": (_layer(Tokens(2), (500, 2)), (1, 700, 80), f32),
     "one token": (_layer(Tokens(4)), (130, 1, 400), bf16),
     "everything": (_padded(Tokens(2), p=1.0), (5, 120, 90), f32),
     "attention": (_layer(_MAP, 5), (1, 2, 130, 203), f32),

@@ -239,7 +239,7 @@ def test_a_trial_leaves_no_trace_and_ignores_the_callers_state(trials):
         torch.manual_seed(0)
         x = torch.randn(2, 8, 8, 8, requires_grad=True)
         with torch.autocast("cpu"), torch.device("meta"):
-            y = checkpoint(sd.ProbDropBlock(0.3, inplace=True), x * 1, use_reentrant=False)
+            y = checkpoint(lambda x: sd.ProbDropBlock(0.3, inplace=True)(x * 1), x, use_reentrant=False)
         return y, torch.autograd.grad(y.sum(), x), torch.get_rng_state()
 
     with cuda_on_fibers():

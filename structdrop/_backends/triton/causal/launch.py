@@ -27,7 +27,7 @@ def drop_rows(job: Job, gpu: Gpu) -> list[Step]:
         for axis, stride in zip(("sample", "head", "token"), _row_strides(each, geometry), strict=True)
     }
     is_one_launch = plan.is_one_launch(row, across.before + across.after + 1)
-    shape = _shape(job, row, count, strides, is_fixed=not geometry.attention)
+    shape = _shape(job, gpu, row, count, strides, is_fixed=not geometry.attention)
     tile = plan.tile_of_rows(shape, geometry.run if is_one_launch else 1)
     # The most that any phase gives.
     runs, parts = cdiv(tokens + geometry.run - 1, geometry.run), cdiv(min(geometry.run, tokens), tile.depth)
@@ -80,10 +80,10 @@ def drop_signals(job: Job, gpu: Gpu) -> list[Step]:
         "y_sample_stride": frame.y.sample,
         "y_stride": frame.y.channel,
     }
-    tile = plan.tile_of_a_signal(_shape(job, frame.size, planes, strides))
+    tile = plan.tile_of_a_signal(_shape(job, gpu, frame.size, planes, strides))
     cut = plan.cut_of_signals(planes, frame.size, block)
 
-    def launcher(kernel: Any, **fixed: Any) -> Launcher:
+    def launcher(kernel: Any) -> Launcher:
         return Launcher(
             kernel,
             gpu.device,
@@ -98,25 +98,24 @@ def drop_signals(job: Job, gpu: Gpu) -> list[Step]:
             rescaled_for=geometry.spec.block[0] * geometry.spec.counts_drops,
             FRACTION=geometry.spec.fraction,
             TILING=tile.tiling,
-            **fixed,
         )
-
-    if cut.segments == 1:
-        return [launcher(signals.signal_kernel, sums_ptr=None)]
 
     def allocate_sums(arguments: Arguments) -> None:
         arguments["sums_ptr"] = arguments["x_ptr"].new_empty(planes, cut.segments, 2, dtype=torch.float64)
 
-    return [allocate_sums, launcher(signals.signal_sums_kernel), launcher(signals.signal_kernel)]
+    summing = [] if cut.segments == 1 else [launcher(signals.signal_sums_kernel)]
+    return [allocate_sums, *summing, launcher(signals.signal_kernel)]
 
 
-def _shape(job: Job, size: int, masks: int, strides: dict[str, int], is_fixed: bool = False) -> plan.RowShape:
+def _shape(
+    job: Job, gpu: Gpu, size: int, masks: int, strides: dict[str, int], is_fixed: bool = False
+) -> plan.RowShape:
     return plan.RowShape(
         size=size,
         is_fixed=is_fixed,
         itemsize=job.dtype.itemsize,
         alignment=math.gcd(*strides.values()) if job.aligned else 1,
-        far=max(masks * cdiv(size, WORD), size) >= tuning.FAR,
+        far=gpu.far or max(masks * cdiv(size, WORD), size) >= tuning.FAR,
     )
 
 

@@ -52,7 +52,7 @@ def signal_kernel(
 ):  # fmt: skip
     """The whole layer, whose scale is (1 - seed_rate) ** -rescaled_for.
 
-    With one segment it needs no `sums`.
+    With one segment it reads no `sums`.
     """
     segment = (tl.program_id(0) % segments).to(TILING.index)
     sample, channel, live, channels, size = tiles.locate(tl.program_id(0) // segments, channels, size, TILING)
@@ -96,14 +96,13 @@ def signal_kernel(
 def _earlier_segments(sums_ptr, segment, TILING: tl.constexpr):
     """Their sum and their count, in every lane."""
     total, count = tl.zeros((1, TILING.groups), tl.float64), tl.zeros((1, TILING.groups), tl.float64)
-    if sums_ptr is not None:
-        sums_ptr += 2 * (tl.program_id(0) - segment)
-        start = tl.zeros_like(segment)
-        while start < segment:
-            earlier = tiles.groups(start, 0, TILING)
-            total += tl.sum(tl.load(sums_ptr + 2 * earlier, earlier < segment, 0.0))
-            count += tl.sum(tl.load(sums_ptr + 2 * earlier + 1, earlier < segment, 0.0))
-            start += TILING.groups
+    sums_ptr += 2 * (tl.program_id(0) - segment)
+    start = tl.zeros_like(segment)
+    while start < segment:
+        earlier = tiles.groups(start, 0, TILING)
+        total += tl.sum(tl.load(sums_ptr + 2 * earlier, earlier < segment, 0.0))
+        count += tl.sum(tl.load(sums_ptr + 2 * earlier + 1, earlier < segment, 0.0))
+        start += TILING.groups
     return total, count.to(TILING.index)
 
 

@@ -115,7 +115,10 @@ torch.library.register_autograd(operator, _differentiate_operator, setup_context
 
 def apply_mask(backend: Backend, x: Tensor, saved: Saved, layout: Layout) -> Tensor:
     x = layout._viewable(x)
-    y = torch.empty_like(x)
+    return apply_mask_into(backend, x, torch.empty_like(x), saved, layout)
+
+
+def apply_mask_into(backend: Backend, x: Tensor, y: Tensor, saved: Saved, layout: Layout) -> Tensor:
     if x.numel() > 0:
         mask, scale, padding = saved
         padded = padding is not None

@@ -25,8 +25,7 @@ Placement = NewType("Placement", tuple[torch.Size, tuple[int, ...], tuple[int, .
 
 
 def placement_of(x: Tensor, y: Tensor, residual: Tensor | None = None) -> Placement:
-    """`y` is either `x`, or new and so aligned."""
-    addresses = x.data_ptr() if residual is None else x.data_ptr() | residual.data_ptr()
+    addresses = x.data_ptr() | y.data_ptr() | (0 if residual is None else residual.data_ptr())
     return Placement((x.shape, x.stride(), y.stride(), x.dtype, addresses % ALIGNMENT == 0))
 
 

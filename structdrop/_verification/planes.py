@@ -19,6 +19,7 @@ from .._core.layouts import PLANES, SIGNALS, Layout, Tokens
 from .._core.masks import WORD, Saved, count_bits, pack
 from .._core.spec import DROPOUT, Spec
 from .._ops.draw import Draw
+from .._ops.mask import apply_mask_into
 from .._ops.method import Method
 from . import generated
 from .agreement import assert_same, exact_affine, real_tokens_for, spoil
@@ -96,7 +97,9 @@ def of_affine_add_relu(
 def of_apply_mask(
     work: Work, backend: Backend, x: Tensor, saved: Saved, layout: Layout
 ) -> Iterator[Callable[[], None]]:
-    model, layout = layout._planes(layout._viewable(x)), layout if layout._is_sequence else PLANES
+    x = layout._viewable(x)
+    model, model_y = _planes_of(layout, x, torch.empty_like(x))
+    layout = layout if layout._is_sequence else PLANES
     mask, scale, padding = saved
 
     def compare(backend: Backend, shape: Shape, generator: Generator) -> None:
@@ -120,13 +123,15 @@ def of_apply_mask(
         if spared is not None:  # padding is never dropped
             bits &= ~spared if len(bits) == len(spared) else 0
         given = Saved(bits, scales, spared)
-        actual = layout._planes(work(backend, _as_input(planes, layout), given, layout))
+        actual = empty_like(model_y, shape).fill_(math.nan)
+        apply_mask_into(backend, _as_input(planes, layout), _as_input(actual, layout), given, layout)
 
         few = copied(part.of(planes))
         few_saved = Saved(copied(part.of(bits)), copied(part.of(scales)), _few(part, spared))
         few_layout = _with_heads(layout, few)
         expected = few_layout._planes(work(_REFERENCE, _as_input(few, layout), few_saved, few_layout))
         assert_same({"output": copied(part.of(actual))}, {"output": expected})
+        _assert_all_written(actual, part)
 
     shares_by_sample = mask.shape[0] > 1 and mask.shape[1] < model.shape[1]
     spec = DROPOUT._replace(share="channels" if shares_by_sample else "none")
@@ -192,14 +197,16 @@ def _smallest(planes: Tensor, layout: Layout, spec: Spec, padded: bool) -> Shape
     else:
         outer = shortened(outer, max(LARGEST_FITTED_PLANE // math.prod(inner) + 1, 2 * spec.block[0]), 8)
     size = math.prod([outer, *inner])
-    widest_strip = 16 if size > 1024 or spec.causal else 128
+    widest_strip = 32 if layout._is_sequence else 16 if size > 1024 else 128
     if not (layout._by_rows or is_interleaved(planes, layout)):
         channels = shortened(channels, widest_strip, widest_strip)
     # Planar strips run on into the next sample, and so do those of the masks that channels share.
     if spec.share == "channels":
         samples_a_strip = widest_strip
-    elif layout._is_sequence or is_interleaved(planes, layout):
+    elif layout._by_rows or is_interleaved(planes, layout):
         samples_a_strip = 1
+    elif layout._is_sequence:  # here it only matters whether the whole tensor is whole vectors
+        samples_a_strip = 8 // math.gcd(channels * size, 8)
     else:
         samples_a_strip = widest_strip // math.gcd(channels, widest_strip)
     return shortened(samples, max(samples_a_strip, 2), samples_a_strip), channels, outer, *inner

@@ -46,11 +46,11 @@ def prob_drop_block(
             `"NCL"`.
         rate: `"fraction"`, or `"seed"` to make `p` the chance of a seed itself, which drops far more.
         rescale: multiply what is kept by `count / kept`, counted over the `"plane"` or the `"batch"`;
-            or `"none"`. The causal form counts over each row instead.
-        causal: let no output depend on a later token. By default, true for `Tokens`, `AttentionMap` and
-            `"NCL"`. Other layouts are maps, which cannot be causal.
+            or `"none"`. The per-token form counts over each token's row instead.
+        causal: let no output depend on another token's value, or in `"NCL"` on a later one's. By default,
+            true for `Tokens`, `AttentionMap` and `"NCL"`. Other layouts are maps, which cannot be causal.
         max_saliency: an element is at most this many times as likely to be a seed as an average one. By
-            default 4 for those three layouts, and `math.inf` for maps.
+            default 2 for those three layouts, and `math.inf` for maps.
         inplace: overwrite `x`.
         generator: the source of randomness, on `x`'s device.
 

@@ -33,9 +33,9 @@ def attach(
 ) -> list[str]:
     """Run a copy of `layer` in each block of `model`, which is changed in place.
 
-    Each copy gets its site's layout and padding mask. Call it again to give other sites another layer. Attach
-    before making the optimizer and the schedule, and before `torch.compile` and DDP. After an error the model
-    is as it was. `plan` shows what it would do.
+    Each copy gets its site's layout, and the padding mask if it needs one. Call it again to give other sites
+    another layer. Attach before making the optimizer and the schedule, and before `torch.compile` and DDP.
+    After an error the model is as it was. `plan` shows what it would do.
 
     Args:
         model: any model. Its blocks are found from its structure, unless `after` is given.

@@ -53,7 +53,7 @@ class Results(NamedTuple):
     it is two terms, the row's peak and the rest: a peak of -1e30 would swallow the rest if they were added.
 
     `mask` and `scale` are those of a block layer: `(N, heads, words of a plane)` and `(N, heads)`, with
-    length 1 on an axis that shares them. In the causal form each row has its own, so they are dense
+    length 1 on an axis that shares them. In the per-token form each row has its own, so they are dense
     `(N, heads, T, ceil(S / 32))` and `(N, heads, T)`. There the bit of a hidden key may be anything.
     """
 
@@ -64,14 +64,14 @@ class Results(NamedTuple):
 
     @property
     def by_rows(self) -> bool:
-        """Whether the mask and the scale are in the causal form."""
+        """Whether the mask and the scale are in the per-token form."""
         return self.mask.dim() == 4
 
 
 class SalientDraw(NamedTuple):
     """How to draw ProbDropBlock's mask. The probabilities are never stored, so `operands.x` is a stand-in.
 
-    In the causal form the operands have one seed rate, and neither `counts` nor `padding`.
+    In the per-token form the operands have one seed rate, and neither `counts` nor `padding`.
     """
 
     job: Job

@@ -49,7 +49,7 @@ class Operands(NamedTuple):
     seed_rate: Chance = 0.0  # with `counts`, one for each sample
     counts: Tensor | None = None  # with padding, `(N,)`: the real elements in each plane of a sample
     first_plane: int = 0  # the first mask's number among the draws, where x is a part of a larger tensor
-    real: Tensor | None = None  # in the causal form with padding, `(N, T)` flags; they replace `counts`
+    real: Tensor | None = None  # for a causal spec with padding, `(N, T)` flags; they replace `counts`
     # With a ReLU:
     residual: Tensor | None = None  # it has the strides of x
     gate: Tensor | None = None  # a mask for each plane; it is `mask` itself unless that is shared

@@ -184,8 +184,10 @@ class BlockLayer(Layer):
 class ProbDropBlock(BlockLayer):
     """Drops blocks from each plane, more often where `|x|` is large.
 
-    From Zhao et al., "Revisiting Structured Dropout" (2024), https://arxiv.org/abs/2210.02570. On
-    sequences it is causal and bounded by default; the paper's form is `causal=False, max_saliency=math.inf`.
+    From Zhao et al., "Revisiting Structured Dropout" (2024), https://arxiv.org/abs/2210.02570. On tokens
+    and attention it takes the per-token form by default: each token's mask follows from its own values, and
+    from random numbers that `block_size` adjacent tokens share. The paper's form is
+    `causal=False, max_saliency=math.inf`.
 
     Its outputs are smaller in training than in eval mode, so a BatchNorm after it learns the wrong
     statistics, and the model can end up worse than with no dropout. `LinearSchedule` ends with a cool-down
@@ -198,11 +200,11 @@ class ProbDropBlock(BlockLayer):
             4-D and 5-D inputs need none.
         rate: `"fraction"`, or `"seed"` to make `p` the chance of a seed itself, which drops far more.
         rescale: multiply what is kept by `count / kept`, counted over the `"plane"` or the `"batch"`;
-            or `"none"`. The causal form counts over each row instead.
-        causal: let no output depend on a later token. By default, true for `Tokens`, `AttentionMap` and
-            `"NCL"`. Other layouts are maps, which cannot be causal.
+            or `"none"`. The per-token form counts over each token's row instead.
+        causal: let no output depend on another token's value, or in `"NCL"` on a later one's. By default,
+            true for `Tokens`, `AttentionMap` and `"NCL"`. Other layouts are maps, which cannot be causal.
         max_saliency: an element is at most this many times as likely to be a seed as an average one. By
-            default 4 for those three layouts, and `math.inf` for maps.
+            default 2 for those three layouts, and `math.inf` for maps.
         inplace: overwrite the input.
 
     Shape:

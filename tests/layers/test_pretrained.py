@@ -37,8 +37,9 @@ def test_roberta_bears_the_default_as_it_bears_dropout():
         return total / draws
 
     clean = answers()
-    plain = divergence(sd.Dropout(0.1), 6)
-    ours = divergence(sd.ProbDropBlock(0.1), 6)
+    # A rare draw flips a token that was a near tie, and gives 20 times the usual divergence.
+    plain = divergence(sd.Dropout(0.1), 24)
+    ours = divergence(sd.ProbDropBlock(0.1), 24)
     print(f"{name}, ProbDropBlock: {ours:.4f}, against {plain:.4f}")
     assert 0 < ours <= 2.5 * plain
     assert divergence(sd.ProbDropBlock(0.1, causal=False, max_saliency=math.inf), 2) > 10 * plain

@@ -14,4 +14,5 @@ def test_the_suggested_rate_raises_another_batchs_loss_by_about_the_tolerance(na
     sd.attach(model, sd.ProbDropBlock(0.1))
     report = sd.probe(model, probed, tolerance=0.05)
     assert report.responds
-    assert 0 < rise(model, other, report.suggested_p, draws=12) <= 2 * 0.05
+    # A rare draw hits one of SmolLM2's few huge activations, and can double the loss.
+    assert 0 < rise(model, other, report.suggested_p, draws=48) <= 2 * 0.05

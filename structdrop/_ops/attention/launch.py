@@ -125,7 +125,7 @@ def fitted(gradients: Gradients, inputs: Inputs) -> Gradients:
 
 
 def _counts_padding(inputs: Inputs, spec: Spec) -> bool:
-    """Whether the seed rate depends on the padding. Dropout's and the causal form's do not."""
+    """Whether the seed rate depends on the padding. Dropout's and the per-token form's do not."""
     return inputs.real is not None and spec != DROPOUT and not spec.causal
 
 

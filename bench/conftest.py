@@ -9,6 +9,8 @@ import pandas as pd
 import pytest
 import torch
 
+from tools.gpu_faults import RESUMED
+
 from .machine import describe
 
 _M_TRIM_THRESHOLD = -1
@@ -52,11 +54,14 @@ def record(pytestconfig: pytest.Config, device: str) -> Any:
         pytest.exit(
             "timing is off, so --csv would stay empty; leave out -n, --dist and --benchmark-disable", 4
         )
-    rows, machine = [], describe(device)
+    rows, machine, path = [], describe(device), pytestconfig.getoption("csv")
+    # A run that goes on after a fault on the GPU keeps the rows from before it.
+    if path and path.exists() and pytestconfig.stash.get(RESUMED, False):
+        rows = pd.read_csv(path, dtype=str, keep_default_na=False).to_dict("records")
 
     def add(group: str, workload: object, contender: str, **results: float) -> None:
         rows.append({"group": group, "workload": workload, "contender": contender} | results | machine)
-        if path := pytestconfig.getoption("csv"):
+        if path:
             pd.DataFrame(rows, dtype=object).to_csv(path, index=False)
 
     return add

@@ -150,7 +150,8 @@ def test_causal_speed(pytestconfig: pytest.Config, record: Any, device: str) -> 
     length = _LENGTHS[-1]
     samples, plain = _TOKENS[device] // length, _contenders()
     contenders: dict[str, Attention] = {
-        name: partial(plain[name], is_causal=True) for name in (NO_DROPOUT, "ProbDropBlock", "DropBlock")
+        name: partial(plain[name], is_causal=True)
+        for name in (NO_DROPOUT, TORCH, "ProbDropBlock", "DropBlock")
     }
     visible = torch.ones(length, length, dtype=torch.bool, device=device).tril()
     contenders["ProbDropBlock, with a boolean mask"] = partial(plain["ProbDropBlock"], attn_mask=visible)

@@ -75,9 +75,7 @@ def _model_and_input(name: str, batch: int, device: str) -> tuple[nn.Module, Ten
                 each.to(memory_format=torch.channels_last) for each in (torchvision.models.resnet50(), images)
             )
             return model, x
-        config = RobertaConfig(
-            max_position_embeddings=514, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0
-        )
+        config = RobertaConfig(max_position_embeddings=514)
         ids = torch.randint(3, config.vocab_size, (32 if device == "cuda" else 1, 512))
         return RobertaForSequenceClassification(config), ids
 

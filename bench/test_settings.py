@@ -27,6 +27,7 @@ SETTINGS = [
     ("triton", {}),
     ("triton", {"strip_bytes": 16 * 1024, "least_width": 32}),
     ("triton", {"thread_bytes": 128}),
+    ("triton", {"prefetch": 132}),
     ("triton", {"apply_threads": 256, "apply_turns": 2}),
     ("cuda", {}),
     ("cuda", {"SD_THREADS": 64}),

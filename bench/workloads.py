@@ -69,6 +69,9 @@ def workloads(batch: int) -> list[Workload]:
         ((32, 512, 768), "tokens"),
         ((min(part(4), 32), HEADS, 512, 512), "attention"),
         ((2, 64, 512, 512), "NCHW"),
+        ((2, 64, 512, 512), "channels_last"),
+        ((part(8), 256, 80, 80), "NCHW"),
+        ((part(8), 96, 160, 160), "NCHW"),
         ((2, 32, 64, 64, 64), "NCDHW"),
     ]
     varied = Workload("Blocks and rates", (part(2), 128, 56, 56))

@@ -51,7 +51,11 @@ def has_plain_step(rows: list[Row]) -> bool:
 
 def _parts() -> Iterator[str]:
     """The method, and each table that has been measured, under its caption."""
-    layers, models, compiled = read("headline", "layers"), read("resnet", "models"), read("compiled")
+    layers, models, compiled = (
+        read("headline", "large", "layers"),
+        read("resnet", "roberta"),
+        read("compiled"),
+    )
     headline, attention = read("headline"), _of(read("attention"), "attention")
     if anything := layers + models + compiled + attention:
         yield "## On a GPU"
@@ -61,15 +65,23 @@ def _parts() -> Iterator[str]:
     workloads = {row["workload"] for row in headline}
     if tails := [row for row in _of(layers, "Tails") if row["workload"] in workloads]:
         yield from ("The end of a residual block, over the add and the ReLU alone:", _layers(tails))
+    if large := read("large"):
+        yield from ("Tokens and large maps, over `x * 2`:", _layers(large))
     if has_plain_step(read("resnet")):
         yield "An eager ResNet-50 step, under autocast and in channels_last:"
         yield model_table(models, "ResNet-50")
+    if has_plain_step(read("roberta")):
+        yield "An eager RoBERTa-base step under autocast, beside the stock model with its own dropout:"
+        yield model_table(models, "RoBERTa-base")
     if has_plain_step(compiled):
         yield "A step under `torch.compile`, beside a compiled step with no layer:"
         yield model_table(compiled, "ResNet-50", "Compiled models")
     if attention:
         yield "Attention's time, over torch's with `dropout_p=0.1`:"
         yield pivot(_cells(attention, "times_torch"))
+    if causal := _of(read("attention"), "causal attention"):
+        yield "Causal attention's time, over torch's with no dropout:"
+        yield pivot(_cells(causal, "times_torch"))
 
 
 def tables() -> dict[str, str]:

@@ -268,19 +268,24 @@ _PAPER = partial(_PROB, causal=False, max_saliency=math.inf)
 
 # Trials of these are smaller than they are, or compare only some of their planes.
 LARGE = [
-    Case("", _PROB, (5, 200, 28, 28), fused="add_relu"),
-    Case("", _PROB, (4, 192, 28, 28), arrange=channels_last, fused="affine_add_relu"),
-    Case("", _UNIFORM, (4, 192, 28, 28), torch.float32, channels_last, "add_relu"),
-    Case("", partial(_PROB, rescale="batch", inplace=True), (1, 35, 301, 260)),
-    Case("", partial(sd.BatchDropBlock, 0.3), (33, 8, 40, 40), fused="relu"),
-    Case("", partial(sd.BatchDropBlock, 0.3, share="batch", layout=sd.Tokens(2)), (4, 600, 256), padded=True),
-    Case("", partial(sd.Dropout, 0.3), (3001, 100)),
-    Case("", partial(_PROB, layout=sd.Tokens(12)), (5, 100, 4608), padded=True),
-    Case("", partial(_PROB, layout=sd.AttentionMap()), (3, 3, 300, 300), padded=True),
-    Case("", partial(_PAPER, layout=sd.AttentionMap()), (2, 1, 600, 600), padded=True),
-    Case("", partial(_PROB, layout="NCL"), (3, 40, 9000), padded=True),
-    Case("", partial(_UNIFORM, layout=sd.TokenGrid(14, prefix=1)), (7, 197, 768)),
-    Case("", partial(sd.AttentionDropout, 96, 0.3), (7, 197, 96), padded=True),
+    Case("large", _PROB, (5, 200, 28, 28), fused="add_relu"),
+    Case("large", _PROB, (4, 192, 28, 28), arrange=channels_last, fused="affine_add_relu"),
+    Case("large", _UNIFORM, (4, 192, 28, 28), torch.float32, channels_last, "add_relu"),
+    Case("large", partial(_PROB, rescale="batch", inplace=True), (1, 35, 301, 260)),
+    Case("large", partial(sd.BatchDropBlock, 0.3), (33, 8, 40, 40), fused="relu"),
+    Case(
+        "large",
+        partial(sd.BatchDropBlock, 0.3, share="batch", layout=sd.Tokens(2)),
+        (4, 600, 256),
+        padded=True,
+    ),
+    Case("large", partial(sd.Dropout, 0.3), (3001, 100)),
+    Case("large", partial(_PROB, layout=sd.Tokens(12)), (5, 100, 4608), padded=True),
+    Case("large", partial(_PROB, layout=sd.AttentionMap()), (3, 3, 300, 300), padded=True),
+    Case("large", partial(_PAPER, layout=sd.AttentionMap()), (2, 1, 600, 600), padded=True),
+    Case("large", partial(_PROB, layout="NCL"), (3, 40, 9000), padded=True),
+    Case("large", partial(_UNIFORM, layout=sd.TokenGrid(14, prefix=1)), (7, 197, 768)),
+    Case("large", partial(sd.AttentionDropout, 96, 0.3), (7, 197, 96), padded=True),
 ]
 
 
@@ -342,7 +347,7 @@ def test_right_kernels_pass_on_a_gpu(trials, case, backend):
 
 @needs_gpu
 @pytest.mark.gpu
-def test_no_trial_runs_during_a_capture(trials):
+def test_no_trial_of_triton_runs_during_a_capture(trials):
     x = torch.ones(2, 8, 13, 11, device="cuda")
     assert sd.backend_for(x) == "triton"
     graph = torch.cuda.CUDAGraph()
@@ -355,7 +360,7 @@ def test_no_trial_runs_during_a_capture(trials):
 
 @needs_gpu
 @pytest.mark.gpu
-def test_a_warm_up_at_a_rate_of_zero_verifies_the_kernels_of_a_capture(trials):
+def test_a_warm_up_at_a_rate_of_zero_verifies_tritons_kernels_for_a_capture(trials):
     layer, x = sd.ProbDropBlock(0.0).cuda(), torch.ones(2, 8, 11, 13, device="cuda", requires_grad=True)
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())

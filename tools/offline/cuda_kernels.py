@@ -8,6 +8,8 @@ from functools import cache
 from pathlib import Path
 from unittest import mock
 
+import triton
+
 import structdrop as sd
 from structdrop._backends.native import build, recipes, toolchain
 from structdrop._backends.native.binding import Native
@@ -30,6 +32,17 @@ def _recorder() -> tuple[Native, Path, dict[int, str]]:
     return Native(build.load(recipe)), binary, {int(place, 16): name for place, name in symbols}
 
 
+def kernel_names() -> set[str]:
+    """Those of all the kernels in the binary."""
+    _, binary, _ = _recorder()
+    listing = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary], text=True)
+    return {_name_of(symbol) for symbol in re.findall(r"Function (\w+):", listing)}
+
+
+def _name_of(symbol: str) -> str:
+    return re.search(r"[a-z_]+_kernel", symbol)[0]
+
+
 def compile_launches(call: Callable[[], object]) -> list[Launch]:
     """Run `call`, on CPU tensors, and write down each kernel in place of launching it."""
     backend, binary, symbols = _recorder()
@@ -40,6 +53,5 @@ def compile_launches(call: Callable[[], object]) -> list[Launch]:
     launches = []
     for place, *shape, parameters in map(str.split, take_notes().decode().splitlines()):
         symbol = symbols[int(place)].replace("structdropL", "structdrop")  # on the host it is static
-        name = re.search(r"[a-z_]+_kernel", symbol)[0]
-        launches.append(Launch(name, binary, symbol, *map(int, shape), bytes.fromhex(parameters)))
+        launches.append(Launch(_name_of(symbol), binary, symbol, *map(int, shape), bytes.fromhex(parameters)))
     return launches

@@ -173,7 +173,9 @@ def test_check_fails_if_seeds_land_in_another_planes_mask(tmp_path):
 NEEDED_BARRIERS = [
     *(("bits.py", number, "changing sizes, even") for number in range(3)),
     *(("kernels.py", number, "ResNet's stage: 2x64x28x28") for number in range(4)),
-    ("interleaved.py", 0, "ResNet's stage: 2x64x28x28"),
+    ("shared.py", 0, "ResNet's stage: 2x64x28x28"),
+    ("planar.py", 0, "one plane for a program: 1x8x160x128, bfloat16, contiguous"),
+    *(("bands.py", number, "bands: 2x24x100x84") for number in range(5)),
     ("steps.py", 0, "threads to spare"),
     ("tokens.py", 0, "Attention Dropout"),
 ]

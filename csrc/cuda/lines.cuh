@@ -1,8 +1,8 @@
 // How a block of threads holds and works on lines, for the causal form of "NCL".
 //
-// A line is a piece of a signal. The block copies some lines to shared
-// memory, where each begins a word of mask however it lay in global memory. A team of adjacent threads works
-// on each line, and a thread takes a whole word's elements at a time.
+// A line is a piece of a signal. The block copies some lines to shared memory, where each begins a word of
+// mask however it lay in global memory. A team of adjacent threads works on each line, and a thread takes a
+// whole word's elements at a time.
 #pragma once
 
 #include "slots.cuh"

@@ -6,6 +6,7 @@
 
 #include <stdexcept>
 
+#include "row_dilation.cuh"
 #include "tiling.h"
 
 namespace structdrop {
@@ -20,52 +21,6 @@ constexpr int kRowSumBytes = kMostRowThreads / kWarp * sizeof(double);
 // The strings of bits that a team keeps for a row.
 enum RowString { kSeedBits, kDroppedBits, kVisibleBits, kRowStrings };
 
-// Dilation along a row. A window of 64 seeds gives a word of mask, for a block of up to 32. A wider block
-// takes several windows.
-class RowDilation {
- public:
-  RowDilation() = default;
-
-  RowDilation(Reach reach, int64_t row) : first_(static_cast<int>(-std::min(reach.after, row))) {
-    const int before = static_cast<int>(std::min(reach.before, row)),
-              within = std::min(before - first_, kWord - 1);
-    last_ = before - within;
-    // Each step doubles the blocks, and the last one that moves anything only completes them.
-    int grown = 0;
-    for (Move<int>& step : steps_) {
-      step = Move<int>(-std::min(grown + 1, within - grown));
-      grown += step.bits;
-    }
-  }
-
-  // The elements of a word that some block reaches. `seeds` has `words` words, and then one of zeros.
-  template <class Index> SD_INLINE uint32_t reached(const uint32_t* seeds, Index words, Index word) const {
-    uint32_t bits = 0;
-#pragma unroll 1
-    for (int start = first_;; start = start + kWord < last_ ? start + kWord : last_) {
-      const Move<int> move(-start);
-      uint32_t three[3];
-      for (int j = 0; j < 3; ++j) {
-        const std::make_unsigned_t<Index> from = word + move.offset + j, zeros = words;
-        three[j] = seeds[from < zeros ? from : zeros];
-      }
-      uint32_t low = move.join(three[0], three[1]), high = move.join(three[1], three[2]);
-      for (int i = 0; i < kSteps; ++i) {
-        if (i == 3 && !steps_[i].bits) break;  // blocks of up to 8 are complete
-        low |= steps_[i].join(low, high), high |= steps_[i].join(high, 0);
-      }
-      bits |= low;
-      if (start == last_) return bits;
-    }
-  }
-
- private:
-  static constexpr int kSteps = 5;
-
-  int first_, last_;  // where windows begin, from the word's first element
-  Move<int> steps_[kSteps];
-};
-
 // Kernels are compiled for each.
 enum class RowKind {
   kPlain,    // whole, aligned vectors of Tokens
@@ -73,13 +28,13 @@ enum class RowKind {
   kLong,     // the same, but a team must go along a row in several rounds
 };
 
-// The vectors of 16 bytes that a thread holds at once, if it has 2 or 3 `shares` of a row. A share is a
+// The vectors of 16 bytes that a thread holds at once, if it has 2 or 3 `parts` of a row. A part is a
 // group, except in float64, where registers would not suffice.
-template <class T> constexpr int vectors_in(int shares) { return sizeof(T) == 2 ? shares : 2 * shares; }
+template <class T> constexpr int vectors_in(int parts) { return sizeof(T) == 2 ? parts : 2 * parts; }
 
 struct RowPlan {
   RowKind kind;
-  int shares;
+  int parts;
   bool by_vectors;      // whether rows are whole, aligned vectors
   int team, team_log2;  // a power of two within a warp, or else a whole block; the logarithm is rounded up
   int member_bits;      // those of a thread's number that are its place in the team
@@ -94,16 +49,15 @@ struct RowPlan {
   float inverse_row;
 
   int64_t blocks() const { return divide_up<int64_t>(all_teams, teams); }
-  int64_t string_bytes() const {
-    return teams * kRowStrings * string_words * sizeof(uint32_t);
-  }  // of a block
+  // Of a block.
+  int64_t string_bytes() const { return teams * kRowStrings * string_words * sizeof(uint32_t); }
 };
 
-// The threads that hold a row. A team has a whole group in each of its vectors at least.
-template <class T> int64_t team_for(int64_t row, int shares) {
+// The threads that hold a row. Side by side, their vectors make up a whole group at least.
+template <class T> int64_t team_for(int64_t row, int parts) {
   constexpr int kWidth = kAccess / sizeof(T);
   const int64_t threads =
-      std::max<int64_t>(divide_up<int64_t>(row, vectors_in<T>(shares) * kWidth), kGroup / kWidth);
+      std::max<int64_t>(divide_up<int64_t>(row, vectors_in<T>(parts) * kWidth), kGroup / kWidth);
   return threads <= kWarp ? 1 << ceil_log2(threads) : divide_up<int64_t>(threads, kWarp) * kWarp;
 }
 
@@ -127,13 +81,13 @@ template <class T> RowPlan plan_rows(const CausalJob& job) {
   plan.by_vectors =
       is_aligned<T>(job.x) && is_aligned<T>(job.y) && (job.row | job.x.step | job.y.step) % kWidth == 0;
   const bool plain = plan.by_vectors && !job.attention;
-  // Plain rows take whichever number of shares leaves fewer of them empty.
+  // Plain rows take whichever number of parts leaves fewer of them empty.
   const int64_t with_two = team_for<T>(job.row, 2), with_three = team_for<T>(job.row, 3);
   const bool three = plain && with_three <= kMostRowThreads &&
                      (3 * with_three <= 2 * with_two || with_two > kMostRowThreads);
   const int64_t team = three ? with_three : with_two;
   plan.kind = team > kMostRowThreads ? RowKind::kLong : plain ? RowKind::kPlain : RowKind::kGeneral;
-  plan.shares = three ? 3 : 2;
+  plan.parts = three ? 3 : 2;
   plan.team = static_cast<int>(std::min<int64_t>(team, kMostRowThreads));
   plan.team_log2 = ceil_log2(plan.team);
   plan.member_bits = (1 << plan.team_log2) - 1;
@@ -141,7 +95,7 @@ template <class T> RowPlan plan_rows(const CausalJob& job) {
   plan.teams = plan.threads / plan.team;
   cut_into_stretches(job, plan);
   plan.dilation = RowDilation(job.along_row, job.row);
-  const int64_t round = plan.team * vectors_in<T>(plan.shares) * kWidth;
+  const int64_t round = plan.team * vectors_in<T>(plan.parts) * kWidth;
   plan.string_words = words_in(divide_up(job.row, round) * round) + 1;
   plan.strings_offset = kRowSums * kRowSumBytes + (plan.by_vectors ? 0 : plan.threads * kAccess);
   plan.inverse_row = static_cast<float>(1.0 / job.row);

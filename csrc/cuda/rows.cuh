@@ -1,7 +1,7 @@
 // The per-token form of Tokens and AttentionMap, in one launch: y = x * mask * count / kept, row by row.
 //
 // A team keeps a row in registers, and loads the next while it works on it. So x is read once, and y may be
-// x. A row that is too long for that is read again for each step, from the cache, and drawn for again.
+// x. A row that is too long for that is read again in each step, and its draws are made again.
 #pragma once
 
 #include "../per_token.h"
@@ -78,7 +78,7 @@ template <class T, int kVectors, RowKind kKind> class RowSteps {
   // Before the first row.
   SD_DEVICE void prepare() {
     if (!kLong) draw(0);
-    // No vector need reach the end of the last word, or the word of zeros after it.
+    // The vectors may not cover all of the last word, or the word of zeros after it.
     if (team_.member == 0) team_.string(kSeedBits)[words_ - 1] = team_.string(kSeedBits)[words_] = 0;
     team_.sync();
   }
@@ -233,7 +233,7 @@ int64_t launch_rows(const Gpu& gpu, const CausalJob& job, const Method& method, 
   constexpr int kTwo = vectors_in<T>(2), kThree = vectors_in<T>(3);
   const auto kernel = is_long                          ? rows_kernel<T, kTwo, RowKind::kLong>
                       : plan.kind == RowKind::kGeneral ? rows_kernel<T, kTwo, RowKind::kGeneral>
-                      : plan.shares == 2               ? rows_kernel<T, kTwo, RowKind::kPlain>
+                      : plan.parts == 2                ? rows_kernel<T, kTwo, RowKind::kPlain>
                                                        : rows_kernel<T, kThree, RowKind::kPlain>;
   const int bytes = plan.strings_offset + (is_long ? 0 : static_cast<int>(plan.string_bytes()));
   gpu.launch(kernel, plan.blocks(), plan.threads, bytes, job, method, plan,

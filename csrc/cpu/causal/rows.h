@@ -67,7 +67,7 @@ template <class T> class RowSweep {
   }
 
   // Calls body(index in the band, head, x, y, size) for the rows of tokens `first` to `end` of the band.
-  // Heads of 64, the commonest, get code with no inner loop.
+  // Heads of 32 and 64, which are short and common, get code with no inner loop.
   template <class Body>
   SD_INLINE void for_rows(const Band& band, int64_t first, int64_t end, Body body) const {
     const int64_t heads = heads_, x_step = job_.x.step, y_step = job_.y.step;
@@ -78,7 +78,7 @@ template <class T> class RowSweep {
         for (int64_t head = 0; head < heads; ++head, ++row)
           body(row, head, x + token * x_step + head * size, y + token * y_step + head * size, size);
     };
-    job_.row == 64 ? each(64) : each(job_.row);
+    job_.row == 64 ? each(64) : job_.row == 32 ? each(32) : each(job_.row);
   }
 
   SD_STEP void means(const Band band, W* means) const {

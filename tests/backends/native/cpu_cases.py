@@ -25,6 +25,7 @@ _MAP = AttentionMap()
 # name: layer, shape, dtype
 SEQUENCES = {
     "heads of 64": (_layer(Tokens(3)), (1, 301, 192), bf16),
+    "heads of 32": (_layer(Tokens(4)), (2, 200, 128), f32),
     "ragged heads": (_padded(Tokens(5), (3, 12)), (5, 70, 185), f16),
     "pairs that end within a vector": (_layer(Tokens(3), (2, 5)), (2, 200, 135), bf16),
     "pairs of whole groups": (_layer(Tokens(2), max_saliency=math.inf), (2, 200, 176), bf16),

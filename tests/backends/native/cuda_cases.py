@@ -66,8 +66,8 @@ _ROW, _HEADS, _MAP = sd.Tokens(), sd.Tokens(2), sd.AttentionMap()
 
 # These run in every dtype, aligned and not, padded and not.
 _LINES = [
-    Case("rows of two shares a thread", _causal(_HEADS), (2, 9, 128)),
-    Case("rows of three shares a thread", _causal(_HEADS), (2, 9, 160)),
+    Case("rows of two parts a thread", _causal(_HEADS), (2, 9, 128)),
+    Case("rows of three parts a thread", _causal(_HEADS), (2, 9, 160)),
     Case("rows that end within a group", _causal(_HEADS), (2, 9, 72)),
     Case("rows of attention", _causal(_MAP), (2, 1, 40, 40)),
     Case("causal signals", _causal("NCL"), (2, 5, 104)),

@@ -113,6 +113,14 @@ def test_samples_stay_apart_whichever_axis_holds_them(attention):
     assert_hidden(model, model, x, x.index_fill(0, torch.tensor(1), 3.0), [0, 2])
 
 
+def test_a_block_that_turns_its_tokens_for_torchs_attention():
+    for layout, sites in [(None, 4), (sd.TokenGrid((3, 3), 1), 2)]:  # a grid needs the order of the axes
+        model = nn.Sequential(TurningBlock(TorchAttention), TurningBlock(TorchAttention))
+        sd.attach(model, sd.DropBlock(0.3, 2, layout=layout))
+        calls = m.calls_in(model, lambda model: model(m.tokens()))
+        assert [call.x.shape for call in calls] == [(3, 10, WIDTH)] * sites
+
+
 # Outputs of two axes
 
 

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator
 
-from ..._core.layouts import Tokens
+from ..._core.layouts import TokenGrid, Tokens
 from ..._layers.modules import AttentionDropout, Layer
 from ..libraries.base import SEQUENCE, is_among
 from ..nodes import Node
@@ -58,9 +58,10 @@ def _on_branches(block: Node, layer: Layer, is_free: bool) -> list[tuple[Node, s
     branches = {} if is_among(block, block.library.whole_blocks) else find_branches(block)
     outputs = [output_of_branch(node) for node in branches]
     layout = getattr(layer, "layout", None)
+    needs_the_batch = isinstance(layout, TokenGrid) or needs_padding(layer, Tokens())
     if not branches:
         note = "no branch was found"
-    elif needs_padding(layer, Tokens()) and not all(output.knows_batch for output in outputs):
+    elif needs_the_batch and not all(output.knows_batch for output in outputs):
         note = "its branches may have the batch second"
     elif is_free and isinstance(layout, str) and any(output.kind != layout for output in outputs):
         note = "its branches may not have the layer's layout"

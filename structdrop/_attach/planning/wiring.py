@@ -143,18 +143,7 @@ class Wiring:
         may_be_signals = reading.channels_last is not True or 1 in (block or node.parent or node).map_axes
         only_tokens = layout is None and not reading.on_grid and not may_be_signals
         if needs_padding(layer, Tokens() if only_tokens else None):
-            site.padding = self._sources.padding(node, is_branch, reading.on_grid, site.mask)
-            near = node.nearest_block
-            if (
-                site.padding is None
-                and site.mask is None
-                and output.kind == SEQUENCE
-                and near
-                and near.family
-            ):
-                raise ValueError(
-                    f"the padding mask of {node} is passed further up; attach to the whole model"
-                )
+            self._find_padding(site, reading, node, output)
         if isinstance(layout, AttentionMap):
             return
         if (
@@ -166,7 +155,9 @@ class Wiring:
             reading.attention_heads = own_heads(node.parent.module)
         mixes_tokens = needs_padding(layer, Tokens())
         # A layout that the user gave describes the output as it is, unless more is known.
-        if output.kind == SEQUENCE or is_branch or (layout is None and output.knows_batch):
+        if is_branch and not (output.knows_batch or mixes_tokens):  # at worst, blocks lie across samples
+            reading.batch_first = node.batch_first is not False
+        elif output.kind == SEQUENCE or is_branch or (layout is None and output.knows_batch):
             reading.batch_first = output.batch_first is not False
         elif reading.finds_layout and mixes_tokens:
             reading.batch_first = None
@@ -178,6 +169,12 @@ class Wiring:
             reading.missing_axis = 0 if is_branch or not site.chose_layout else 1
         elif output.kind == SEQUENCE and not isinstance(layer, AttentionDropout):
             reading.missing_axis = 1
+
+    def _find_padding(self, site: OutputSite, reading: Reading, node: Node, output: Output) -> None:
+        site.padding = self._sources.padding(node, site.at == "branch", reading.on_grid, site.mask)
+        near = node.nearest_block
+        if site.padding is None and site.mask is None and output.kind == SEQUENCE and near and near.family:
+            raise ValueError(f"the padding mask of {node} is passed further up; attach to the whole model")
 
     def _find_grid(
         self, site: OutputSite, reading: Reading, node: Node, output: Output, causal: bool

@@ -89,12 +89,13 @@ class Reading(Stored):
     def padded(self, view: View, layer: nn.Module, output: Tensor, read: Callable[[], Mask | None]) -> View:
         """The view of the site's `output`, with the padding of its call if the layer needs that."""
         x, layout = view.x, view.layout or getattr(layer, "layout", None)
-        has_no_tokens = self.is_map(x) or x.dim() < 3 or (output.dim() == 2 and self.missing_axis == 1)
-        if has_no_tokens or not needs_padding(layer, layout) or (mask := read()) is None:
+        is_map = isinstance(layout, str) and layout != "NCL"
+        is_pooled = output.dim() == 2 and self.missing_axis != 0
+        if is_map or is_pooled or not needs_padding(layer, layout) or (mask := read()) is None:
             return view
         if isinstance(layout, AttentionMap):
             return view._replace(padding=self._fit(mask, x, 2)) if x.shape[2] == x.shape[-1] else view
-        if layout == "NCL":
+        if isinstance(layout, str):
             # A convolution with a stride or without padding changes the length, and no mask follows that.
             # A running mean can do without a mask of unknown form, since padding mostly comes last.
             is_unknown = mask.argument.marks == "unknown" and getattr(layer, "causal", None) is not False

@@ -68,22 +68,22 @@ def query_gradient_kernel(
     if BIASED:
         tl.store(peaks + rows, peak, rows < length)
 
-    columns = tl.arange(0, TILE.keys)
+    columns = scores.key_order(TILE)
     d_q = tl.zeros((TILE.queries, TILE.channels), tl.float32)
     for first in range(0, scores.keys_in_reach(first_row, keys, CAUSAL, TILE), TILE.keys):
         k = scores.load_tokens(key, first, columns, keys, TILE)
         v = scores.load_tokens(value, first, columns, keys, TILE)
-        added = scores.load_bias(bias, first_row, first, queries, keys, TILE)
+        added = scores.load_bias(bias, first_row, first, queries, keys, False, TILE)
         real_keys = scores.load_real(real_ptr, sample, first + columns, keys)
         tile = scores.log2_probabilities(q, k, softmax_scale, added, peak, log2_sum, False)
-        tile = scores.hide(tile, real_keys, first_row, first, columns, keys, CAUSAL, False, TILE)
+        tile = scores.hide(tile, real_keys, first_row, first, keys, CAUSAL, False, TILE)
         d_weights = tl.dot(d_o, v.T)
         dropped = scores.is_dropped(mask, first_row, first, queries, keys, BY_ROWS, False, TILE)
         d_tile = tl.exp2(tile) * (tl.where(dropped, 0.0, d_weights) - delta[:, None])
         d_q = tl.dot(d_tile.to(k.dtype), k, d_q)
         if d_scores_ptr is not None:
             pointers, exists = scores.score_pointers(d_scores, first_row, first, queries, keys, TILE)
-            tl.store(pointers, d_tile * scale[:, None], exists)
+            tl.store(pointers, scores.in_key_order(d_tile * scale[:, None], TILE), exists)
     d_query = scores.output_plane(d_query_ptr, sample, head, queries, heads, TILE)
     scores.store_tokens(d_query, first_row, d_q * (softmax_scale * scale)[:, None], queries, TILE)
 
@@ -119,14 +119,16 @@ def key_gradient_kernel(
     offsets = tl.arange(0, TILE.queries)
     d_k = tl.zeros((TILE.keys, TILE.channels), tl.float32)
     d_v = tl.zeros((TILE.keys, TILE.channels), tl.float32)
+    if not CAUSAL:
+        tl.assume(queries > 0)  # see `keys_in_reach`
     for first in range(first_column if CAUSAL else 0, queries, TILE.queries):
         rows = first + offsets
         q = scores.load_tokens(query, first, offsets, queries, TILE)
         d_o = scores.load_tokens(d_out, first, offsets, queries, TILE)
-        added = scores.load_bias(bias, first, first_column, queries, keys, TILE)
+        added = scores.load_bias(bias, first, first_column, queries, keys, True, TILE)
         peak = tl.load(peaks + rows) if BIASED else 0.0
         tile = scores.log2_probabilities(q, k, softmax_scale, added, peak, tl.load(log2_sums + rows), True)
-        tile = scores.hide(tile, real_keys, first, first_column, columns, keys, CAUSAL, True, TILE)
+        tile = scores.hide(tile, real_keys, first, first_column, keys, CAUSAL, True, TILE)
         probabilities = tl.exp2(tile)
         dropped = scores.is_dropped(mask, first, first_column, queries, keys, BY_ROWS, True, TILE)
         kept = tl.where(dropped, 0.0, probabilities)

@@ -14,36 +14,23 @@ from ...._core.spec import LEAST_VISIBLE
 from ..causal import runs
 from ..general import bits, steps
 from ..strips import packed, thread
-from . import row_masks, scores, seeds
+from . import row_masks, scores
 from .scores import INFINITY, LOG2_E, LOWEST
 
 _LEAST_VISIBLE = tl.constexpr(LEAST_VISIBLE)
+_INFINITY_BITS = tl.constexpr(0x7F800000)
 _LOG2_LEAST = tl.constexpr(math.log2(LEAST_VISIBLE))
 
 
 @triton.jit
-def _count(flags):
-    """How many are set in each row. Floats are exact at these lengths, and take an instruction fewer."""
-    return tl.sum(flags.to(tl.float32), 1)
-
-
-@triton.jit
-def _tile(
-    q, key, bias, real_ptr, where, first, IN_KEY_ORDER: tl.constexpr, CAUSAL: tl.constexpr, TILE: tl.constexpr
-):
+def _tile(q, key, bias, real_ptr, where, first, CAUSAL: tl.constexpr, TILE: tl.constexpr):
     """The tile at key `first`, with minus infinity for hidden keys."""
     sample, first_row, queries, keys, softmax_scale = where
-    columns = seeds.key_order(TILE) if IN_KEY_ORDER else tl.arange(0, TILE.keys)
-    k = scores.load_tokens(key, first, columns, keys, TILE)
-    real_keys = scores.load_real(real_ptr, sample, first + columns, keys)
-    if bias is None:
-        tile = tl.dot(q, k.T)
-    else:
-        added = scores.load_bias(bias, first_row, first, queries, keys, TILE)
-        added = seeds.in_key_order(added, TILE) if IN_KEY_ORDER else added
-        tile = scores.tile_of_scores(q, k, softmax_scale, added, False)
-    OF_LANE: tl.constexpr = 24 if IN_KEY_ORDER else 6
-    return scores.hide(tile, real_keys, first_row, first, columns, keys, CAUSAL, False, TILE, OF_LANE)
+    k = scores.load_tokens(key, first, scores.key_order(TILE), keys, TILE)
+    added = scores.load_bias(bias, first_row, first, queries, keys, False, TILE)
+    real_keys = scores.load_real(real_ptr, sample, first + scores.key_order(TILE), keys)
+    tile = tl.dot(q, k.T) if bias is None else scores.tile_of_scores(q, k, softmax_scale, added, False)
+    return scores.hide(tile, real_keys, first_row, first, keys, CAUSAL, False, TILE)
 
 
 @triton.jit
@@ -66,21 +53,23 @@ def _sum_and_count(q, key, bias, real_ptr, where, rate, CAUSAL: tl.constexpr, TI
     peak, total = scores.start_softmax(BIASED, LANES)
     if not BIASED:  # it must stay finite when multiplied by the rate
         peak *= scores.inverse(tl.maximum(rate, 1.0))
-    count, least = tl.zeros((LANES,), tl.float32), tl.full((LANES,), INFINITY, tl.float32)
+    count, least = tl.zeros((LANES,), tl.int32), tl.full((LANES,), INFINITY, tl.float32)
     span = _LOG2_LEAST / rate
     for first in range(0, scores.keys_in_reach(first_row, keys, CAUSAL, TILE), TILE.keys):
-        tile = _by_lane(_tile(q, key, bias, real_ptr, where, first, False, CAUSAL, TILE), TILE)
+        tile = _by_lane(_tile(q, key, bias, real_ptr, where, first, CAUSAL, TILE), TILE)
         old_peak = peak
         peak, total, decay, weights = scores.update_softmax(peak, total, tile, BIASED, rate)
         faintest = tl.maximum(peak + span, LOWEST)
         if BIASED:
             count, least = _unless_hidden(count, least, old_peak < faintest)
+        count += TILE.keys // 4
         if BIASED or real_ptr is not None or scores.is_at_edge(first_row, first, keys, CAUSAL, TILE):
-            counted = tile >= faintest[:, None]
-            count += _count(counted)
-            least = tl.minimum(least, tl.min(tl.where(counted, tile, INFINITY), 1))
+            # As unsigned integers, negative margins are above all others.
+            margins = (tile - faintest[:, None]).to(tl.uint32, bitcast=True)
+            count -= tl.sum(margins >> 31, 1).to(tl.int32)
+            margin = tl.minimum(tl.min(margins, 1), _INFINITY_BITS).to(tl.float32, bitcast=True)
+            least = tl.minimum(least, faintest + margin)
         else:
-            count += TILE.keys // 4
             least = tl.minimum(least, tl.min(tile, 1))
 
     peaks = peak.reshape(TILE.queries, 4)
@@ -102,10 +91,11 @@ def _unless_hidden(count, least, hidden):
 def _count_visible(q, key, bias, real_ptr, where, rate, peak, total, CAUSAL: tl.constexpr, TILE: tl.constexpr):
     """The exact count, in one more sweep. Few tiles of queries need it."""
     _, first_row, _, keys, _ = where
-    count = tl.zeros((TILE.queries,), tl.float32)
+    count = tl.zeros((TILE.queries,), tl.int32)
     for first in tl.range(0, scores.keys_in_reach(first_row, keys, CAUSAL, TILE), TILE.keys, num_stages=1):
-        tile = _tile(q, key, bias, real_ptr, where, first, False, CAUSAL, TILE)
-        count += _count(scores.weights_of(tile, peak, bias is not None, rate) >= _LEAST_VISIBLE * total[:, None])
+        tile = _tile(q, key, bias, real_ptr, where, first, CAUSAL, TILE)
+        weights = scores.weights_of(tile, peak, bias is not None, rate)
+        count += tl.sum((weights >= _LEAST_VISIBLE * total[:, None]).to(tl.int32), 1)
     return count
 
 
@@ -122,7 +112,7 @@ def _attend(sums, held, later, value, mask, where, first, BEFORE: tl.constexpr, 
     blocks = grown | row_masks.grown_back(strings, later, BEFORE, TILE)
     row_masks.store(mask, first_row, first, queries, keys, blocks, TILE)
     dropped = row_masks.by_group(blocks, TILE)
-    v = scores.load_tokens(value, tl.maximum(first, 0), seeds.key_order(TILE), keys, TILE)
+    v = scores.load_tokens(value, tl.maximum(first, 0), scores.key_order(TILE), keys, TILE)
     result = tl.dot(row_masks.without(pairs, dropped, v.dtype, TILE), v, result)
     return result, kept + bits.popcount((faint | dropped) ^ 255)
 
@@ -160,8 +150,7 @@ def row_attend_kernel(
     top_score = peak if BIASED else peak * softmax_scale
     scores.store_log_sums(log_sums_ptr, plane, rows, queries, top_score, total, BIASED)
     # A row has no seeds if it is padding, sees no key, or is not finite.
-    is_real = scores.is_real(real_ptr, sample, rows, queries)
-    has_seeds = is_real & (total > 0)
+    has_seeds = scores.is_real(real_ptr, sample, rows, queries) & (total > 0)
     too_high = has_seeds & ((least - peak) * rate - scores.log2(total) < _LOG2_LEAST)
     has_faint_keys = has_seeds & (count != (tl.minimum(keys, rows + 1) if CAUSAL else keys))
     doubt = thread.uniform(tl.max(tl.where(too_high, 2, has_faint_keys.to(tl.int32))))
@@ -169,13 +158,13 @@ def row_attend_kernel(
         exact = _count_visible(q, key, bias, real_ptr, where, rate, peak, total, CAUSAL, TILE)
         # The two counts round differently. So which one a row takes must not depend on other rows.
         count = tl.where(too_high, exact, count)
-    count = tl.where(has_seeds, count, 0)
+    count = tl.where(has_seeds, count, 0).to(tl.float32)
 
     # A row's probabilities sum to 1, so a key's saliency is its weight over the mean weight.
-    factor = tl.where(has_seeds, seed_rate.to(tl.float32) * 4294967296.0 * count * scores.inverse(total), 0.0)
+    threshold = tl.where((seed_rate == 1) & FRACTION, INFINITY, seed_rate.to(tl.float32) * 4294967296.0)
+    factor = tl.where(has_seeds, threshold * count * scores.inverse(total), 0.0)
     most = tl.where(has_seeds, bound * total * scores.inverse(count), 0.0)
     nothing = row_masks.no_bits(TILE)
-    forced = row_masks.for_groups(tl.where(is_real & (seed_rate == 1) & FRACTION, 255, 0), TILE)
     run = (rows + runs.phase(draw_key, sample.to(tl.int32), RUN)).to(tl.uint32) // RUN
     run = row_masks.for_groups(run, TILE)
     mask = mask_ptr + plane * queries * tl.cdiv(keys, 32)
@@ -183,9 +172,9 @@ def row_attend_kernel(
     zeros = tl.zeros((TILE.queries, TILE.keys // 8), tl.uint32)
     sums = (tl.zeros((TILE.queries, TILE.channels), tl.float32), zeros.to(tl.int32))
     held = (nothing, nothing, zeros + 255, (zeros, zeros, zeros, zeros))
-    end = tl.cdiv(scores.keys_in_reach(first_row, keys, CAUSAL, TILE), TILE.keys) * TILE.keys
+    end = scores.keys_in_reach(first_row, keys, CAUSAL, TILE)
     for first in range(0, end, TILE.keys):
-        tile = _tile(q, key, bias, real_ptr, where, first, True, CAUSAL, TILE)
+        tile = _tile(q, key, bias, real_ptr, where, first, CAUSAL, TILE)
         weights = scores.weights_of(tile, peak, BIASED, rate)
         faint = zeros
         at_edge = scores.is_at_edge(first_row, first, keys, CAUSAL, TILE)
@@ -193,13 +182,14 @@ def row_attend_kernel(
             faint = row_masks.where_negative(weights - _LEAST_VISIBLE * total[:, None], TILE)
         thresholds = tl.minimum(weights, most[:, None]) * factor[:, None]
         chosen = row_masks.draw(thresholds, draw_key, plane.to(tl.uint32), run, first, TILE)
-        strings = row_masks.by_row(chosen | forced, TILE)
+        strings = row_masks.by_row(chosen, TILE)
         sums = _attend(sums, held, strings, value, mask, where, first - TILE.keys, BEFORE, TILE)
         grown = row_masks.grown_forward(held[0], strings, AFTER, TILE)
-        held = (strings, grown, faint, packed.pack(seeds.by_element(weights, TILE), q.dtype))
-    result, kept = _attend(sums, held, nothing, value, mask, where, end - TILE.keys, BEFORE, TILE)
+        held = (strings, grown, faint, packed.pack(scores.by_element(weights, TILE), q.dtype))
+    last = (end - 1) & -TILE.keys
+    result, kept = _attend(sums, held, nothing, value, mask, where, last, BEFORE, TILE)
     if CAUSAL:  # no kernel reads the rest, but an operator's outputs must be the same in every run
-        for first in range(end, keys, TILE.keys):
+        for first in range(last + TILE.keys, keys, TILE.keys):
             row_masks.store(mask, first_row, first, queries, keys, nothing, TILE)
 
     # The scale is 1 where the count is 0, or where rounding has left it short of what is kept.

@@ -26,16 +26,16 @@ def attend_kernel(
         mask = mask_ptr + sample * mask_sample + head.to(tl.int64) * mask_head
 
     first_row = part * TILE.queries
-    columns = tl.arange(0, TILE.keys)
+    columns = scores.key_order(TILE)
     q = scores.load_tokens(query, first_row, tl.arange(0, TILE.queries), queries, TILE)
     peak, total = scores.start_softmax(BIASED, TILE.queries)
     result = tl.zeros((TILE.queries, TILE.channels), tl.float32)
     for first in range(0, scores.keys_in_reach(first_row, keys, CAUSAL, TILE), TILE.keys):
         k = scores.load_tokens(key, first, columns, keys, TILE)
-        added = scores.load_bias(bias, first_row, first, queries, keys, TILE)
+        added = scores.load_bias(bias, first_row, first, queries, keys, False, TILE)
         real_keys = scores.load_real(real_ptr, sample, first + columns, keys)
         tile = scores.tile_of_scores(q, k, softmax_scale, added, False)
-        tile = scores.hide(tile, real_keys, first_row, first, columns, keys, CAUSAL, False, TILE)
+        tile = scores.hide(tile, real_keys, first_row, first, keys, CAUSAL, False, TILE)
         peak, total, decay, weights = scores.update_softmax(peak, total, tile, BIASED, scores.LOG2_E)
         if value is not None:
             dropped = scores.is_dropped(mask, first_row, first, queries, keys, False, False, TILE)

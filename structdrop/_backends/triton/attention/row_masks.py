@@ -1,7 +1,7 @@
 """The per-token form's mask on one tile of scores, from its seeds to the weights that it leaves.
 
 A tile has 32 or 64 keys, so the bits of a row are one integer, its **string**. The tile's weights are held by
-element, as `seeds.by_element` gives them: a `(rows, groups)` tensor for each element of a group.
+element, as `scores.by_element` gives them: a `(rows, groups)` tensor for each element of a group.
 """
 
 import triton
@@ -10,7 +10,7 @@ import triton.language as tl
 from ..causal import runs
 from ..general import steps, tiles
 from ..strips import packed, thread
-from . import scores, seeds
+from . import scores
 
 
 @triton.jit
@@ -26,13 +26,13 @@ def no_bits(TILE: tl.constexpr):
 @triton.jit
 def for_groups(values, TILE: tl.constexpr):
     """Each row's value, for all its groups. A plain broadcast would move the groups to other threads."""
-    return seeds.by_element(values[:, None].broadcast_to(TILE.queries, TILE.keys), TILE)[0]
+    return scores.by_element(values[:, None].broadcast_to(TILE.queries, TILE.keys), TILE)[0]
 
 
 @triton.jit
 def draw(thresholds, key, plane, run, first, TILE: tl.constexpr):
     """A byte for each group of the tile at key `first`, set where a draw is under its threshold."""
-    thresholds = seeds.by_element(thresholds, TILE)
+    thresholds = scores.by_element(thresholds, TILE)
     words = steps.philox(key, runs.counter(run, (first >> 3) + _groups(TILE)), plane, thread.multiply)
     byte = tl.cast(0, tl.uint32)
     for k in tl.static_range(7, -1, -1):
@@ -43,7 +43,7 @@ def draw(thresholds, key, plane, run, first, TILE: tl.constexpr):
 @triton.jit
 def where_negative(tile, TILE: tl.constexpr):
     """A byte for each group."""
-    values = seeds.by_element(tile, TILE)
+    values = scores.by_element(tile, TILE)
     byte = tl.cast(0, tl.uint32)
     for k in tl.static_range(7, -1, -1):
         byte = steps.with_sign_of(byte, values[k])
@@ -90,7 +90,7 @@ def without(pairs, dropped, DTYPE: tl.constexpr, TILE: tl.constexpr):
         signs = dropped * tl.cast(0x80402010 if i < 2 else 0x08040201, tl.uint32)
         pair = pairs[i] ^ (pairs[i] & thread.permute(signs, signs, 0x8899 if i % 2 else 0xAABB))
         values += packed.halves(pair, DTYPE)
-    return seeds.in_key_order(tiles.zipped(values), TILE)
+    return scores.in_key_order(tiles.zipped(values), TILE)
 
 
 @triton.jit

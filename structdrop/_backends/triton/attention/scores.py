@@ -1,6 +1,7 @@
 """What the attention kernels share: where a program works, and one tile of scores or of the mask.
 
 A plane is one head of one sample: a row for each query, and a column for each key. `TILE` is a `tuning.Tile`.
+A tile's columns are in `key_order`. `BY_KEY`, it is transposed, and has a row for each key in turn.
 
 Strides of inputs arrive divided by 8, and are multiplied back here. That tells the compiler that rows begin
 on 16 bytes, with no compilation for each length. Outputs have no strides: they are dense `(N, T, heads, D)`.
@@ -9,6 +10,7 @@ on 16 bytes, with no compilation for each length. Outputs have no strides: they 
 import triton
 import triton.language as tl
 
+from ..general import tiles
 from . import tuning
 
 ALIGNMENT = tl.constexpr(tuning.ALIGNMENT)
@@ -16,9 +18,9 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 INFINITY = tl.constexpr(float("inf"))
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 
-# The bits of a tile's column that depend on the thread. The rest of it is a constant, if it is kept apart, and
-# otherwise takes a register for each column.
-_OF_LANE = tl.constexpr(6)
+# The bits of `key_order` that depend on the thread. The rest is a constant if it is kept apart, and otherwise
+# takes a register for each column.
+_OF_LANE = tl.constexpr(24)
 
 # The integer arguments, none of whose values may cause a compilation.
 INTEGERS = [
@@ -82,32 +84,29 @@ def wide_product(a, b):
 
 
 @triton.jit
-def _token_pointers(plane, first, offsets, length, TILE: tl.constexpr):
+def _token_pointers(plane, first, offsets, TILE: tl.constexpr):
+    """And which of their channels exist."""
     start, row_stride = plane
     channel = tl.arange(0, TILE.channels)[None, :]
-    exists = (offsets < length - first)[:, None]
-    if TILE.head < TILE.channels:
-        exists &= channel < TILE.head
     start += wide_product(first, row_stride // ALIGNMENT) * ALIGNMENT
-    return start + (offsets[:, None] * row_stride + channel), exists
+    return start + (offsets[:, None] * row_stride + channel), channel < TILE.head
 
 
 @triton.jit
-def load_tokens(plane, first, offsets, length, TILE: tl.constexpr, EARLY: tl.constexpr = False):
-    """The tokens `first + offsets`. Zeros stand beyond the last, and beyond a head's last channel.
+def load_tokens(plane, first, offsets, length, TILE: tl.constexpr):
+    """The tokens `first + offsets`, with zeros beyond a head's last channel.
 
-    If `EARLY`, they may begin before the first token, and zeros stand there too.
+    The last token stands for any beyond it, which takes fewer instructions and registers than zeros would.
     """
-    pointers, exists = _token_pointers(plane, first, offsets, length, TILE)
-    if EARLY:
-        exists &= (offsets >= -first)[:, None]
-    return tl.load(pointers, exists, 0.0)
+    pointers, exists = _token_pointers(plane, first, tl.minimum(offsets, length - 1 - first), TILE)
+    return tl.load(pointers, exists, 0.0) if TILE.head < TILE.channels else tl.load(pointers)
 
 
 @triton.jit
 def store_tokens(plane, first, values, length, TILE: tl.constexpr):
-    pointers, exists = _token_pointers(plane, first, tl.arange(0, values.shape[0]), length, TILE)
-    tl.store(pointers, values.to(pointers.dtype.element_ty), exists)
+    offsets = tl.arange(0, values.shape[0])
+    pointers, exists = _token_pointers(plane, first, offsets, TILE)
+    tl.store(pointers, values.to(pointers.dtype.element_ty), exists & (offsets < length - first)[:, None])
 
 
 @triton.jit
@@ -117,6 +116,30 @@ def is_real(real_ptr, sample, tokens, length):
     if real_ptr is not None:
         exists = tl.load(real_ptr + sample * length + tokens, exists, 0) != 0
     return exists
+
+
+@triton.jit
+def key_order(TILE: tl.constexpr):
+    """The key in each column of a tile.
+
+    Tensor cores leave a thread with 2 adjacent columns of every 8. In this order, its 8 columns of every 32
+    are adjacent keys: one group, and so one Philox call and one byte of mask.
+    """
+    column = tl.arange(0, TILE.keys)
+    return (column & ~30) | (column & 6) << 2 | (column & 24) >> 2
+
+
+@triton.jit
+def in_key_order(tile, TILE: tl.constexpr):
+    """A tile with its columns put in `key_order`, or back from it."""
+    tile = tile.reshape(TILE.queries, TILE.keys // 32, 4, 4, 2).permute(0, 1, 3, 2, 4)
+    return tile.reshape(TILE.queries, TILE.keys)
+
+
+@triton.jit
+def by_element(tile, TILE: tl.constexpr):
+    """From `key_order`, a `(rows, groups)` tensor for each element of a group, as `steps` takes them."""
+    return tiles.unzip(in_key_order(tile, TILE))
 
 
 @triton.jit
@@ -131,11 +154,12 @@ def score_pointers(plane, first_row, first_column, queries, keys, TILE: tl.const
 
 
 @triton.jit
-def load_bias(bias, first_row, first_column, queries, keys, TILE: tl.constexpr):
+def load_bias(bias, first_row, first_column, queries, keys, BY_KEY: tl.constexpr, TILE: tl.constexpr):
     """A tile of the bias, or None if there is none."""
     if bias is not None:
         pointers, exists = score_pointers(bias, first_row, first_column, queries, keys, TILE)
-        return tl.load(pointers, exists, 0.0)
+        added = tl.load(pointers, exists, 0.0)
+        return added.T if BY_KEY else in_key_order(added, TILE)
 
 
 @triton.jit
@@ -148,17 +172,20 @@ def load_real(real_ptr, sample, tokens, length):
 @triton.jit
 def keys_in_reach(first_row, keys, CAUSAL: tl.constexpr, TILE: tl.constexpr):
     """Where a tile of queries can stop, since all later keys are hidden from it."""
-    return tl.minimum(keys, first_row + TILE.queries) if CAUSAL else keys
+    end = tl.minimum(keys, first_row + TILE.queries) if CAUSAL else keys
+    # If a loop might take no turn, the assembler may wait for each of its tensor-core instructions in turn.
+    tl.assume(end > 0)
+    return end
 
 
 @triton.jit
 def tile_of_scores(q, k, softmax_scale, added, BY_KEY: tl.constexpr):
-    """`added` is from `load_bias`. `BY_KEY` transposes the tile, to have a row for each key."""
+    """`added` is from `load_bias`."""
     products = tl.dot(k, q.T) if BY_KEY else tl.dot(q, k.T)
     if added is None:
         return products * softmax_scale
     else:
-        return tl.fma(products, softmax_scale, (added.T if BY_KEY else added).to(tl.float32))
+        return tl.fma(products, softmax_scale, added.to(tl.float32))
 
 
 @triton.jit
@@ -169,13 +196,12 @@ def is_at_edge(first_row, first_column, keys, CAUSAL: tl.constexpr, TILE: tl.con
 
 @triton.jit
 def hide(
-    tile, real_keys, first_row, first_column, columns, keys,
-    CAUSAL: tl.constexpr, BY_KEY: tl.constexpr, TILE: tl.constexpr, OF_LANE: tl.constexpr = _OF_LANE,
+    tile, real_keys, first_row, first_column, keys,
+    CAUSAL: tl.constexpr, BY_KEY: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """The tile, with minus infinity for each key that is padding, later than the query, or past the last one.
 
-    The tile's keys are `first_column + columns`, and `real_keys` is from `load_real`. `OF_LANE` is the bits of
-    `columns` that differ between threads. `BY_KEY`, keys past the last may stay, since nothing sums over keys.
+    `real_keys` is from `load_real`. `BY_KEY`, keys past the last may stay, since nothing sums over keys.
     """
     if real_keys is not None:
         tile = tl.where(for_keys(real_keys, BY_KEY), tile, -INFINITY)
@@ -184,8 +210,8 @@ def hide(
         end = keys
         if CAUSAL:
             end = for_queries(tl.minimum(keys, first_row + 1 + tl.arange(0, TILE.queries)), BY_KEY)
-        column = for_keys(columns, BY_KEY)
-        tile = tl.where(column & ~OF_LANE < end - first_column - (column & OF_LANE), tile, -INFINITY)
+        column = _keys_of_tile(BY_KEY, TILE)
+        tile = tl.where(column & ~_OF_LANE < end - first_column - (column & _OF_LANE), tile, -INFINITY)
     return tile
 
 
@@ -197,6 +223,11 @@ def for_queries(values, BY_KEY: tl.constexpr):
 @triton.jit
 def for_keys(values, BY_KEY: tl.constexpr):
     return values[:, None] if BY_KEY else values[None, :]
+
+
+@triton.jit
+def _keys_of_tile(BY_KEY: tl.constexpr, TILE: tl.constexpr):
+    return for_keys(tl.arange(0, TILE.keys) if BY_KEY else key_order(TILE), BY_KEY)
 
 
 @triton.jit
@@ -259,30 +290,24 @@ def log2_probabilities(q, k, softmax_scale, added, peak, log2_sum, BY_KEY: tl.co
 
 
 @triton.jit
-def _bit(words, column, BY_KEY: tl.constexpr):
-    OF_LANE: tl.constexpr = 0 if BY_KEY else _OF_LANE
-    return (words >> (column & OF_LANE) & 1 << (column & 31 - OF_LANE)) != 0
-
-
-@triton.jit
 def _in_whole_words(mask, first_row, first_column, queries, keys, BY_KEY: tl.constexpr, TILE: tl.constexpr):
     """The per-token form's mask, in which each row begins a word."""
     words_a_row = tl.cdiv(keys, 32)
     mask += wide_product(first_row, words_a_row) + (first_column >> 5)
     row = tl.minimum(tl.arange(0, TILE.queries), queries - 1 - first_row) * words_a_row
     last_run = words_a_row - 1 - (first_column >> 5)
-    column = for_keys(tl.arange(0, TILE.keys), BY_KEY)
+    column = _keys_of_tile(BY_KEY, TILE)
     if BY_KEY:
-        # A warp's keys are all in one word, so this way it loads no other.
-        run = tl.minimum(tl.arange(0, TILE.keys // 32), last_run)
+        # A warp's 16 keys are all in one word, so this way it loads no other.
+        run = tl.minimum(tl.arange(0, TILE.keys // 16) >> 1, last_run)
         words = tl.load(mask + (run[:, None, None] + row[None, None, :]))
-        words = words.broadcast_to(TILE.keys // 32, 32, TILE.queries).reshape(TILE.keys, TILE.queries)
+        words = words.broadcast_to(TILE.keys // 16, 16, TILE.queries).reshape(TILE.keys, TILE.queries)
     else:
         words = tl.load(mask + row)[:, None]
         for run in tl.static_range(1, TILE.keys // 32):
             later = tl.load(mask + (row + tl.minimum(run, last_run)))
             words = tl.where(column < 32 * run, words, later[:, None])
-    return _bit(words, column, BY_KEY)
+    return (words & 1 << (column & 31)) != 0
 
 
 @triton.jit
@@ -293,7 +318,7 @@ def _in_any_words(mask, first_row, first_column, queries, keys, BY_KEY: tl.const
     last_word = tl.minimum(last_word, 2**30).to(tl.int32)
     mask += first_bit >> 5
     bit = (first_bit & 31).to(tl.int32) + tl.arange(0, TILE.queries) * keys
-    column = for_keys(tl.arange(0, TILE.keys), BY_KEY)
+    column = _keys_of_tile(BY_KEY, TILE)
     low = tl.load(mask + tl.minimum(bit >> 5, last_word)).to(tl.uint32)
     for run in tl.static_range(TILE.keys // 32):
         high = tl.load(mask + tl.minimum((bit >> 5) + run + 1, last_word)).to(tl.uint32)
@@ -303,7 +328,7 @@ def _in_any_words(mask, first_row, first_column, queries, keys, BY_KEY: tl.const
         else:
             words = tl.where(column < 32 * run, words, for_queries(joined, BY_KEY))
         low = high
-    return _bit(words.to(tl.int32), column, BY_KEY)
+    return (words & (1 << (column & 31)).to(tl.uint32)) != 0
 
 
 @triton.jit

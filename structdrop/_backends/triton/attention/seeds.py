@@ -7,31 +7,6 @@ from ..general import steps, tiles
 from . import scores
 
 
-@triton.jit
-def key_order(TILE: tl.constexpr):
-    """The key in each column of a tile.
-
-    Tensor cores leave a thread with 2 adjacent columns of every 8. In this order, its 8 columns of every 32
-    are adjacent keys: one group, and so one Philox call.
-    """
-    column = tl.arange(0, TILE.keys)
-    return (column & ~30) | (column & 6) << 2 | (column & 24) >> 2
-
-
-@triton.jit
-def in_key_order(tile, TILE: tl.constexpr):
-    """A tile with its columns put in `key_order`, or back from it. None for None."""
-    if tile is not None:
-        tile = tile.reshape(TILE.queries, TILE.keys // 32, 4, 4, 2).permute(0, 1, 3, 2, 4)
-        return tile.reshape(TILE.queries, TILE.keys)
-
-
-@triton.jit
-def by_element(tile, TILE: tl.constexpr):
-    """From `key_order`, a `(rows, groups)` tensor for each element of a group, as `steps` takes them."""
-    return tiles.unzip(in_key_order(tile, TILE))
-
-
 @triton.jit(do_not_specialize=[*scores.INTEGERS, "chance_bits", "row_step"])
 def attention_seed_kernel(
     query_ptr, query_sample, query_head, query_row, key_ptr, key_sample, key_head, key_row,
@@ -68,9 +43,9 @@ def attention_seed_kernel(
     first_groups = (rows.to(tl.int64) * keys >> 3).to(tl.uint32)[:, None] + tl.arange(0, TILE.keys // 8).to(
         tl.uint32
     )
-    order = key_order(TILE)
+    order = scores.key_order(TILE)
     for first in range(-early, keys, TILE.keys):
-        k = scores.load_tokens(key, first, order, keys, TILE, True)
+        k = scores.load_tokens(key, first, tl.maximum(order, -first), keys, TILE)
         real_keys = scores.is_real(real_ptr, sample, first + order, keys)
         added = None
         if bias is not None:
@@ -79,7 +54,7 @@ def attention_seed_kernel(
             added = tl.load(start + offsets, real_rows[:, None] & real_keys[None, :], 0.0)
         tile = scores.log2_probabilities(q, k, softmax_scale, added, peak, log2_sum, False)
         # Not a NaN, which padded tokens may give, and whose sign would decide whether it is a seed.
-        chances = by_element(tl.where(real_keys[None, :], tl.maximum(tl.exp2(tile), 0.0), 0.0), TILE)
+        chances = scores.by_element(tl.where(real_keys[None, :], tl.maximum(tl.exp2(tile), 0.0), 0.0), TILE)
         groups = first_groups + ((first + early) >> 3).to(tl.uint32)
         chosen = steps.seed_byte(chances, inverse, seed_rate, draw_key, plane, groups, FRACTION, 0, bound)
         # Two rows may share a word. Few groups have a seed, so few of these are issued.

@@ -52,13 +52,15 @@ _SMALLEST = Shape(32, 32, 4, 2)
 # Hopper's tensor cores read their factors from shared memory. The key's gradient holds two results, so it has
 # the least room.
 _HOPPER: dict[KernelName, Shapes] = {
-    "attend": Shapes(Shape(128, 64, 8, 3), Shape(128, 32, 8, 3), Shape(128, 32, 8, 3), Shape(64, 32, 4, 2)),
+    "attend": Shapes(
+        Shape(128, 64, 8, 3, 128), Shape(128, 32, 8, 3, 128), Shape(64, 64, 4, 2), Shape(64, 32, 4, 2)
+    ),
     "seeds": _SEEDS,
     "attend by rows": Shapes(
-        Shape(64, 64, 4, 3), Shape(64, 32, 4, 3), Shape(64, 64, 4, 2), Shape(64, 32, 4, 2)
+        Shape(64, 64, 4, 3, 168), Shape(64, 64, 4, 2), Shape(64, 64, 4, 2), Shape(64, 32, 4, 2)
     ),
-    "query gradient": Shapes(Shape(128, 64, 8, 2, 128), Shape(64, 32, 4, 2), Shape(64, 32, 4, 2), _SMALLEST),
-    "key gradient": Shapes(Shape(32, 64, 4, 3), Shape(16, 64, 4, 2), Shape(16, 128, 8, 2), _SMALLEST),
+    "query gradient": Shapes(Shape(128, 32, 4, 3), Shape(64, 64, 4, 2), Shape(64, 64, 4, 2), Shape(64, 32, 4, 2)),
+    "key gradient": Shapes(Shape(32, 64, 4, 2), Shape(32, 64, 4, 2), Shape(32, 64, 4, 2), Shape(16, 64, 4, 2)),
 }
 
 # Ampere's need their factors in registers too.

@@ -2,7 +2,11 @@
 
 Only integers are computed. Whatever comes from memory or from floating point is unknown. A branch on an
 unknown value is not taken, which is right for the short ones that guard a slow path, and otherwise an error.
-Subroutines, which are such slow paths, are not entered. Nor is a whole loop that such a branch jumps over.
+Subroutines, which are such slow paths, are not entered. Nor is a whole loop that such a branch jumps over, or a
+long stretch of bare arithmetic.
+
+The key is an exception, since it decides which rows a thread takes: 64 bits that every thread loads from one
+address count as zero.
 """
 
 import re
@@ -84,7 +88,7 @@ def _branch(code: list[Instruction], at: int, threads: "_Threads", here: Values,
     values = np.array([threads.read(name) for name in names])
     possible = here & (values != 0).all(0)
     unknown = possible & (values < 0).any(0)
-    if unknown.any() and _has_a_loop(code, at + 1, target):
+    if unknown.any() and (_has_a_loop(code, at + 1, target) or _is_long_arithmetic(code, at + 1, target)):
         place[possible] = target
         return
     ends_soon = target == _DONE and ("PT", "EXIT") in [each[:2] for each in code[at : at + _LONGEST_GUESS]]
@@ -98,17 +102,20 @@ def _has_a_loop(code: list[Instruction], start: int, end: int) -> bool:
     return end != _DONE and any(start <= int(each.operands[-1], 16) // 16 < at for at, each in branches)
 
 
+def _is_long_arithmetic(code: list[Instruction], start: int, end: int) -> bool:
+    others = (*_GLOBAL, "BRA", "BAR", "EXIT")
+    return end - start >= _LONGEST_GUESS and not any(each.opcode in others for each in code[start:end])
+
+
 def _access(instruction: Instruction, threads: "_Threads", active: Values, traffic: Traffic) -> Values | int:
     """Notes it in `traffic`, and returns the bytes that each warp asks for."""
     if instruction.opcode == "LDGSTS" and re.fullmatch(r"!?P\w", instruction.operands[-1]):
         active = active & (threads.read(instruction.operands[-1]) != 0)  # the others only write zeros
         if not active.any():
             return 0
-    found = re.search(r"\[(R\d+)\.64(?:\+(-?\w+))?\]", ",".join(instruction.operands))
-    low, high = (threads.read(name)[active] for name in _run_of(found[1], 2))
-    if min(low.min(), high.min()) < 0:
+    addresses = threads.addresses(instruction)[active]
+    if addresses.min() < 0:
         raise ValueError(f"cannot tell the address of {instruction}")
-    addresses = (high << 32 | low) + int(found[2] or "0", 16)
     return traffic.note(active, addresses, _bytes(instruction.flags), stores=instruction.opcode == "STG")
 
 
@@ -144,6 +151,12 @@ class _Threads:
             return np.where(value < 0, _UNKNOWN, {"-": WORD + 1, "~": WORD, "!": 1}[name[0]] - value)
         return self.values[name] if name in self.values else self._all(_UNKNOWN)
 
+    def addresses(self, instruction: Instruction) -> Values:
+        """Of an access to global memory."""
+        found = re.search(r"\[(R\d+)\.64(?:\+(-?\w+))?\]", ",".join(instruction.operands))
+        low, high = map(self.read, _run_of(found[1], 2))
+        return np.where(np.minimum(low, high) < 0, _UNKNOWN, (high << 32 | low) + int(found[2] or "0", 16))
+
     def execute(self, instruction: Instruction, active: Values, doubtful: Values) -> None:
         for name, value in self._results(instruction).items():
             if name not in ("RZ", "URZ", "PT", "UPT"):
@@ -156,6 +169,8 @@ class _Threads:
             return dict.fromkeys(_run_of(first, 2 if opcode == "CS2R" else 1), self.read(operands[1]))
         if opcode == "LDC":
             return self._constant(first, operands[1], flags)
+        if opcode == "LDG" and _bytes(flags) == 8 and np.ptp(self.addresses(instruction)) == 0:
+            return dict.fromkeys(_run_of(first, 2), self._all(0))
         if opcode == "HFMA2" and operands[1:3] == ["-RZ", "RZ"]:  # a way to load a constant
             return {first: int(np.array(operands[:2:-1], np.float16).view(np.uint32)[0])}
         if opcode in ("P2R", "R2P"):

@@ -59,16 +59,11 @@ def test_attentions_loops_are_followed_to_their_ends():
     out, _ = python("-m", "bench.instructions", "--by-launch", "fused.attention", "x512x")
     rows = list(csv.DictReader(out.splitlines()))
     kernels = {row["kernel"] for row in rows}
-    assert kernels >= {
-        "row_seed_kernel",
-        "row_attend_kernel",
-        "query_gradient_kernel",
-        "key_gradient_kernel",
-    }
-    # The first launch reads each query once, and all the keys twice for each tile of queries. A token is 128
-    # bytes. It writes a bit for each score, and two floats for each row.
-    shape, _ = choose("seeds by rows", 90, 64, biased=False)
-    moved = 128 / 512 + 2 * 128 / shape.queries + 1 / 8 + 8 / 512
+    assert kernels == {"row_attend_kernel", "query_gradient_kernel", "key_gradient_kernel"}
+    # For each tile of queries, the first launch reads the keys twice, the values once, and their first tile
+    # once more. A token is 128 bytes. It reads each query, and writes its output, its mask and two floats.
+    shape, _ = choose("attend by rows", 90, 64, biased=False)
+    moved = (3 + shape.keys / 512) * 128 / shape.queries + 2 * 128 / 512 + 1 / 8 + 8 / 512
     assert float(rows[0]["bytes_an_element"]) == pytest.approx(moved, abs=0.03)
 
 

@@ -2,8 +2,8 @@
 
 Only integers are computed. Whatever comes from memory or from floating point is unknown. A branch on an
 unknown value is not taken, which is right for the short ones that guard a slow path, and otherwise an error.
-Subroutines, which are such slow paths, are not entered. Nor is a whole loop that such a branch jumps over, or a
-long stretch of bare arithmetic.
+Subroutines, which are such slow paths, are not entered. Nor is a whole loop that such a branch jumps over,
+or a long stretch of bare arithmetic.
 
 The key is an exception, since it decides which rows a thread takes: 64 bits that every thread loads from one
 address count as zero.

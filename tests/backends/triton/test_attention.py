@@ -15,6 +15,7 @@ from tests.support.attention_cases import (
     probabilities,
 )
 from tools import ptx
+from tools.offline.occupancy import occupancy
 from tools.offline.triton_kernels import compiling_nothing, on_triton
 
 BACKWARD = ["query_gradient_kernel", "key_gradient_kernel"]
@@ -101,10 +102,10 @@ def test_other_inputs_take_the_same_kernels(device, layer, case, monkeypatch):
     assert_as_accurate_as_torch(LAYERS[layer](), case.arguments(torch.bfloat16, device))
 
 
-@pytest.mark.parametrize("layer", ["ProbDropBlock", "ProbDropBlock-bounded"])
+@pytest.mark.parametrize("layer", ["ProbDropBlock", "ProbDropBlock-bounded", "causal"])
 @pytest.mark.parametrize(("queries", "keys"), [(70, 64), (9, 57), (67, 62), (130, 60)])
 def test_the_mask_is_the_plain_steps_wherever_rows_begin(device, layer, queries, keys):
-    """Rows begin on a group every 1, 8, 4 and 2 rows."""
+    """In the paper's form, rows begin on a group every 1, 8, 4 and 2 rows."""
     query, key, _ = Case(1, 2, queries, keys, head=64).arguments(torch.bfloat16, device).values()
     identity = torch.eye(keys, 64).to(key).expand_as(key)
     layer = LAYERS[layer]()
@@ -117,11 +118,39 @@ def test_the_mask_is_the_plain_steps_wherever_rows_begin(device, layer, queries,
 
 
 @pytest.mark.parametrize(
-    ("block", "queries", "keys"), [(4, 290, 290), (1, 40, 70), ((2, 70), 100, 140), ((70, 3), 140, 50)]
+    ("block", "queries", "keys"), [(4, 290, 290), (1, 40, 70), ((2, 63), 100, 140), ((70, 3), 140, 50)]
 )
 def test_blocks_cross_words_and_tiles_of_a_decoder(device, block, queries, keys):
     arguments = Case(1, 1, queries, keys, head=80, options=CAUSAL).arguments(torch.float16, device)
     assert_as_accurate_as_torch(sd.ProbDropBlock(0.5, block, layout=MAP), arguments)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("block", "scale"), [((2, 64), None), (4, -0.2)], ids=["wide", "negative scale"])
+def test_what_the_kernel_cannot_draw_goes_through_the_row_kernels(block, scale):
+    arguments = Case(1, 2, 20, 75, head=64, options={"scale": scale}).arguments(torch.bfloat16)
+    with ptx.running(capability=80) as launches:
+        assert_as_accurate_as_torch(sd.ProbDropBlock(0.5, block, layout=MAP), arguments)
+    names = [each.name for each in launches]
+    assert names[-2:] == BACKWARD
+    assert not ATTENDING & set(names)
+
+
+def test_no_other_query_changes_a_querys_output(device):
+    """The others' scores grow so far apart that the whole tile counts its visible keys another way."""
+    layer, dtype, case = VARIANTS["rows"]
+    arguments = case.arguments(dtype, device)
+    others = torch.arange(case.queries) % 3 != 1
+
+    def attend():
+        torch.manual_seed(1)
+        return sd.fused.attention(LAYERS[layer](), **arguments)
+
+    before = attend()
+    arguments["query"].detach()[:, :, others] *= 40
+    after = attend()
+    assert torch.equal(before[:, :, ~others], after[:, :, ~others])
+    assert not torch.equal(before, after)
 
 
 def test_keys_too_faint_to_be_seen_count_in_no_mean_and_no_scale(device):
@@ -224,7 +253,7 @@ def test_hard_values_in_rows(device):
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_the_kernels_compile_with_no_spills(variant, capability):
+def test_the_kernels_compile_with_no_spills_and_share_an_sm(variant, capability):
     layer, dtype, case = VARIANTS[variant]
     kernels = []
     with on_triton(capability, lambda kernel, *_: kernels.append(kernel)):
@@ -233,6 +262,10 @@ def test_the_kernels_compile_with_no_spills(variant, capability):
     assert [kernel.name for kernel in kernels[-2:]] == BACKWARD
     assert [kernel.name for kernel in kernels if kernel.resources()["STACK"]] == []
     assert max(kernel.metadata.shared for kernel in kernels) <= SMALLEST_SHARED_MEMORY
+    if capability == 90:
+        for kernel in (each for each in kernels if each.name in (*ATTENDING, *BACKWARD)):
+            warps, registers = kernel.metadata.num_warps, kernel.resources()["REG"]
+            assert occupancy(1, 32 * warps, registers, kernel.metadata.shared + 1024).warps >= 2 * warps
 
 
 @pytest.mark.parametrize(
@@ -240,7 +273,7 @@ def test_the_kernels_compile_with_no_spills(variant, capability):
     [
         # The forward is compiled twice: with values, and without them for the rows' sums.
         ("ProbDropBlock", ["attend_kernel", "attend_kernel", "attention_seed_kernel"]),
-        ("causal", ["row_seed_kernel", "row_dilate_kernel", "row_attend_kernel"]),
+        ("causal", ["row_attend_kernel"]),
     ],
 )
 def test_lengths_share_compilations(layer, forward):
@@ -250,3 +283,11 @@ def test_lengths_share_compilations(layer, forward):
             sd.fused.attention(LAYERS[layer](), **arguments).sum().backward()
     expected = sorted(forward + BACKWARD)
     assert sorted(name for name, _ in compiled if name in expected) == expected
+
+
+@pytest.mark.parametrize("divisor", [1, 2, 3, 7, 12, 641, 2**16 + 1, 2**31 - 1])
+def test_a_reciprocal_divides_exactly(divisor):
+    shift, factor = divmod(launch._reciprocal(divisor), 2**32)
+    highest = (2**31 - 1) // divisor * divisor
+    for number in (0, divisor - 1, divisor, highest - 1, highest, 2**31 - 1):
+        assert number * factor >> shift == number // divisor

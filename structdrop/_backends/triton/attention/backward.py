@@ -4,8 +4,8 @@ With probabilities P and weights W = P * mask * scale, the scores' gradient is
 scale * P * (dW * mask - delta). A row's delta is its sum of P * mask * dW, which equals its sum of
 out * d_out / scale. The scale is below 1 only where all is padding.
 
-A plane's scale is applied once the sums are done. In the per-token form, `BY_ROWS`, each row has its own, which
-the key's gradient cannot take out of its sum over rows. There it is multiplied into P.
+A plane's scale is applied once the sums are done. In the per-token form, `BY_ROWS`, each row has its own,
+which the key's gradient cannot take out of its sum over rows. There it is multiplied into P.
 """
 
 import triton

@@ -58,7 +58,7 @@ def _sum_and_count(q, key, bias, real_ptr, where, rate, CAUSAL: tl.constexpr, TI
     for first in range(0, scores.keys_in_reach(first_row, keys, CAUSAL, TILE), TILE.keys):
         tile = _by_lane(_tile(q, key, bias, real_ptr, where, first, CAUSAL, TILE), TILE)
         old_peak = peak
-        peak, total, decay, weights = scores.update_softmax(peak, total, tile, BIASED, rate)
+        peak, total, _decay, _weights = scores.update_softmax(peak, total, tile, BIASED, rate)
         faintest = tl.maximum(peak + span, LOWEST)
         if BIASED:
             count, least = _unless_hidden(count, least, old_peak < faintest)
@@ -88,7 +88,9 @@ def _unless_hidden(count, least, hidden):
 
 
 @triton.jit
-def _count_visible(q, key, bias, real_ptr, where, rate, peak, total, CAUSAL: tl.constexpr, TILE: tl.constexpr):
+def _count_visible(
+    q, key, bias, real_ptr, where, rate, peak, total, CAUSAL: tl.constexpr, TILE: tl.constexpr
+):
     """The exact count, in one more sweep. Few tiles of queries need it."""
     _, first_row, _, keys, _ = where
     count = tl.zeros((TILE.queries,), tl.int32)

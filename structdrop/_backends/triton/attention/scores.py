@@ -206,7 +206,9 @@ def hide(
     if real_keys is not None:
         tile = tl.where(for_keys(real_keys, BY_KEY), tile, -INFINITY)
     # Few tiles are at an edge, so a branch costs less than a comparison for each score.
-    if (CAUSAL or (real_keys is None and not BY_KEY)) and is_at_edge(first_row, first_column, keys, CAUSAL, TILE):
+    if (CAUSAL or (real_keys is None and not BY_KEY)) and is_at_edge(
+        first_row, first_column, keys, CAUSAL, TILE
+    ):
         end = keys
         if CAUSAL:
             end = for_queries(tl.minimum(keys, first_row + 1 + tl.arange(0, TILE.queries)), BY_KEY)

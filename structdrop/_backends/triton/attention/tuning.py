@@ -59,8 +59,12 @@ _HOPPER: dict[KernelName, Shapes] = {
     "attend by rows": Shapes(
         Shape(64, 64, 4, 3, 168), Shape(64, 64, 4, 2), Shape(64, 64, 4, 2), Shape(64, 32, 4, 2)
     ),
-    "query gradient": Shapes(Shape(128, 32, 4, 3), Shape(64, 64, 4, 2), Shape(64, 64, 4, 2), Shape(64, 32, 4, 2)),
-    "key gradient": Shapes(Shape(32, 64, 4, 2), Shape(32, 64, 4, 2), Shape(32, 64, 4, 2), Shape(16, 64, 4, 2)),
+    "query gradient": Shapes(
+        Shape(128, 32, 4, 3), Shape(64, 64, 4, 2), Shape(64, 64, 4, 2), Shape(64, 32, 4, 2)
+    ),
+    "key gradient": Shapes(
+        Shape(32, 64, 4, 2), Shape(32, 64, 4, 2), Shape(32, 64, 4, 2), Shape(16, 64, 4, 2)
+    ),
 }
 
 # Ampere's need their factors in registers too.

@@ -47,7 +47,9 @@ def rows_kernel(
     loaded, reals = (), ()
     for i in tl.static_range(DEPTH):
         loaded += (tiles.load(_later(x, x_token_stride, i, TILING), None, i < count, size, 0, False, TILING),)
-        reals += (_real(real_ptr, padding_ptr, (sample, head, token + i), i < count, tokens, size, 0, TILING),)
+        reals += (
+            _real(real_ptr, padding_ptr, (sample, head, token + i), i < count, tokens, size, 0, TILING),
+        )
 
     seed_rate = steps.read_chance(chance_bits, chance_ptr)
     plane = bits.unsigned(first_plane + sample * heads + head)

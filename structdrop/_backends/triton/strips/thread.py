@@ -166,7 +166,9 @@ def bits_from(low, high, first):
 @triton.jit
 def uniform(word):
     """A word that all lanes agree on. Now the assembler knows it too, and that no branch on it diverges."""
-    return tl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", (word,), word.dtype, False, 1)
+    return tl.inline_asm_elementwise(
+        "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", (word,), word.dtype, False, 1
+    )
 
 
 @triton.jit

@@ -4,8 +4,8 @@
     python -m bench.draw RESULTS_FOLDER
 
 Each run ends within 10 minutes. The default one checks the commonest kernels, prints the headline table, and
-names the other runs. A step that fails or runs out of time is noted, and the next one starts. Where torch sees
-no GPU, this is a rehearsal: the same steps run on the CPU, at small sizes.
+names the other runs. A step that fails or runs out of time is noted, and the next one starts. Where torch
+sees no GPU, this is a rehearsal: the same steps run on the CPU, at small sizes.
 """
 
 import argparse

@@ -1,8 +1,8 @@
 """A pytest plugin that confines a CUDA error to the test that caused it.
 
-After such an error, every later call in the process fails too. So the process ends, with the status `POISONED`.
-xdist then starts another worker by itself. Without xdist, run the same command again: the tests that are listed
-in the file given as `--done` are left out.
+After such an error, every later call in the process fails too. So the process ends, with status `POISONED`.
+xdist then starts another worker by itself. Without xdist, run the same command again: the tests that are
+listed in the file given as `--done` are left out.
 """
 
 import os

@@ -167,5 +167,6 @@ def chance_arguments(chance: SeedRate, spare: Tensor) -> Arguments:
     """Those of `steps.read_chance`. By value, `spare` fills the pointer's place. Nothing may write it."""
     if isinstance(chance, float):
         return {"chance_bits": float_bits(chance), "chance_ptr": spare}
-    p, exponent = chance if isinstance(chance, LiveRate) else (chance, 1.0)
-    return {"chance_bits": -float_bits(exponent), "chance_ptr": p.view(torch.int64)}
+    if isinstance(chance, LiveRate):
+        return {"chance_bits": -float_bits(chance.exponent), "chance_ptr": chance.p.view(torch.int64)}
+    return {"chance_bits": -1, "chance_ptr": chance.view(torch.int64)}

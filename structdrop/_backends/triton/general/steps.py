@@ -13,12 +13,12 @@ SCALARS = ("first_plane", "chance_bits")
 def read_chance(chance_bits, chance_ptr):
     """A p or a seed rate, whose 64 bits come by value unless that value is negative.
 
-    Then it is minus the bits of a `LiveRate`'s exponent, and p is in memory. One kernel serves both cases, so
-    that the warm-up before a CUDA graph's capture has loaded it.
+    Then it is in memory. Below -1, the value is also minus the bits of a `LiveRate`'s exponent. One kernel
+    serves all cases, so that the warm-up before a CUDA graph's capture has loaded it.
     """
     chance = tl.where(chance_bits < 0, tl.load(chance_ptr), chance_bits).to(tl.float64, bitcast=True)
-    exponent = (-chance_bits.to(tl.int64)).to(tl.float64, bitcast=True)
-    if (chance_bits < 0) & (exponent != 1):
+    if chance_bits < -1:
+        exponent = (-chance_bits.to(tl.int64)).to(tl.float64, bitcast=True)
         chance = 1 - tl.exp(tl.log(1 - chance) * exponent)
     return chance
 

@@ -112,9 +112,8 @@ def count_and_scale(scale_ptr, dropped_ptr, dropped, count, programs):
     """Add to a count that `programs` share. The last to do so stores the scale of `count` elements."""
     added = dropped.to(tl.int64) + (1 << _COUNT_BITS)
     total = thread.add_to(dropped_ptr.to(tl.int64), added) + added
-    if total >> _COUNT_BITS == programs:
-        scale = steps.scale_of(count, total & (1 << _COUNT_BITS) - 1, None, "plane", tl.float32)
-        thread.store_floats(scale_ptr.to(tl.int64), (scale,))
+    scale = steps.scale_of(count, total & (1 << _COUNT_BITS) - 1, None, "plane", tl.float32)
+    thread.store_floats(scale_ptr.to(tl.int64), (scale,), total >> _COUNT_BITS == programs)
 
 
 @triton.jit

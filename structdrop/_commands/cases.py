@@ -131,6 +131,7 @@ _RARE_SEQUENCES = [
         "causal rows of several warps", partial(_PROB, (7, 4), layout=Tokens()), (2, 19, 3072), torch.float16
     ),
     Case("causal, very long rows", partial(_PROB, (2, 4), layout=Tokens()), (2, 5, 16500), padded=True),
+    Case("causal, the longest rows", partial(_PROB, layout=Tokens()), (1, 6, 16384)),
     Case("causal, one token", partial(_PROB, layout=Tokens(3)), (7, 1, 240)),
     Case(
         "causal attention, wide blocks",

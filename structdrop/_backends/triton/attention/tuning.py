@@ -1,7 +1,7 @@
 """The tile of each attention kernel. No length has a say in it, so all lengths share a compilation.
 
-The choices rest on registers and instruction counts, not on timings. No tile spills on sm_80 or sm_90, and
-each fits in the 99 KB of shared memory that the smaller Ampere and Ada GPUs have.
+The choices rest on registers and instruction counts, not on timings. An H100's multiprocessor holds two
+programs or more of each, and each fits in the 99 KB of shared memory of the smaller Ampere and Ada GPUs.
 """
 
 from functools import cache

@@ -1,1 +1,1 @@
-"""ProbDropBlock's causal form: `rows` for `Tokens` and `AttentionMap`, and `signals` for "NCL"."""
+"""ProbDropBlock's causal forms: `rows` for the per-token form, and `signals` for "NCL"."""

@@ -39,8 +39,6 @@ def drop_rows(job: Job, gpu: Gpu) -> list[Step]:
             gpu.device,
             frame.samples * programs,
             tile.warps,
-            1,
-            plan.TUNING.registers,
             **{name: stride // tile.vector for name, stride in strides.items()},
             bound=bound_of(spec),
             programs=programs,

@@ -13,7 +13,7 @@ _CHUNKS = 4  # a bundle's bytes
 
 
 class Tuning(NamedTuple):
-    """The table."""
+    """The table. It rests on instruction counts and registers."""
 
     # Longer rows, or wider blocks, take a launch for each step.
     longest_row: int = 16384
@@ -24,9 +24,10 @@ class Tuning(NamedTuple):
     chunks: tuple[int, int] = (3, _CHUNKS)
     # The bytes that a thread loads before it uses any. They set how many rows of a run it takes.
     held_bytes: int = 256
-    # The fewest threads of a program, and the most registers of a thread.
+    # With this many threads in a program, each holds half as much, and so needs 128 registers at most.
+    many_threads: int = 256
+    # The fewest threads of a program. A program takes rows of one sample, so short ones leave some idle.
     threads: int = 64
-    registers: int = 255
 
     # The warps that keep a large GPU busy.
     busy_warps: int = 4096
@@ -80,7 +81,8 @@ def tile_of_rows(shape: RowShape, run: int) -> Tile:
     chunks, threads = cdiv(groups, lanes), max(TUNING.threads, lanes)
     # An element that is loaded alone takes a whole register.
     row_bytes = chunks * GROUP * max(shape.itemsize, 4 // vector)
-    parts = cdiv(run, max(TUNING.held_bytes // row_bytes, 1))
+    held = TUNING.held_bytes // (1 + (threads >= TUNING.many_threads))
+    parts = cdiv(run, max(held // row_bytes, 1))
     tiling = tuning.planar_tiling(vector, threads // lanes, lanes, chunks, shape.far)
     return Tile(threads // lanes, threads // WARP, vector, tiling, cdiv(run, parts))
 

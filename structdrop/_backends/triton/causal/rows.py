@@ -46,17 +46,18 @@ def rows_kernel(
     y = _view(y_ptr, y_sample_stride, y_head_stride, y_token_stride, place, TILING)
     loaded, reals = (), ()
     for i in tl.static_range(DEPTH):
-        loaded += (tiles.load(_later(x, x_token_stride, i, TILING), None, i < count, size, 0, False, TILING),)
+        loaded += (_start_loading(_later(x, x_token_stride, i, TILING), i < count, size, TILING),)
         reals += (
             _real(real_ptr, padding_ptr, (sample, head, token + i), i < count, tokens, size, 0, TILING),
         )
 
     seed_rate = steps.read_chance(chance_bits, chance_ptr)
     plane = bits.unsigned(first_plane + sample * heads + head)
-    limits = _least_saliencies(loaded[0], key, seed_rate, bound, plane, run, 0, TILING)
+    first = _unzipped(loaded[0])
+    limits = _least_saliencies(first, key, seed_rate, bound, plane, run, 0, TILING)
     for i in tl.static_range(DEPTH):
         if i == 0 or i < tokens:
-            tile, real, live = loaded[i], reals[i], i < count
+            tile, real, live = first if i == 0 else _unzipped(loaded[i]), reals[i], i < count
             counted = _counted(tile, real, ROW)
             total = _count(counted, TILING) if ROW == 0 else size
             inverse = steps.inverse_mean(_part_of_mean(tile, real, total, padding_ptr is not None, TILING))
@@ -207,6 +208,24 @@ def _view(pointer, sample_stride, head_stride, token_stride, place, TILING: tl.c
 def _later(view, token_stride, TOKENS: tl.constexpr, TILING: tl.constexpr):
     """The view of the rows that lie `TOKENS` after these."""
     return view[0] + token_stride.to(tl.int64) * (TOKENS * TILING.vector), 1
+
+
+@triton.jit
+def _start_loading(view, live, size, TILING: tl.constexpr):
+    """A tile's chunks as they lie in memory. To unzip narrow vectors, threads must wait for them."""
+    chunks = ()
+    for chunk in tl.static_range(TILING.chunks):
+        pointers, exist = tiles.run_addresses(view, live, size, 0, chunk, TILING)
+        chunks += (tl.load(pointers, exist, 0.0),)
+    return chunks
+
+
+@triton.jit
+def _unzipped(chunks):
+    tile = ()
+    for chunk in tl.static_range(len(chunks)):
+        tile += tiles.unzip(chunks[chunk])
+    return tile
 
 
 @triton.jit

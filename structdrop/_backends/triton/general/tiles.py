@@ -101,7 +101,7 @@ def groups(start, CHUNK: tl.constexpr, TILING: tl.constexpr):
 
 
 @triton.jit
-def _run(planes, live, size, start, CHUNK: tl.constexpr, TILING: tl.constexpr):
+def run_addresses(planes, live, size, start, CHUNK: tl.constexpr, TILING: tl.constexpr):
     """Addresses of a whole chunk that is not interleaved, in the order of memory."""
     position = ((start + CHUNK * TILING.groups) * 8 + tl.arange(0, 8 * TILING.groups))[None, :]
     offset = position
@@ -124,7 +124,7 @@ def _addresses(planes, live, size, start, K: tl.constexpr, CHUNK: tl.constexpr, 
     if TILING.interleaved:
         return _element(planes, live, size, start, K, CHUNK, TILING)
     else:
-        return _run(planes, live, size, start, CHUNK, TILING)
+        return run_addresses(planes, live, size, start, CHUNK, TILING)
 
 
 @triton.jit
@@ -188,5 +188,5 @@ def store(planes, live, size, start, values, CHUNK: tl.constexpr, TILING: tl.con
             pointers, exist = _element(planes, live, size, start, k, CHUNK, TILING)
             tl.store(pointers, values[k], exist)
     else:
-        pointers, exist = _run(planes, live, size, start, CHUNK, TILING)
+        pointers, exist = run_addresses(planes, live, size, start, CHUNK, TILING)
         tl.store(pointers, zipped(values), exist)

@@ -62,7 +62,7 @@ _MAPS = [
     Case("a large map", _PROB, (1, 3, 67, 71), fused="add_relu"),
     Case("bands", _PROB, (2, 24, 100, 84), fused="add_relu", varying=True),
     Case("a large map, in place", partial(_UNIFORM, rescale="none", inplace=True), (1, 4, 66, 70)),
-    Case("a long line", partial(_PAPER, 1, layout="NCL", rescale="none"), (1, 4, 4620)),
+    Case("a long line", partial(_PAPER, 1, layout="NCL", rescale="none"), (1, 3, 4621)),
     Case("blocks of 1, in place", partial(_UNIFORM, 1, inplace=True), (2, 3, 4, 4)),
 ]
 
@@ -73,6 +73,7 @@ _RARE_MAPS = [
         "strips of odd planes, the last short", partial(_PROB, rescale="none"), (3, 24, 23, 25), fused="relu"
     ),
     Case("float16", _PROB, (2, 64, 4, 4), torch.float16, fused="add_relu"),
+    Case("one channel", _PROB, (3, 1, 8, 8)),
     Case("one plane for a program", _PROB, (1, 8, 160, 128)),
     Case("bands of odd planes", partial(_PROB, 11, rescale="batch"), (1, 8, 259, 257)),
     Case("uniform bands", partial(_UNIFORM, rescale="none"), (1, 8, 90, 90), torch.float32, varying=True),

@@ -3,23 +3,27 @@
 import dis
 import linecache
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
 
 import torch
 
+from structdrop import _backends
 from structdrop._backends.triton import backend, sizes, token_launch
 from structdrop._backends.triton.causal import launch as causal_launch
 from structdrop._backends.triton.causal import plan as causal_plan
 from structdrop._backends.triton.general import job_steps, tuning
 from structdrop._backends.triton.strips import launch, plan
-from structdrop._commands.comparison import outcome
-from tools.offline.triton_kernels import compiling_nothing
+from structdrop._commands import attention_comparison, comparison
+from tools.offline.triton_kernels import compiling_nothing, standing_in
 
 MODULES = (backend, job_steps, sizes, token_launch, tuning, launch, plan, causal_launch, causal_plan)
 FILES = {module.__file__ for module in MODULES}
+
+# These choose no launch. test_verification.py covers them.
+_ONLY_AFTER_FAULTS = ("__init__", "simpler", "_kernel")
 
 
 class Way(NamedTuple):
@@ -53,7 +57,7 @@ def every_way():
                 for jumps in (False, True):
                     yield Way(code.co_filename, line, code.co_firstlineno, offset, jumps)
         for constant in code.co_consts:
-            if isinstance(constant, CodeType):
+            if isinstance(constant, CodeType) and constant.co_name not in _ONLY_AFTER_FAULTS:
                 yield from within(constant)
 
     return {way for file in FILES for way in within(compile(Path(file).read_text(), file, "exec"))}
@@ -93,8 +97,11 @@ def _tracing(ways):
         sys.settrace(before)
 
 
-def ways_of(case):
-    ways = set()
-    with compiling_nothing(), _tracing(ways):
+def ways_of(case, as_if_huge=False):
+    ways, outcome = set(), (comparison if isinstance(case, comparison.Case) else attention_comparison).outcome
+    with compiling_nothing(), ExitStack() as stack:
+        if as_if_huge:
+            stack.enter_context(standing_in("triton", _backends.try_load("triton", None).stand_ins(1, 1)[-1]))
+        stack.enter_context(_tracing(ways))
         outcome(case, "triton", torch.device("cpu"))
     return ways

@@ -12,6 +12,7 @@ import torch
 from structdrop import ProbDropBlock
 from structdrop._backends.triton.general import tuning
 from structdrop._backends.triton.strips import launch
+from structdrop._commands.attention_cases import ATTENTION_CASES
 from structdrop._commands.cases import cases
 from structdrop._commands.comparison import compare
 from tests.backends.triton import branches, sweep
@@ -62,6 +63,14 @@ def test_the_cases_take_every_branch_both_ways():
         taken |= branches.ways_of(CASES[0])
     with mock.patch.dict(driver.SHARED_BYTES, dict.fromkeys(driver.SHARED_BYTES, driver.SHARED_BYTES[86])):
         taken |= branches.ways_of(FIRST_STAGE)
+    with (
+        mock.patch.object(launch, "_kernel", return_value="Gluon does not import."),
+        mock.patch.object(launch, "_refuse"),
+    ):
+        taken |= branches.ways_of(CASES[0])
+    for name in ("bands", "signals"):
+        taken |= branches.ways_of(next(case for case in CASES if case.name == name), as_if_huge=True)
+    taken |= branches.ways_of(next(case for case in ATTENTION_CASES if case.name == "a mask for each sample"))
     taken = taken.union(*ways_taken().values())
     assert len(taken) > 100
     assert sorted(branches.every_way() - taken) == []

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from triton import cdiv
 
-from ...._core.frames import Frame
+from ...._core.frames import Frame, Strides
 from ...._core.geometry import Geometry
 from ...._core.masks import WORD
 from ...interface import Job, Unavailable
@@ -62,7 +62,7 @@ def whole_planes(job: Job, gpu: Gpu, applies: bool) -> list[Step] | None:
 def in_bands(job: Job, gpu: Gpu) -> list[Step] | None:
     """The launches that fill the mask and the scale."""
     frame, geometry = job.frame, _geometry_of(job)
-    if not _can_draw(job, gpu) or frame.size >= tuning.FAR:
+    if not _can_draw(job, gpu):
         return None
     spec, words = geometry.spec, cdiv(frame.size, WORD)
     band = plan.band_for(frame.interleaved, job.dtype, frame.size)
@@ -193,7 +193,8 @@ def _is_in_vectors(job: Job, gpu: Gpu) -> bool:
     frame = job.frame
     if not gpu.tuned or gpu.capability < _OLDEST or job.dtype not in plan.DTYPES or not job.aligned:
         return False
-    if job.padded or frame.row or frame.samples * frame.channels * cdiv(frame.size, WORD) >= tuning.FAR:
+    words = frame.samples * frame.channels * cdiv(frame.size, WORD)
+    if job.padded or frame.row or max(words, frame.size) >= tuning.FAR:
         return False
     vector = VECTOR // job.dtype.itemsize
     if frame.interleaved:
@@ -209,5 +210,6 @@ def _is_in_vectors(job: Job, gpu: Gpu) -> bool:
 
 def _is_dense(frame: Frame) -> bool:
     """Of a planar frame."""
-    in_turn = frame.samples == 1 or frame.x.sample == frame.channels * frame.size
-    return frame.x == frame.y and in_turn and frame.x.channel == frame.size
+    strides = Strides(frame.channels * frame.size if frame.samples > 1 else 0, frame.size, 1)
+    # A lone channel has its sample's stride.
+    return frame.x == frame.y == (strides if frame.channels > 1 else strides._replace(channel=strides.sample))

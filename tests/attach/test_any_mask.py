@@ -52,11 +52,13 @@ def assert_hidden(model, run, first, second, outputs):
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 @pytest.mark.parametrize("attention", [False, True])
 def test_packed_documents_stay_apart(attention, implementation):
-    model, ids = llama(attn_implementation=implementation), torch.randint(2, 20, (1, 23))
-    positions = torch.cat([torch.arange(9), torch.arange(14)])[None]
+    model, ids = llama(attn_implementation=implementation), torch.randint(2, 20, (8, 23))
+    positions = torch.cat([torch.arange(9), torch.arange(14)]).expand(8, -1)
     sd.attach(model, sd.ProbDropBlock(0.3), attention=attention)
     edited = ids + 20 * (torch.arange(23) < 9)
-    assert_hidden(model, lambda ids: model(ids, position_ids=positions)[0], ids, edited, (0, slice(9, None)))
+    assert_hidden(
+        model, lambda ids: model(ids, position_ids=positions)[0], ids, edited, (slice(None), slice(9, None))
+    )
 
 
 @pytest.mark.parametrize("target", [3, 6])
@@ -67,13 +69,14 @@ def test_xlnets_hidden_target_does_not_reach_its_prediction(target):
     model, is_target = XLNetLMHeadModel(config), torch.arange(10) == target
     sd.attach(model, sd.ProbDropBlock(0.3))
     masks = {
-        "perm_mask": is_target.float().expand(3, 10, 10),
-        "target_mapping": torch.eye(10).expand(3, 10, 10),
+        "perm_mask": is_target.float().expand(24, 10, 10),
+        "target_mapping": torch.eye(10).expand(24, 10, 10),
     }
-    edited = IDS.masked_fill(is_target, 2)
-    before, after = (m.seeded(lambda ids: model(ids, **masks).logits, ids) for ids in (IDS, edited))
+    ids = IDS.repeat(8, 1)
+    edited = ids.masked_fill(is_target, 2)
+    before, after = (m.seeded(lambda ids: model(ids, **masks).logits, each) for each in (ids, edited))
     assert torch.equal(before[:, target], after[:, target])
-    assert not torch.equal(before, model(IDS, **masks).logits)
+    assert not torch.equal(before, model(ids, **masks).logits)
 
 
 class TimeFirstAttention(nn.Module):

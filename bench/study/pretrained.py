@@ -52,11 +52,11 @@ ARMS = {"roberta": ("none", "default", "paper", "dropout"), "resnet": ("none", "
 
 
 def attach(model: nn.Module, arm: str) -> None:
-    """RoBERTa keeps its own dropout in every arm, so that the arms differ in the layer alone."""
-    if arm in ("default", "block"):
+    """In RoBERTa each arm's layer replaces the dropout on the branches, so they differ in the layer alone."""
+    if arm in ("default", "branch"):
         sd.attach(model, sd.ProbDropBlock(P, BLOCK_SIZE))
-    elif arm == "branch":
-        sd.attach(model, sd.ProbDropBlock(P, BLOCK_SIZE), where="branch")
+    elif arm == "block":
+        sd.attach(model, sd.ProbDropBlock(P, BLOCK_SIZE), where="block")
     elif arm == "paper":
         layer = sd.ProbDropBlock(P, BLOCK_SIZE, causal=False, max_saliency=math.inf)
         sd.attach(model, layer, after="**.output.dropout")

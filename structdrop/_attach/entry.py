@@ -1,7 +1,7 @@
 """`attach`, `plan` and `detach`."""
 
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -18,7 +18,17 @@ from .planning.selection import Selectors
 from .planning.wiring import Wiring
 from .table import Plan, attached_rows, choices_in, row_for
 
-_DEFAULTS = {"after": None, "where": None, "exclude": (), "attention": False, "fuse": True}
+
+class _Options(NamedTuple):
+    """The keywords of `attach`, with their defaults."""
+
+    after: Selectors | None = None
+    where: str | None = None
+    exclude: Selectors = ()
+    attention: bool = False
+    fuse: bool = True
+    replace: bool = True
+    by_depth: bool = False
 
 
 def attach(
@@ -30,12 +40,14 @@ def attach(
     exclude: Selectors = (),
     attention: bool = False,
     fuse: bool = True,
+    replace: bool = True,
+    by_depth: bool = False,
 ) -> list[str]:
-    """Run a copy of `layer` in each block of `model`, which is changed in place.
+    """Run a copy of `layer` on each residual branch of `model`, in place of the dropout that is there.
 
     Each copy gets its site's layout, and the padding mask if it needs one. Call it again to give other sites
     another layer. Attach before making the optimizer and the schedule, and before `torch.compile` and DDP.
-    After an error the model is as it was. `plan` shows what it would do.
+    The model is changed in place, and after an error it is as it was. `plan` shows what it would do.
 
     Args:
         model: any model. Its blocks are found from its structure, unless `after` is given.
@@ -44,13 +56,17 @@ def attach(
             those. In a pattern, `*` stands for one part of a dotted name and `**` for any number of parts.
             `[]` is for attention alone.
         where: `"branch"` for each part that a block adds to its input, so that the skip path is never
-            dropped; or `"block"` for the block's output. By default it is the first for transformer blocks,
-            and the second for all others, with `after`, and for `AttentionDropout`.
+            dropped; or `"block"` for the block's output, as in the papers. By default it is the first for
+            blocks that have a residual branch, and the second for all others, with `after`, and for
+            `AttentionDropout`.
         exclude: modules to leave out, with all that they hold. It takes what `after` takes.
         attention: also replace the dropout on the attention probabilities, in the blocks that have a site.
             In training they then run `sd.fused.attention`.
         fuse: in a block that ends in an add and a ReLU, run those and the layer as `sd.fused.add_relu`, which
             is faster and keeps less for backward. Results are the same.
+        replace: turn off the model's own elementwise dropout at each site, until `detach`. With False, the
+            layer is added to it. `DropPath` and the like always stay.
+        by_depth: of the `n` blocks that get a site, give block `i`, counted from 1, the rate `p * i / n`.
 
     Returns:
         The sites' names, as in `model.named_modules()`. Those of attention come last.
@@ -60,10 +76,10 @@ def attach(
         >>> len(sd.attach(torchvision.models.resnet18(), sd.ProbDropBlock(0.1)))
         8
     """
-    options = {"after": after, "where": where, "exclude": exclude, "attention": attention, "fuse": fuse}
+    options = _Options(after, where, exclude, attention, fuse, replace, by_depth)
     # Copying a tensor turns gradients off for a moment, and Ctrl-C just then would leave them so.
     with torch.set_grad_enabled(torch.is_grad_enabled()):
-        wiring = _prepare(model, layer, **options)
+        wiring = _prepare(model, layer, options)
     names = [name for name, *_ in wiring.sites]
     install(model, wiring.changes)
     return names
@@ -78,13 +94,15 @@ def plan(
     exclude: Selectors = (),
     attention: bool = False,
     fuse: bool = True,
+    replace: bool = True,
+    by_depth: bool = False,
 ) -> Plan:
     """What `attach` would do with these arguments; or with no `layer`, what is attached now.
 
     It changes nothing, and raises what `attach` would.
 
     Args:
-        model, layer, after, where, exclude, attention, fuse: as in `attach`.
+        model, layer, after, where, exclude, attention, fuse, replace, by_depth: as in `attach`.
 
     Returns:
         A `Plan`, which prints as a table. Its rates are yours, whatever a schedule has set.
@@ -92,20 +110,20 @@ def plan(
     Example:
         >>> import torchvision
         >>> model = torchvision.models.resnet18()
-        >>> branches = sd.plan(model, sd.DropBlock(0.1), where="branch")
+        >>> branches = sd.plan(model, sd.DropBlock(0.1))
         >>> sd.attach(model, branches)[:2]
         ['layer1.0.bn2', 'layer1.1.bn2']
     """
-    options = {"after": after, "where": where, "exclude": exclude, "attention": attention, "fuse": fuse}
+    options = _Options(after, where, exclude, attention, fuse, replace, by_depth)
     if layer is None:
         _check_no_options(options, "with no layer, plan describes what is attached")
         return Plan(list(attached_rows(check_model(model))))
     with torch.random.fork_rng([]):
-        return Plan([row_for(*site) for site in _prepare(model, layer, **options).sites])
+        return Plan([row_for(*site) for site in _prepare(model, layer, options).sites])
 
 
 def detach(model: nn.Module) -> None:
-    """Undo every `attach`. Learned layer vectors go with their layers.
+    """Undo every `attach`, and turn the model's own dropout on again. Learned layer vectors go with their layers.
 
     Args:
         model: the model that was given to `attach`. It is changed in place.
@@ -122,7 +140,7 @@ def detach(model: nn.Module) -> None:
         )
 
 
-def _prepare(model: nn.Module, layer: Any, **options: Any) -> Wiring:
+def _prepare(model: nn.Module, layer: Any, options: _Options) -> Wiring:
     root = Node(check_model(model), library_of)
     _check_model(root)
     blocks = find_blocks(root)  # which also marks them, for sites that are named
@@ -134,26 +152,37 @@ def _prepare(model: nn.Module, layer: Any, **options: Any) -> Wiring:
             _check_layer(choice.layer)
     else:
         _check_layer(layer)
-        if options["where"] is not None:
-            check_choice("where", options["where"], ("branch", "block"), ", or None")
-        check_flag("attention", options["attention"])
-        fuse = check_flag("fuse", options.pop("fuse"))
-        choices = [choice._replace(fuse=fuse) for choice in choose(root, blocks, layer, **options)]
-    wiring = Wiring(root, choices, are_default=isinstance(layer, Layer) and options["after"] is None)
+        if options.where is not None:
+            check_choice("where", options.where, ("branch", "block"), ", or None")
+        for name in ("attention", "fuse", "replace", "by_depth"):
+            check_flag(name, getattr(options, name))
+        after, where, exclude, attention, fuse, replace, by_depth = options
+        chosen = choose(root, blocks, layer, after, where, exclude, attention, by_depth)
+        choices = [choice._replace(fuse=fuse, replace=replace) for choice in chosen]
+    wiring = Wiring(root, choices, are_default=isinstance(layer, Layer) and options.after is None)
     for node in (root.by_name[name] for name, site, *_ in wiring.sites if site.at == "output"):
-        if options["after"] is not None and gives_predictions(node):
+        if options.after is not None and gives_predictions(node):
             warnings.warn(
                 f"site {node} ends the model, so the layer may drop its predictions (logits); "
                 "leave it out with exclude=",
                 stacklevel=3,
             )
+    for node, dropout in wiring.unreplaced[:1]:
+        warnings.warn(
+            f"the model's own dropout stays at {len(wiring.unreplaced)} of the sites, such as {dropout} at "
+            f"{node}, because its rate is used elsewhere too, or is not an attribute of a module; give each "
+            "site an nn.Dropout of its own, or pass replace=False to keep both",
+            stacklevel=3,
+        )
     if any(weight.requires_grad for choice in choices for weight in choice.layer.parameters()):
         _check_vectors_can_learn(root)
     return wiring
 
 
-def _check_no_options(options: dict[str, Any], why: str) -> None:
-    if given := [name for name, value in options.items() if value != _DEFAULTS[name]]:
+def _check_no_options(options: _Options, why: str) -> None:
+    if given := [
+        name for name, default in _Options._field_defaults.items() if getattr(options, name) != default
+    ]:
         raise TypeError(f"{why}; leave out {given[0]}=")
 
 

@@ -41,6 +41,7 @@ class Choice(NamedTuple):
     fuse: bool = True
     mask: str | None = None  # how the nearest mask marks padding, if its name does not tell
     note: str = ""
+    replace: bool = False  # whether the layer takes the place of the model's own dropout
 
 
 class Row(NamedTuple):
@@ -48,6 +49,8 @@ class Row(NamedTuple):
     layout: str
     padding: str
     fused: bool
+    replaced: tuple[str, ...] = ()
+    staying: tuple[str, ...] = ()
 
 
 class Plan:
@@ -83,22 +86,14 @@ class Plan:
         return {"format": FORMAT, "sites": sites}
 
     def __repr__(self) -> str:
-        table = [("site", "at", "layer", "layout", "padding", "fused", "note")]
-        for (name, at, layer, _, _, note), layout, padding, fused in self._rows:
-            shown = (
-                name or "(the model)",
-                at,
-                _in_short(layer),
-                layout,
-                padding,
-                "yes" if fused else "no",
-                note,
-            )
-            table.append(shown)
-        if not any(row[-1] for row in table[1:]):
-            table[0] = (*table[0][:-1], "")
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+        table = [["site", "at", "layer", "layout", "padding", "fused", "replaces", "stays", "note"]]
+        for choice, layout, padding, fused, replaced, staying in self._rows:
+            cells = [choice.name or "(the model)", choice.at, _in_short(choice.layer), layout, padding]
+            cells += ["yes" if fused else "no", ", ".join(replaced), ", ".join(staying), choice.note]
+            table.append(cells)
+        columns = [column for column in zip(*table, strict=True) if any(column[1:])]
+        padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
+        lines = ("  ".join(row).rstrip() for row in zip(*padded, strict=True))
         return "\n".join(lines) if self._rows else "Nothing is attached."
 
 
@@ -114,7 +109,8 @@ def row_for(name: str, site: Site, layer: Layer, fused: bool) -> Row:
     if site.at == "attention" and site.reads_padding:
         padding = "the attention's mask"
     padding = padding if needs_padding(layer, seen) else "none"
-    return Row(Choice(name, site.at, given, site.fuse, site.mask, site.note), layout, padding, fused)
+    choice = Choice(name, site.at, given, site.fuse, site.mask, site.note, site.replace)
+    return Row(choice, layout, padding, fused, site.replaced, site.staying)
 
 
 def attached_rows(model: nn.Module) -> Iterator[Row]:
@@ -162,6 +158,7 @@ def _choice_from(site: Any) -> Choice:
         check_choice("at", choice.at, ("output", "branch", "attention"))
         check_choice("mask", choice.mask or "none", ("real", "padded", "lengths", "none"))
         check_flag("fuse", choice.fuse)
+        check_flag("replace", choice.replace)
         if not isinstance(choice.layer, Layer):
             raise TypeError(f"its layer needs a 'class', one of {', '.join(_LAYERS)}")
     except (KeyError, TypeError, ValueError, struct.error) as error:

@@ -26,10 +26,11 @@ _WITH_GRAPHS = ("cuda",)
 _CPU = torch.device("cpu")
 
 
-class Layer(nn.Module):
+class Layer(nn.Dropout):
     """The base class of every layer: a module with a `p` that a schedule may change on every step.
 
-    Schedules, `monitor` and `monte_carlo` find a model's layers by this class.
+    Schedules, `monitor` and `monte_carlo` find a model's layers by this class. It derives from
+    `torch.nn.Dropout`, so that code which sets `p = 0` on each of those turns these layers off too.
 
     Args:
         p: how much to drop, from 0 to 1. Setting it checks it. While a schedule moves it, the layer
@@ -48,7 +49,7 @@ class Layer(nn.Module):
         # it, the meta device loses it, and DDP overwrites it.
         self._live_p: dict[torch.device, Tensor] = {}
         self._home = _CPU  # or the GPU that the layer was moved to; it has no weights that could tell
-        super().__init__()  # which, in nn.Dropout, sets a p of its own
+        super().__init__()  # which sets a p of its own
         self.p = p
         self.inplace = check_flag("inplace", inplace)
 
@@ -124,7 +125,7 @@ class Layer(nn.Module):
         return Odds(self._p, self._live_p[x.device])
 
 
-class Dropout(Layer, nn.Dropout):
+class Dropout(Layer):
     """Drops each element with chance `p`, and multiplies the rest by `1 / (1 - p)`.
 
     It is a `torch.nn.Dropout` that keeps one bit an element for backward. From Srivastava et al., "Dropout:

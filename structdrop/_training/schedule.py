@@ -7,7 +7,7 @@ from typing import Any, SupportsFloat
 from torch import nn
 
 from .._core.checks import check_model, check_p
-from .._layers.modules import Layer
+from .._layers.modules import Dropout, Layer
 from .._layers.rates import move_rate, users_rate
 
 Classes = type[nn.Module] | Iterable[type[nn.Module]]
@@ -125,8 +125,10 @@ def _upgraded(state: State) -> State:
 
 def _find_layers(model: nn.Module, include: tuple[type[nn.Module], ...]) -> list[nn.Module]:
     layers = [module for module in model.modules() if isinstance(module, (Layer, *include))]
+    # Every layer is an nn.Dropout, but only `Dropout` can be one of the model's own, as `accelerate` leaves it.
+    own = [layer for layer in layers if not isinstance(layer, Layer) or isinstance(layer, Dropout)]
     for kind in include:
-        if not any(isinstance(layer, kind) for layer in layers):
+        if not any(isinstance(layer, kind) for layer in (layers if issubclass(kind, Layer) else own)):
             raise ValueError(f"{type(model).__name__} has no {kind.__name__}; take it out of include")
     if not layers:
         raise ValueError(

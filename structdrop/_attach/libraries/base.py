@@ -96,6 +96,9 @@ class Library:
         """A site on the module's attention probabilities, if it computes any and the site can serve it."""
         return None
 
+    def simplify(self, copy: nn.Module) -> None:
+        """Make a module's scratch copy call only torch's own functions, which can run on stand-ins."""
+
     def other_names(self, model: nn.Module, site: str) -> list[str]:
         """What a plan's site may be called in this model, if the plan was made for a relative of it."""
         return []

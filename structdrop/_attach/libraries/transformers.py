@@ -5,6 +5,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Mapping
+from copy import copy as shallow_copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -133,8 +134,14 @@ class Transformers(Library):
         is_capped = getattr(config, "attn_logit_softcapping", None) is not None
         if config is None or _SHARED not in names or is_capped or names & _FURTHER_TERMS:
             return None
-        _check_implementation(config.config if isinstance(config, RoutingConfig) else config)
+        _check_implementation(_own_config(config))
         return RoutedAttention(node.name)
+
+    def simplify(self, copy: nn.Module) -> None:
+        config = vars(copy).get("config")
+        if getattr(config, "_attn_implementation", None) not in (None, "sdpa", "eager"):
+            config = vars(copy)["config"] = shallow_copy(_own_config(config))
+            vars(config)["_attn_implementation_internal"] = "sdpa"  # the setter would reach shared parts
 
     def other_names(self, model: Any, site: str) -> list[str]:
         """A model with a head holds the bare one under a prefix, such as "bert"."""
@@ -298,6 +305,10 @@ class RoutingConfig(Stored):
             return self.config._attn_implementation
         _check_implementation(self.config)
         return _NAME
+
+
+def _own_config(config: Any) -> Any:
+    return config.config if isinstance(config, RoutingConfig) else config
 
 
 def _check_implementation(config: Any) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from ..._core.layouts import TokenGrid, Tokens
 from ..._layers.modules import AttentionDropout, Layer
+from ..._layers.rates import users_rate
 from ..libraries.base import SEQUENCE, is_among
 from ..nodes import Node
 from ..runtime.reading import needs_padding
@@ -23,6 +24,7 @@ def choose(
     where: str | None,
     exclude: Selectors,
     attention: bool,
+    by_depth: bool,
 ) -> list[Choice]:
     """The sites, with those in attention last. `blocks` are what `find_blocks` found."""
     named = blocks if after is None else select(root, after, "after")
@@ -39,7 +41,7 @@ def choose(
     is_free = where is None and after is None and not isinstance(layer, AttentionDropout)
     found = []
     for node in kept:
-        on_branches = where == "branch" or (is_free and is_transformer(node))
+        on_branches = where == "branch" or (is_free and node.depth > 0)
         found += _on_branches(node, layer, is_free) if on_branches else [(node, "output", "")]
     if attention and (kept or not named):
         found += [(node, "attention", "") for node in _attentions(kept or [root], excluded)]
@@ -50,7 +52,8 @@ def choose(
     if not found:
         raise ValueError("no site found: exclude= leaves out every one")
     _check_hidden_size(layer, [node for node, _, _ in found])
-    return [Choice(node.name, at, _sparing_class_tokens(layer, node), note=note) for node, at, note in found]
+    shares = _shares_by_depth([node for node, _, _ in found], kept) if by_depth else {}
+    return [Choice(n.name, at, _adapted(layer, n, shares.get(n)), note=note) for n, at, note in found]
 
 
 def _on_branches(block: Node, layer: Layer, is_free: bool) -> list[tuple[Node, str, str]]:
@@ -59,6 +62,8 @@ def _on_branches(block: Node, layer: Layer, is_free: bool) -> list[tuple[Node, s
     outputs = [output_of_branch(node) for node in branches]
     layout = getattr(layer, "layout", None)
     needs_the_batch = isinstance(layout, TokenGrid) or needs_padding(layer, Tokens())
+    if not branches and is_free and not is_transformer(block):
+        return [(block, "output", "")]
     if not branches:
         note = "no branch was found"
     elif needs_the_batch and not all(output.knows_batch for output in outputs):
@@ -91,9 +96,19 @@ def _attentions(sites: list[Node], excluded: set[object]) -> Iterator[Node]:
         yield from nodes
 
 
-def _sparing_class_tokens(layer: Layer, node: Node) -> Layer:
-    if isinstance(layer, AttentionDropout) and not layer.prefix and node.tower.class_tokens:
-        layer = copy.deepcopy(layer)
+def _shares_by_depth(sites: list[Node], named: list[Node]) -> dict[Node, float]:
+    """`i / n` for each site in the i-th of the `n` blocks with sites. A site in no block counts as one."""
+    blocks = {site: site.block or next((n for n in site.upwards() if n in named), site) for site in sites}
+    in_order = sorted(set(blocks.values()), key=lambda block: block.order)
+    return {site: (in_order.index(block) + 1) / len(in_order) for site, block in blocks.items()}
+
+
+def _adapted(layer: Layer, node: Node, share: float | None) -> Layer:
+    """The layer with that share of its rate, and sparing the model's class tokens."""
+    layer = copy.deepcopy(layer)
+    if share is not None:
+        layer.p = users_rate(layer) * share
+    if isinstance(layer, AttentionDropout) and not layer.prefix:
         layer.prefix = node.tower.class_tokens
     return layer
 

@@ -18,6 +18,7 @@ from ..runtime.site import OutputSite, Site, sites_on
 from ..table import Choice
 from ..tail.forward import FusedForward, can_fuse
 from .blocks import is_like_a_head
+from .dropouts import find_dropouts
 from .leaks import Leaks
 from .outputs import Output, is_unclear, output_of, output_of_branch
 from .selection import why_idle
@@ -29,10 +30,12 @@ class Wiring:
         """`are_default` says that attach picked the modules, and not the user."""
         self.changes = Changes()
         self.sites: list[tuple[str, Site, Layer, bool]] = []  # the arguments of `table.row_for`
+        self.unreplaced: list[tuple[Node, str]] = []  # sites, with the dropout that they could not replace
         self._sources, self._leaks = Sources(self.changes), Leaks(self.changes)
         self._keepers: dict[Node, Keeper] = {}
         self._taken: set[tuple[nn.Module, bool]] = set()
         self._layers: dict[Node, Layer] = {}
+        self._outputs: dict[Node, Site] = {}
         for choice in choices:
             names = (choice.name, *root.library.other_names(root.module, choice.name))
             if (node := next(filter(None, map(root.by_name.get, names)), None)) is None:
@@ -41,6 +44,7 @@ class Wiring:
                 self._add_to_attention(node, choice._replace(name=node.name))
             else:
                 self._add_to_output(node, choice._replace(name=node.name), are_default)
+        self._replace_dropouts()
         for library in all_libraries():
             library.guard(root, self._layers, self.changes)
 
@@ -64,6 +68,7 @@ class Wiring:
         site.path = self.changes.add_layer(node.module, layer)
         fuses = choice.fuse and can_fuse(node.module, layer) and "forward" not in vars(node.module)
         self._add(site, node, layer, choice, fuses, is_expected=not named.is_block and not choice.note)
+        self._outputs[node] = site
         if fuses:
             self.changes.add(FusedForward(node.module, site).put_on, node.module)
         if is_default and not is_branch and node.parent and is_like_a_head(named):
@@ -84,6 +89,7 @@ class Wiring:
         earlier = (each for each in (node.block or node).downwards if each.order < node.order)
         is_own = not any(each.library.attention_site(each) for each in earlier)
         site.reads_padding, site.mask = site.reads_padding and is_own and choice.mask != "none", choice.mask
+        site.replaced = ("the attention's dropout",)
         if site.model_flag:
             site.flag = self._sources.flag(node, site.model_flag)
         self._leaks.check(node, layer, None)
@@ -101,11 +107,32 @@ class Wiring:
             site.path = self.changes.add_layer(node.module, layer)
         self._add(site, node, layer, choice, True, is_expected=is_own and not dropout)
 
+    def _replace_dropouts(self) -> None:
+        """Turn off the model's own dropout where a layer takes its place, and note what stays."""
+        found = find_dropouts({node: site.at == "branch" for node, site in self._outputs.items()})
+        # Sites may share a rate, which stays if one of them is to keep it.
+        kept = {
+            r for n, site in self._outputs.items() if not site.replace for r in found[n].replaceable.values()
+        }
+        rates = set()
+        for node, site in self._outputs.items():
+            replaceable, fixed, others = found[node]
+            site.replaced = tuple(name for name, rate in replaceable.items() if rate not in kept)
+            left = [*fixed, *(name for name in replaceable if name not in site.replaced)]
+            site.staying = tuple(dict.fromkeys(left + others))
+            rates |= {replaceable[name] for name in site.replaced}
+            if left and site.replace:
+                self.unreplaced.append((node, left[0]))
+        for module, attribute in rates:
+            self.changes.add(replace, module, attribute, 0.0)
+            if isinstance(module, Layer):
+                self.changes.add(replace, module, "_live_p", {})
+
     def _add(
         self, site: Site, node: Node, layer: Layer, choice: Choice, fuses: bool, is_expected: bool
     ) -> None:
         self._claim(node, site.at == "attention")
-        site.fuse, site.note = choice.fuse, choice.note
+        site.fuse, site.note, site.replace = choice.fuse, choice.note, choice.replace
         self.changes.add(site.put_on, node.module)
         self.sites.append((choice.name, site, layer, fuses))
         self._layers.setdefault(node, layer)

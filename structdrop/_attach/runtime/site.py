@@ -41,6 +41,9 @@ class Site(Stored):
     fuse: bool = True
     mask: str | None = None
     note: str = ""
+    replace: bool = False
+    replaced: tuple[str, ...] = ()  # the model's own dropout that was turned off for the layer
+    staying: tuple[str, ...] = ()  # what else drops here
     levels_up: int = 0  # from the module to the Sequential that it ends, if the plan named that
     chose_layout: bool = False  # whether the layer's layout is the plan's, and not the user's
 

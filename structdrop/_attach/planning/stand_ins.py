@@ -1,0 +1,168 @@
+"""Runs a copy of a block on stand-ins for tensors, which compute nothing and note what made them."""
+
+import dis
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import nn
+
+from ..._core.torch_internals import replace_call
+from ..anatomy import parameters
+from ..nodes import Node
+from ..scratch import scratch_copy
+
+DROPS_PATHS = re.compile("Drop_?Path|Stochastic")  # the classes that drop a whole branch
+
+_NO_VALUES = re.compile(r"shape|size|n?dim|numel|device|is_\w+|requires_grad|new_\w+|\w+_like")
+_MOST_QUESTIONS = 1000
+
+_Found = TypeVar("_Found")
+
+
+class Step(NamedTuple):
+    """How a tensor was made from the block's input."""
+
+    name: str
+    inputs: tuple["Step", ...]  # the one nearest to the block's input comes first
+    weights: int  # how many layers with weights lie on the shortest path to it
+    call: tuple[Any, ...] | None = None  # a module and its arguments
+
+
+class StandIn:
+    """Stands in for a tensor, or for anything else. `step` is None unless it comes from the input."""
+
+    dtype = torch.float32  # many blocks take another way in float16
+
+    def __init__(self, run: "Run", step: Step | None = None, method_of: Any = None) -> None:
+        vars(self).update(_run=run, _step=step, _method_of=method_of)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return next(within((args, kwargs), StandIn))._run.make(function.__name__, (args, kwargs))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return StandIn(self._run, self._run.make(name, self)._step, (self, name))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        owner: Any
+        owner, name = self._method_of or (self, "call")
+        made = self._run.make(name, owner if name.endswith("_as") or name == "to" else (owner, args, kwargs))
+        if name.endswith("_"):  # in place
+            owner._step = made._step
+        return made
+
+    def __iter__(self) -> Iterator[Any]:
+        """As many items as the caller is unpacking."""
+        frame = sys._getframe(1)
+        operation, count = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+        is_unpacked = dis.opname[operation] == "UNPACK_SEQUENCE"
+        return iter([self._run.make("getitem", self) for _ in range(count if is_unpacked else 2)])
+
+    def __radd__(self, other: Any) -> Any:
+        return [*other, self] if isinstance(other, (tuple, list)) else self._run.make("add", (other, self))
+
+    def __bool__(self) -> bool:
+        self._run.make("bool", self)  # which raises once the run is over
+        return self._run.answer()
+
+
+def _add_operator(name: str, result: Any = None) -> None:
+    def method(self: StandIn, *others: Any) -> Any:
+        made = self._run.make(name, (self, others))
+        return made if result is None else result
+
+    setattr(StandIn, f"__{name}__", method)
+
+
+for _name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "matmul", "pow", "and", "or"]:
+    for _prefix in {"", "r"} - ({"r"} if _name == "add" else set()):
+        _add_operator(_prefix + _name)
+for _name in ["getitem", "setitem", "neg", "invert", "abs", "lt", "le", "gt", "ge"]:
+    _add_operator(_name)
+for _name, _result in {"eq": True, "ne": False, "len": 2, "index": 1, "int": 1, "float": 1.0}.items():
+    _add_operator(_name, _result)
+
+
+def within(value: Any, kind: type[_Found]) -> Iterator[_Found]:
+    """The objects of that kind in nested tuples, lists and dicts."""
+    if isinstance(value, kind):
+        yield value
+    elif isinstance(value, (tuple, list, dict)):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from within(each, kind)
+
+
+def first_step(output: Any) -> Step | None:
+    return next((each._step for each in within(output, StandIn) if each._step), None)
+
+
+class Run:
+    """The runs of one block. A subclass says what a call of one of its modules does."""
+
+    def __init__(self, block: Node) -> None:
+        self._block, self._guess, self._questions = block, False, 0
+        self._calls: list[Any] = []  # what `_call` notes. A run that fails is taken out again.
+        self._is_over = False
+
+    @contextmanager
+    def on_a_copy(self) -> Iterator[None]:
+        with scratch_copy(self._block.module, lambda _: StandIn(self)) as self._copy:
+            self._originals = dict(zip(self._copy.modules(), self._block.module.modules(), strict=True))
+            nodes = {node.module: node for node in reversed(self._block.downwards)}
+            self._nodes = {copy: nodes.get(original) for copy, original in self._originals.items()}
+            for copy in self._nodes:
+                replace_call(copy, partial(self._call, copy))
+            yield
+        self._is_over = True
+
+    def make(self, name: str, sources: Any, call: Any = None, weights: int = 0) -> StandIn:
+        if self._is_over:
+            raise RuntimeError(
+                f"this is no tensor, but a stand-in that {self._block} stored while attach or plan looked "
+                "for its branches; clear the list or cache that holds it after calling those"
+            )
+        steps = [each._step for each in within(sources, StandIn) if each._step]
+        if not steps or _NO_VALUES.fullmatch(name):
+            return StandIn(self)
+        steps.sort(key=lambda step: step.weights)
+        return StandIn(self, Step(name, tuple(steps), steps[0].weights + weights, call))
+
+    def answer(self) -> bool:
+        """The guess that is given when the block branches on a value, such as a size."""
+        self._questions += 1
+        if self._questions > _MOST_QUESTIONS:
+            raise RecursionError
+        return self._guess
+
+    def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def keywords(self) -> Iterator[list[str]]:
+        """The block's arguments after the first: the required ones, and then the optional ones too."""
+        listed = parameters(type(self._copy))
+        required = [name for name in list(listed)[1:] if listed[name].default is listed[name].empty]
+        yield required
+        if optional := [name for name in list(listed)[1:] if listed[name].default is None]:
+            yield required + optional
+
+    def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """What the module's own code returns. None if that will not run on stand-ins."""
+        count, outer_guess = len(self._calls), self._guess
+        for self._guess in (False, True):
+            try:
+                output = module.forward(*args, **kwargs)
+            except Exception:  # whatever the module's own code makes of them
+                output = None
+            if first_step(output):
+                break
+            del self._calls[count:]
+            output, self._questions = None, 0
+        self._guess = outer_guess
+        return output

@@ -24,6 +24,7 @@ from structdrop._commands.cases import cases
 from structdrop._commands.comparison import Case
 from structdrop._verification import generated, planes
 from tests.backends.triton import sweep
+from tests.support.processes import python
 from tests.support.targets import channels_last, needs_gpu, outcome, standing_in
 from tools import ptx, shim
 from tools.offline.triton_kernels import compiling_nothing
@@ -198,6 +199,14 @@ def test_without_gluon_the_general_kernels_run(monkeypatch):
         assert set(names_of(launches)) == {"whole_layer_kernel", "apply_kernel"}
     assert len(caught) == 1
     torch.testing.assert_close(results, on_the_reference(layer_results))
+
+
+def test_nothing_but_the_strip_kernels_imports_gluon():
+    code = "import sys, triton\nsys.modules['triton.experimental.gluon'] = None\n"
+    assert (
+        python("-c", f"{code}import structdrop._backends.triton.backend\nprint('imported')")[0]
+        == "imported\n"
+    )
 
 
 def test_a_wrong_cuda_kernel_gives_way_to_the_reference(monkeypatch):

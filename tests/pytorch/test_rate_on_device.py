@@ -14,6 +14,8 @@ from torch import nn
 from torchvision.models.resnet import BasicBlock
 
 import structdrop as sd
+from structdrop._ops.blocks import drop_blocks
+from structdrop._ops.draw import Odds
 from tests.support.targets import needs_gpu
 
 
@@ -129,3 +131,30 @@ def test_accelerate(device):
     model = nn.Sequential(nn.Conv2d(8, 8, 1), torchvision.ops.DropBlock2d(0.3, 3)).to(device)
     sd.accelerate(model)
     _assert_one_graph_reads_p(model, device)
+
+
+@pytest.mark.parametrize("p", [0.0, 0.3, 1.0])
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (sd.ProbDropBlock(), (2, 64, 7, 7)),
+        (sd.ProbDropBlock(layout=sd.Tokens(2)), (5, 45, 128)),
+        (sd.ProbDropBlock(layout="NCL"), (2, 4, 600)),
+    ],
+    ids=["a map", "tokens", "signals"],
+)
+def test_kernels_work_out_the_seed_rate_of_a_p_in_memory(on_kernels, layer, shape, p):
+    """So the key is all that a compiled or captured call launches besides them."""
+    x = on_kernels.randn(*shape, dtype=torch.bfloat16)
+    live_p = torch.tensor(p, dtype=torch.float64, device=x.device)
+
+    def output(odds):
+        torch.manual_seed(0)
+        return drop_blocks(x, layer._request(x)._replace(odds=odds))
+
+    expected = output(Odds(p))
+    assert torch.equal(output(Odds(0.0, live_p)), expected)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        output(Odds(0.0, live_p))
+    operators = {event.name.removeprefix("aten::") for event in profiler.events() if "aten::" in event.name}
+    assert {name for name in operators if "empty" not in name} - {"view"} == {"randint", "random_"}

@@ -9,9 +9,9 @@ from unittest import mock
 import pytest
 import torch
 
-from structdrop import ProbDropBlock
+from structdrop import ProbDropBlock, TokenGrid
 from structdrop._backends.triton.general import tuning
-from structdrop._backends.triton.strips import launch
+from structdrop._backends.triton.strips import launch, plan
 from structdrop._commands.attention_cases import ATTENTION_CASES
 from structdrop._commands.cases import cases
 from structdrop._commands.comparison import compare
@@ -19,6 +19,7 @@ from tests.backends.triton import branches, sweep
 from tests.support.processes import ROOT, python
 from tools import ptx
 from tools.offline import driver
+from tools.offline.triton_kernels import compiling_nothing
 
 CASES = list(cases())
 FAR = [case for case in CASES if case.name == "64-bit offsets"]
@@ -132,6 +133,28 @@ def test_a_gpu_with_less_shared_memory_gets_a_kernel_that_fits(capability, side,
     with ptx.running(capability=capability) as launches:
         compare(case, "triton", CPU)
     assert launches[0].name == kernel
+
+
+@pytest.mark.slow
+def test_the_prefetch_changes_no_result():
+    with mock.patch.object(plan, "TUNING", plan.Tuning(prefetch=1, prefetch_residual=True)), ptx.running():
+        compare(FIRST_STAGE._replace(shape=(2, 64, 14, 14)), "triton", CPU)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "forward", "backward"),
+    [
+        (ProbDropBlock(), (2, 4, 80, 80), ["strip_kernel"], "apply_planar_kernel"),
+        (ProbDropBlock(), (2, 4, 160, 160), ["strip_kernel"], "apply_planar_kernel"),
+        (ProbDropBlock(), (1, 4, 512, 512), ["band_mean_kernel", "band_mask_kernel"], "apply_planar_kernel"),
+        (ProbDropBlock(layout=TokenGrid(14, 1)), (2, 197, 64), ["strip_kernel"], "apply_interleaved_kernel"),
+    ],
+)
+def test_large_planes_and_grids_get_the_tuned_kernels(layer, shape, forward, backward):
+    x = torch.empty(shape, dtype=torch.bfloat16, requires_grad=True)
+    with compiling_nothing() as kernels:
+        torch.autograd.grad(layer(x), x, x)
+    assert sorted(name for name, _ in kernels) == sorted([*forward, backward])
 
 
 def test_the_commonest_case_as_compiled():

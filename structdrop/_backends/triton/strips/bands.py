@@ -24,7 +24,7 @@ def band_mean_kernel(
 ):  # fmt: skip
     """parts[strip, band, plane] = sum(|x|) / size, over the band. It also zeroes the next kernel's counts."""
     me = thread.number(BAND.threads)
-    memory = thread.shared_memory(BAND.bytes, size < 0)
+    memory = shared.allocate(BAND.bytes, size < 0)
     program = tl.program_id(0)
     sample, channel, live, band = _locate(program, channels, bands, BAND)
     source = _column(x_ptr, residual_ptr, x_sample_stride, x_step, sample, channel, live, me, BAND)
@@ -70,7 +70,7 @@ def band_mask_kernel(
     `after` words after it.
     """
     me = thread.number(BAND.threads)
-    memory = thread.shared_memory(BAND.bytes, size < 0)
+    memory = shared.allocate(BAND.bytes, size < 0)
     # Backwards, to begin with what the last kernel has left in the cache.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     sample, channel, live, band = _locate(program, channels, bands, BAND)
@@ -157,7 +157,9 @@ def _load_groups(source, group, end, RELU: tl.constexpr, BAND: tl.constexpr):
     if BAND.interleaved:
         pixels = ()
         for k in tl.static_range(8):
-            pixels += (_load_vector(source, (8 * group + k) * source[1], left - k, RELU, BAND),)
+            # As assembly, or LLVM would carry a pointer for each of the 8 pixels through the caller's loop.
+            offset = thread.compute("mul.lo.s32 $0, $1, $2;", (8 * group + k, source[1]))
+            pixels += (_load_vector(source, offset, left - k, RELU, BAND),)
         for plane in tl.static_range(BAND.column_planes):
             groups += (interleaved.each(pixels, plane),)
     else:

@@ -24,7 +24,7 @@ def strip_kernel(
     """
     GATED: tl.constexpr = RELU and y_ptr is not None
     me = thread.number(STRIP.threads)
-    memory = thread.shared_memory(STRIP.bytes, planes < 0)
+    memory = shared.allocate(STRIP.bytes, planes < 0)
     # The strip begins at `plane`, and `live` of its planes exist.
     if STRIP.interleaved:
         sample, channel, live = interleaved.locate(tl.program_id(0), STRIP)
@@ -45,8 +45,7 @@ def strip_kernel(
                 later = tl.program_id(0) + STRIP.prefetch
                 if residual_ptr is not None and STRIP.prefetch_residual:
                     interleaved.prefetch_strip(residual_ptr, x_sample_stride, later, me, planes, STRIP)
-                if STRIP.prefetch_residual != 2 or residual_ptr is None:
-                    interleaved.prefetch_strip(x_ptr, x_sample_stride, later, me, planes, STRIP)
+                interleaved.prefetch_strip(x_ptr, x_sample_stride, later, me, planes, STRIP)
         else:
             x = planar.vector_at(x_ptr, plane, me, STRIP)
             residual = planar.vector_at(residual_ptr, plane, me, STRIP)

@@ -35,8 +35,10 @@ class Tuning(NamedTuple):
     registers: int = 72
     # The vectors of the residual that a thread has in flight. They wait in registers.
     batch: int = 4
+    # An interleaved program asks L2 for the strip of the program this many places on, unless it is 0, and
+    # perhaps for its residual. That is meant for strips that fill an SM, with one for each SM of the GPU.
     prefetch: int = 0
-    prefetch_residual: int = 0
+    prefetch_residual: bool = False
     # A program that applies a saved mask: its threads, and the vectors that each takes of planar maps.
     apply_threads: int = 128
     apply_turns: int = 4
@@ -128,11 +130,12 @@ def compiled_in(record: Strip | Band) -> Strip | Band:
 def band_for(interleaved: bool, dtype: torch.dtype, size: int) -> Band:
     vector, threads = VECTOR // dtype.itemsize, TUNING.band_threads
     planes, column_planes = (TUNING.band_width // dtype.itemsize, _QUAD) if interleaved else (_QUAD, 1)
+    aligned = interleaved or size % vector == 0
     parts = 4 * _QUAD * _BAND_TURNS * threads
     factors = parts + 4 * planes * (threads // WARP)
     return Band(
         interleaved=interleaved,
-        aligned=interleaved or size % vector == 0,
+        aligned=aligned,
         dtype=DTYPES[dtype],
         vector=vector,
         planes=planes,
@@ -141,7 +144,7 @@ def band_for(interleaved: bool, dtype: torch.dtype, size: int) -> Band:
         columns=planes // column_planes,
         column_planes=column_planes,
         rows=threads * column_planes // planes,
-        batch=1 if interleaved else vector // 2,
+        batch=1 if interleaved else vector // (2 if aligned else 4),
         words=parts // (4 * planes),
         word_turns=_BAND_TURNS,
         mask=0,

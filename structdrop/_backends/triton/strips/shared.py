@@ -7,13 +7,32 @@ takes a word of each plane of a quad.
 
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from ..general import bits, steps
 from . import packed, thread
 from .thread import VECTOR, WARP
 
+_ROW = tl.constexpr(128)  # bytes: shared memory is allocated as rows of a word for each lane
+
 # A shared count has the elements dropped in its low bits, and above them the programs that have added to it.
 _COUNT_BITS = tl.constexpr(40)
+
+
+@gluon.jit
+def allocate(BYTES: tl.constexpr, never):
+    """The address of the program's shared memory. `never` is false, in a way that the compiler cannot see.
+
+    The compiler drops an allocation that only assembly uses, so there is one store here that never runs.
+    """
+    ROWS: tl.constexpr = (BYTES + _ROW - 1) // _ROW
+    memory = gl.allocate_shared_memory(gl.int32, [ROWS, WARP], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    if never:
+        memory.index(0).store(
+            gl.full([WARP], 0, gl.int32, gl.BlockedLayout([1], [WARP], [gl.num_warps()], [0]))
+        )
+    return thread.compute("mov.u32 $0, global_smem;", ()).to(tl.int32)
 
 
 @triton.jit

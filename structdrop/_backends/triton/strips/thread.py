@@ -6,14 +6,11 @@ An access that does not `exist` is skipped, and a load then gives zeros.
 
 import triton
 import triton.language as tl
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
 
 from . import plan
 
 WARP = tl.constexpr(plan.WARP)
 VECTOR = tl.constexpr(plan.VECTOR)
-_ROW = tl.constexpr(128)  # bytes: shared memory is allocated as rows of a word for each lane
 
 
 @triton.jit
@@ -41,21 +38,6 @@ def _effect(TEXT: tl.constexpr, CONSTRAINTS: tl.constexpr, operands):
 def number(THREADS: tl.constexpr):
     """The thread's number in its program. The remainder tells the compiler its range."""
     return (compute("mov.u32 $0, %tid.x;", ()) % THREADS).to(tl.int32)
-
-
-@gluon.jit
-def shared_memory(BYTES: tl.constexpr, never):
-    """The address of the program's shared memory. `never` is false, in a way that the compiler cannot see.
-
-    The compiler drops an allocation that only assembly uses, so there is one store here that never runs.
-    """
-    ROWS: tl.constexpr = (BYTES + _ROW - 1) // _ROW
-    memory = gl.allocate_shared_memory(gl.int32, [ROWS, WARP], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    if never:
-        memory.index(0).store(
-            gl.full([WARP], 0, gl.int32, gl.BlockedLayout([1], [WARP], [gl.num_warps()], [0]))
-        )
-    return compute("mov.u32 $0, global_smem;", ()).to(tl.int32)
 
 
 @triton.constexpr_function

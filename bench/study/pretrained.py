@@ -59,9 +59,9 @@ def attach(model: nn.Module, arm: str) -> None:
         sd.attach(model, sd.ProbDropBlock(P, BLOCK_SIZE), where="block")
     elif arm == "paper":
         layer = sd.ProbDropBlock(P, BLOCK_SIZE, causal=False, max_saliency=math.inf)
-        sd.attach(model, layer, after="**.output.dropout")
+        sd.attach(model, layer, after="**.output.dropout", replace=False)
     elif arm == "dropout":
-        sd.attach(model, sd.Dropout(P))
+        sd.attach(model, sd.Dropout(P), replace=False)
 
 
 def roberta_run(run: Row) -> Row:

@@ -84,6 +84,8 @@ Job read_job(Record record) {
   job.size = number(frame, "size");
   job.row = number(frame, "row");
   job.relu = choice<bool>(record, "source", {{"x", false}, {"relu(x)", true}, {"relu(x + residual)", true}});
+  job.ending = choice<Ending>(
+      record, "ending", {{"None", Ending::kNone}, {"add_relu", Ending::kAddRelu}, {"gate", Ending::kGate}});
   job.x = read_strides(frame.attr("x"));
   job.y = read_strides(frame.attr("y"));
   // Rows that lie end to end are a planar plane.
@@ -94,7 +96,8 @@ Job read_job(Record record) {
   const int64_t words = words_in(job.size);
   job.mask = dense(number(masks, "samples"), number(masks, "channels"), words, job.interleaved);
   job.scale = dense(number(scales, "samples"), number(scales, "channels"), 1, false);
-  if (job.relu) job.gate = dense(job.samples, job.channels, words, job.interleaved);
+  if (job.relu || job.ending != Ending::kNone)
+    job.gate = dense(job.samples, job.channels, words, job.interleaved);
   return job;
 }
 
@@ -168,12 +171,8 @@ class Prepared {
   }
 
   int64_t drop(const Executor& executor, Record operands, uintptr_t workspace, bool applies) const {
-    Job job = with_tensors(job_, executor, operands);
+    Job job = job_with(executor, operands);
     job.counts = address<int64_t>(operands, "counts");
-    if (job.relu) {
-      job.residual = address(operands, "residual");
-      job.gate.data = address(operands, "gate");
-    }
     if (!applies) job.y = View{};
     const Method method = with_draw(method_, operands);
     const py::gil_scoped_release others_may_run;
@@ -181,12 +180,22 @@ class Prepared {
   }
 
   void apply_mask(const Executor& executor, Record operands) const {
-    const Job job = with_tensors(job_, executor, operands);
+    const Job job = job_with(executor, operands);
     const py::gil_scoped_release others_may_run;
     structdrop::apply_mask(job);
   }
 
  private:
+  Job job_with(const Executor& executor, Record operands) const {
+    Job job = with_tensors(job_, executor, operands);
+    if (job.relu || job.ending != Ending::kNone) {
+      job.residual = address(operands, "residual");
+      job.gate.data = address(operands, "gate");
+      job.passed = address(operands, "passed");
+    }
+    return job;
+  }
+
   const Job job_;
   Method method_{};
   std::vector<Pass> passes_;

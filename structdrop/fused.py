@@ -4,6 +4,8 @@ Each function takes a layer that stays a module of the model, so its mode, its s
 ever. For one seed, each gives the mask, the values and the gradients of the plain steps.
 """
 
+from typing import Literal as _Literal
+
 import torch
 from torch import Tensor
 
@@ -15,18 +17,25 @@ from ._layers import modules as _modules
 __all__ = ["add_relu", "attention"]
 
 
-def add_relu(layer: _modules.Layer, x: Tensor, residual: Tensor | None = None) -> Tensor:
-    """`layer(relu(x + residual))`, the end of a residual block, without ever writing the sum.
+def add_relu(
+    layer: _modules.Layer,
+    x: Tensor,
+    residual: Tensor | None = None,
+    *,
+    where: _Literal["block", "branch"] = "block",
+) -> Tensor:
+    """A layer, and the add and the ReLU that end a residual block, without ever writing the sum.
 
-    Backward is one kernel, and keeps one bit an element for the ReLU and the layer together. `attach` calls
-    this by itself, in blocks that end so.
+    Backward is one kernel. It keeps one bit per element with `where="block"`, and two with `"branch"`.
+    `attach` calls this by itself, in blocks that end so.
 
     Args:
         layer: a `ProbDropBlock`, `DropBlock`, `BatchDropBlock` or `Dropout`. Other structdrop layers, those
-            on tokens, and those with hooks, which must see the ReLU's output, run the plain steps.
+            on tokens, and those with hooks, which must see their input, run the plain steps.
         x: `(N, C, *map)`, or whatever else the layer takes. It is never overwritten.
-        residual: broadcasts with `x`, or is None for `layer(relu(x))`. If its dtype, shape or strides are
-            not those of `x`, the sum is a pass of its own.
+        residual: broadcasts with `x`, or is None to add nothing. If its dtype, shape or strides are not
+            those of `x`, the sum is a pass of its own.
+        where: `"block"` for `layer(relu(x + residual))`, or `"branch"` for `relu(layer(x) + residual)`.
 
     Returns:
         A new tensor, with the shape, dtype and memory format of the sum.
@@ -35,15 +44,21 @@ def add_relu(layer: _modules.Layer, x: Tensor, residual: Tensor | None = None) -
         >>> layer = sd.ProbDropBlock(0.1)
         >>> x, residual = torch.randn(2, 2, 8, 14, 14)
         >>> y = sd.fused.add_relu(layer, x, residual)
+        >>> y = sd.fused.add_relu(layer, x, residual, where="branch")
     """
     if not isinstance(layer, _modules.Layer):
         raise TypeError(f"layer is a {_checks.full_name(type(layer))}; pass a structdrop layer")
+    _checks.check_choice("where", where, ("block", "branch"))
     if isinstance(x, torch.fx.Proxy):  # the layer is then a leaf, so that the graph follows its mode
-        return layer((x if residual is None else x + residual).relu())
+        if where == "branch":
+            x = layer(x.clone() if getattr(layer, "inplace", False) else x)
+        y = (x if residual is None else x + residual).relu()
+        return y if where == "branch" else layer(y)
     _checks.check_tensor(x)
     if residual is not None:
         _checks.check_tensor(residual, "residual")
-    return _fusion.layer_after_add_relu(layer, x, residual)
+    fuse = _fusion.layer_before_add_relu if where == "branch" else _fusion.layer_after_add_relu
+    return fuse(layer, x, residual)
 
 
 def attention(

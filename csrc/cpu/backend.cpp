@@ -15,10 +15,23 @@ namespace {
 
 // The job that is left once y holds the ReLU's output: it is masked there, while it is still in the cache.
 Job after_the_relu(Job job) {
-  if (job.relu) job.x = job.y;
+  if (!job.relu) return job;
+  job.x = job.y;
   job.relu = false;
   job.residual = nullptr;
   return job;
+}
+
+// Writes a tile of y, with the job's ending.
+template <class Steps> void write_output(const Job& job, const Tile& tile) {
+  switch (job.ending) {
+    case Ending::kNone:
+      return Steps::apply_mask(job, tile);
+    case Ending::kAddRelu:
+      return Steps::template apply_with<Ending::kAddRelu>(job, tile);
+    case Ending::kGate:
+      return Steps::template apply_with<Ending::kGate>(job, tile);
+  }
 }
 
 // Fills the masks and scales, and y too if it `applies` them. A ReLU comes first if the seeds depend on it.
@@ -59,7 +72,7 @@ void make_masks(const Job& job, const Method& method, const std::vector<Pass>& p
     }
     if (!applies) return;
     if (job.relu && !relu_first) Steps::rectify(job, tile, true);
-    Steps::apply_mask(applying, tile);
+    write_output<Steps>(applying, tile);
   });
 
   if (method.rescale == Rescale::kBatch) {
@@ -84,7 +97,9 @@ template <class Body> void with_steps(const Job& job, Body body) {
 
 void prepare(const Job& job) {
   with_dtype(job.dtype, [&](auto element) {
-    prepare_output(job.x, job.y, job.samples * job.channels * job.size * sizeof(element));
+    const int64_t bytes = job.samples * job.channels * job.size * sizeof(element);
+    prepare_output(job.x, job.y, bytes);
+    if (job.passed) prepare_output(job.x, View{job.passed}, bytes);
   });
 }
 
@@ -114,7 +129,7 @@ void apply_mask(const Job& whole) {
     using Steps = typename decltype(tag)::type;
     Tiling(job, false).for_each([&](const Tile& tile, int) {
       if (job.relu) Steps::rectify(job, tile, true);
-      Steps::apply_mask(applying, tile);
+      write_output<Steps>(applying, tile);
     });
   });
 }

@@ -81,38 +81,57 @@ template <class T> class Interleaved {
         for (int64_t c = 0; c < tile.channels; ++c) gate[c] = masked ? mask[c * job.mask.channel] : 0;
       }
       for_vectors(tile.channels, [=](int64_t c, int count) SD_LAMBDA {
-        const Words zeros = lanes_of_zeros(rectify_vector(x, residual, y, c, count));
-        store(gate + c, load(gate + c, count) | (zeros & bit), count);
+        note_zeros(rectify_vector(load(x + c, count), residual, y, c, count), gate + c, bit, count);
       });
     }
   }
 
-  SD_STEP static void apply_mask(const Job& job, const Tile& tile) {
+  static void apply_mask(const Job& job, const Tile& tile) { apply_with<Ending::kNone>(job, tile); }
+
+  template <Ending kEnding> SD_STEP static void apply_with(const Job& job, const Tile& tile) {
     const W* scales = job.scale.at<W>(tile.sample, tile.channel);
     const bool own_masks = job.mask.channel, own_scales = job.scale.channel;
     const Vector<W> one_scale = Vector<W>{} + *scales;
     const int64_t rows_ahead = divide_up<int64_t>(2048 / sizeof(T), tile.channels);
     const int64_t x_ahead = rows_ahead * job.x.step, y_ahead = rows_ahead * job.y.step;
     for (int64_t i = tile.first; i < tile.first + tile.size; ++i) {
-      const T* x = job.x.at<T>(tile.sample, tile.channel, i);
-      T* y = job.y.at<T>(tile.sample, tile.channel, i);
+      const T *x = job.x.at<T>(tile.sample, tile.channel, i), *residual = job.residual_of(x);
+      T *y = job.y.at<T>(tile.sample, tile.channel, i), *passed = job.passed_of(y);
       const uint32_t* mask = job.mask.at<uint32_t>(tile.sample, tile.channel, i / kWord);
+      uint32_t* gate = job.gate.at<uint32_t>(tile.sample, tile.channel, i / kWord);
       const uint32_t bit = 1u << i % kWord;
+      if (kEnding == Ending::kAddRelu && bit == 1) std::fill_n(gate, tile.channels, 0);
       const Words one_mask = Words{} + *mask;
       for_vectors(tile.channels, [=](int64_t c, int count) SD_LAMBDA {
         // Wide elements wait on memory here. Narrow ones wait on their conversions, and would only lose.
         if (sizeof(T) > 2) {
           __builtin_prefetch(x + x_ahead + c);
           __builtin_prefetch(y + y_ahead + c);
+          if (kEnding == Ending::kAddRelu) __builtin_prefetch(residual + x_ahead + c);
+          if (kEnding == Ending::kGate) __builtin_prefetch(passed + y_ahead + c);
         }
         const Words words = own_masks ? load(mask + c, count) : one_mask;
         const Vector<W> scale = own_scales ? load(scales + c, count) : one_scale;
-        store(y + c, zero_where(words & bit, load(x + c, count) * scale), count);
+        Vector<W> v = load(x + c, count);
+        if constexpr (kEnding == Ending::kGate) {
+          v = zero_where(load(gate + c, count) & bit, v);
+          store(passed + c, v, count);
+        }
+        v = zero_where(words & bit, v * scale);
+        if constexpr (kEnding == Ending::kAddRelu)
+          note_zeros(rectify_vector(rounded(v, T{}), residual, y, c, count), gate + c, bit, count);
+        else
+          store(y + c, v, count);
       });
     }
   }
 
  private:
+  // Sets `bit` in the word of each lane that is zero.
+  static SD_INLINE void note_zeros(Vector<W> v, uint32_t* gate, uint32_t bit, int count) {
+    store(gate, load(gate, count) | (lanes_of_zeros(v) & bit), count);
+  }
+
   template <class Chance> SD_INLINE void seed_group(const Tile& tile, uint64_t key, int64_t plane,
                                                     int64_t first, uint32_t* bits, Chance chance) const {
     uint32_t* seeds = bits + first / kWord * width_;
@@ -123,7 +142,8 @@ template <class T> class Interleaved {
     const bool fetches = job_.y.data && job_.x.step == tile.channels && tile.size == job_.size &&
                          job_.x.sample <= kMostFetched;
     const T* next = job_.x.at<T>(tile.sample + 1, tile.channel, first);
-    const T* next_residual = job_.residual_of(next);
+    // An ending reads this sample's residual first.
+    const T* next_residual = job_.residual_of(job_.relu ? next : next - job_.x.sample);
     for_vectors(tile.channels, [&](int64_t c, int count) SD_LAMBDA {
       if (fetches) prefetch_groups(next + c * kGroup);
       if (fetches && next_residual) prefetch_groups(next_residual + c * kGroup);

@@ -18,6 +18,10 @@ template <class T> class Narrow : public Planar<StridedPlane<T>> {
     Interleaved<T>::rectify(job, tile, masked);
   }
 
+  template <Ending kEnding> static void apply_with(const Job& job, const Tile& tile) {
+    Interleaved<T>::template apply_with<kEnding>(job, tile);
+  }
+
   SD_STEP static void apply_mask(const Job job, const Tile tile) {
     const int channels = static_cast<int>(job.channels);
     // A slice of the channels has gaps between its positions.

@@ -103,7 +103,8 @@ template <class Plane> class Planar {
       for_words(size, [=](int64_t word, int length) SD_LAMBDA {
         uint32_t zeros = 0;
         for_vectors(length, [&](int bit, int count) SD_LAMBDA {
-          zeros |= bits_of_zeros(rectify_vector(x, residual, y, word * kWord + bit, count)) << bit;
+          const int64_t i = word * kWord + bit;
+          zeros |= bits_of_zeros(rectify_vector(load(x + i, count), residual, y, i, count)) << bit;
         });
         gate[word] = (zeros & lowest(length)) | (masked ? mask[word] : 0);
       });
@@ -120,6 +121,35 @@ template <class Plane> class Planar {
     for_planes(tile, tile.size, [&](int64_t c, int64_t size) SD_LAMBDA {
       apply_run(x + c * job.x.channel, y + c * job.y.channel, size, mask + c * job.mask.channel, padding,
                 scales[c * job.scale.channel]);
+    });
+  }
+
+  // `apply_mask`, with an ending.
+  template <Ending kEnding> SD_STEP static void apply_with(const Job job, const Tile tile) {
+    if (Plane::kPadded) return;  // no such job has an ending
+    for_planes(tile, tile.size, [&](int64_t c, int64_t size) SD_LAMBDA {
+      c += tile.channel;
+      const T *x = job.x.at<T>(tile.sample, c, tile.first), *residual = job.residual_of(x);
+      T *y = job.y.at<T>(tile.sample, c, tile.first), *passed = job.passed_of(y);
+      const uint32_t* mask = job.mask.at<uint32_t>(tile.sample, c, tile.word);
+      uint32_t* gate = job.gate.at<uint32_t>(tile.sample, c, tile.word);
+      const W scale = *job.scale.at<W>(tile.sample, c);
+      for_words(size, [=](int64_t word, int length) SD_LAMBDA {
+        const int64_t first = word * kWord;
+        const uint32_t dropped = mask[word];
+        if constexpr (kEnding == Ending::kGate) {
+          const uint32_t closed = gate[word];
+          apply_word(x + first, passed + first, length, closed, W{1});
+          apply_word(x + first, y + first, length, closed | dropped, scale);
+        } else {
+          uint32_t zeros = 0;
+          for_vectors(length, [&](int bit, int count) SD_LAMBDA {
+            const auto masked = rounded(zero_bits(dropped, load(x + first + bit, count) * scale, bit), T{});
+            zeros |= bits_of_zeros(rectify_vector(masked, residual, y, first + bit, count)) << bit;
+          });
+          gate[word] = zeros & lowest(length);
+        }
+      });
     });
   }
 

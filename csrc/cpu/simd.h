@@ -234,12 +234,16 @@ SD_INLINE Halves scale_bfloat16(Halves halves, float scale) {
   return high_halves(low, high);
 }
 
+// The numbers that would be loaded, once these were stored as T.
+template <class V, class T> SD_INLINE V rounded(V v, T) { return v; }
+SD_INLINE Floats rounded(Floats v, Float16) { return from_float16(to_float16(v)); }
+SD_INLINE Floats rounded(Floats v, BFloat16) { return Floats(round_to_bfloat16(v) & 0xFFFF0000u); }
+
 // Sets y to relu(x + residual), and returns that. The sum is rounded as torch's is, and NaN stays NaN.
-template <class T> SD_INLINE auto rectify_vector(const T* x, const T* residual, T* y, int64_t i, int count) {
-  auto sum = load(x + i, count);
-  if (residual) sum += load(residual + i, count);
+template <class T, class V> SD_INLINE V rectify_vector(V x, const T* residual, T* y, int64_t i, int count) {
+  V sum = residual ? x + load(residual + i, count) : x;
   // A sum of two 16-bit numbers that is not zero does not round to zero, so the store alone may round it.
-  sum = sum < 0 ? decltype(sum){} : sum;
+  sum = sum < 0 ? V{} : sum;
   store(y + i, sum, count);
   return sum;
 }

@@ -12,15 +12,18 @@ import torch
 from torch import Tensor
 
 from .._core.frames import Frame
-from .._core.geometry import Geometry
+from .._core.geometry import Geometry, geometry_for
 from .._core.masks import Planes, pack
-from .._core.spec import Chance, SeedRate
+from .._core.spec import DROPOUT, Chance, SeedRate
 
 # No kernel is compiled for one size of plane above this, so a shorter plane can stand in for a larger one.
 LARGEST_FITTED_PLANE = 2**16
 
 # What the layer is applied to.
 LayerInput = Literal["x", "relu(x)", "relu(x + residual)"]
+
+# What else a job does as it writes y: see `drop_add_relu` and `apply_gate_and_mask`. Its source is then "x".
+Ending = Literal["add_relu", "gate"] | None
 
 
 class Unavailable(Exception):
@@ -36,6 +39,7 @@ class Job(NamedTuple):
     padded: bool
     geometry: Geometry | None = None  # to draw a mask
     source: LayerInput = "x"
+    ending: Ending = None
 
 
 class Operands(NamedTuple):
@@ -54,8 +58,9 @@ class Operands(NamedTuple):
     real: Tensor | None = None  # for a causal spec with padding, `(N, T)` flags; they replace `counts`
     # With a ReLU:
     residual: Tensor | None = None  # it has the strides of x
-    gate: Tensor | None = None  # a mask for each plane; it is `mask` itself unless that is shared
+    gate: Tensor | None = None  # a mask for each plane; in `add_relu` it is `mask`, unless that is shared
     affine: Tensor | None = None  # `(2, C)` in float32, for `affine_add_relu`
+    passed: Tensor | None = None  # for `apply_gate_and_mask`; it has the strides of y
     # In the per-token form:
     first_sample: int = 0  # as `first_plane`, for the phases of samples
 
@@ -99,7 +104,7 @@ class Lottery(NamedTuple):
 
 
 class Backend(ABC):
-    """`drop` and `add_relu` are made of `draw_mask` and `apply_mask`. Override them to go faster."""
+    """`drop` and its fused forms are made of `draw_mask` and `apply_mask`. Override them to go faster."""
 
     @property
     def simpler(self) -> "Backend | None":
@@ -146,8 +151,35 @@ class Backend(ABC):
 
         return launch
 
+    def drop_add_relu(self, job: Job) -> Launch:
+        """`y = relu(drop(x) + residual)`. `gate` is set where that is zero. x and y have the same strides."""
+        assert job.geometry is not None
+        job, planes = job._replace(ending=None), Planes(job.frame.samples, job.frame.channels)
+        drop = self.drop(job)
+        # With a Dropout that drops nothing, `add_relu` is one pass that also packs the gate.
+        plain = job._replace(masks=planes, scales=Planes(1, 1), source="relu(x + residual)")
+        add_relu = self.add_relu(plain._replace(geometry=geometry_for(DROPOUT, job.geometry.map)))
+
+        def launch(operands: Operands) -> None:
+            drop(operands._replace(residual=None, gate=None))
+            assert operands.gate is not None
+            unused = operands.scale.new_empty(1, 1)
+            add_relu(operands._replace(x=operands.y, mask=operands.gate, scale=unused, seed_rate=0.0))
+
+        return launch
+
     def affine_add_relu(self, job: Job) -> Launch | None:
-        """`add_relu` with `x * affine[0] + affine[1]` for x, by channel. None if no one kernel does that."""
+        """`add_relu`, or with an ending `drop_add_relu`, with `x * affine[0] + affine[1]` for x, by channel.
+
+        None if no one kernel does that.
+        """
+        return None
+
+    def apply_gate_and_mask(self, job: Job) -> Launch | None:
+        """Set `passed` to x, with 0 where `gate` is set, and `y` to `apply_mask` of that.
+
+        None if no one kernel does that.
+        """
         return None
 
     @abstractmethod

@@ -42,7 +42,7 @@ def triangle(x: Tensor) -> Tensor:
 
 _RESNET = [
     Case("ResNet's stage", _PROB, (2, 64, side, side), fused=fused)
-    for fused in (None, "add_relu")
+    for fused in (None, "add_relu", "branch")
     for side in (7, 14, 28, 56)
 ]
 
@@ -64,6 +64,9 @@ _MAPS = [
     Case("a large map, in place", partial(_UNIFORM, rescale="none", inplace=True), (1, 4, 66, 70)),
     Case("a long line", partial(_PAPER, 1, layout="NCL", rescale="none"), (1, 4, 4620)),
     Case("blocks of 1, in place", partial(_UNIFORM, 1, inplace=True), (2, 3, 4, 4)),
+    Case("a branch", _PROB, (2, 40, 5, 6), fused="branch"),
+    Case("a branch with DropBlock", _UNIFORM, (2, 64, 4, 4), fused="branch"),
+    Case("a branch with Dropout", partial(Dropout, 0.3), (2, 64, 4, 4), fused="branch"),
 ]
 
 # Their branches are the same in every element size.
@@ -79,6 +82,9 @@ _RARE_MAPS = [
     Case("a halo that is too large", partial(_UNIFORM, 9), (1, 8, 3, 70, 70), varying=True),
     Case("a volume", partial(_BOUNDED, (2, 3, 11)), (2, 4, 3, 4, 12), torch.float32),
     Case("threads to spare", _PROB, (2, 3, 3, 5), torch.float32, fused="add_relu"),
+    Case("a branch in float16", _PROB, (3, 24, 23, 25), torch.float16, fused="branch"),
+    Case("a branch with a mask for each sample", _SHARED, (2, 64, 4, 4), fused="branch"),
+    Case("a branch of changing sizes", _PROB, (2, 24, 5, 7), fused="branch", varying=True),
     Case("seeds inside the map", partial(DropBlock2d, 0.3, 3), (2, 64, 14, 14)),
 ]
 
@@ -183,6 +189,10 @@ def cases() -> Iterator[Case]:
     for case in _AFTER_BATCH_NORM:
         yield case._replace(arrange=channels_last, fused="affine_add_relu")
     yield Case("after a BatchNorm", _PROB, (2, 64, 4, 4), fused="affine_add_relu")
+    for layer, dtype in ((_PROB, torch.bfloat16), (_PROB, torch.float32), (_UNIFORM, torch.bfloat16)):
+        name = f"a BatchNorm and {layer.func.__name__} on a branch"
+        yield Case(name, layer, (2, 40, 14, 14), dtype, channels_last, "affine_branch")
+    yield Case("a BatchNorm on a branch", _PROB, (2, 64, 4, 4), fused="affine_branch")
     for dtype in _ELEMENT_SIZES:
         for arrange in (unaligned_channels_last, unaligned):
             yield Case("an unaligned input", _PROB, (2, 8, 4, 4), dtype, arrange)

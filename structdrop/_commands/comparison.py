@@ -10,10 +10,13 @@ from torch import Tensor
 from .. import functional, fused
 from .._backends import gate, use_backend
 from .._layers.modules import AttentionDropout, Layer
+from .._ops.drop_add_relu import affine_drop_add_relu
 from .._ops.norm_add_relu import affine_add_relu
 from .._verification.agreement import assert_same, assert_sums_agree, exact_affine, real_tokens_for, spoil
 
 Arrange = Callable[[Tensor], Tensor]
+
+_EXACT = ("output", "gradient", "residual's gradient")
 
 
 def contiguous(x: Tensor) -> Tensor:
@@ -30,7 +33,7 @@ class Case(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype = torch.bfloat16
     arrange: Arrange = contiguous  # gives the input, the residual and the gradient their strides
-    fused: Literal["relu", "add_relu", "affine_add_relu"] | None = None
+    fused: Literal["relu", "add_relu", "affine_add_relu", "branch", "affine_branch"] | None = None
     padded: bool = False
     varying: bool = False  # whether the backend has seen maps change their size
 
@@ -47,7 +50,7 @@ def compare(case: Case, backend: str, device: torch.device) -> None:
     """Raise an AssertionError unless the backend drops what the reference does, and gives its values."""
     with gate.opened():
         actual, expected = (outcome(case, each, device) for each in (backend, "reference"))
-    assert_same(actual, {name: expected.pop(name) for name in ("output", "gradient")})
+    assert_same(actual, {name: expected.pop(name) for name in list(expected) if name in _EXACT})
     assert_sums_agree(actual, expected, case.dtype)  # a layer vector's gradient
 
 
@@ -61,17 +64,24 @@ def outcome(case: Case, backend: str, device: torch.device) -> dict[str, Tensor]
     # One tensor serves as the residual and as the gradient, since some cases spread over gigabytes.
     other = case.arrange(others)
     x = leaf.clone() if layer.inplace else leaf
+    leaves = {"gradient": leaf}
     with use_backend(backend), _general_kernels(x) if case.varying else _fitted_kernels():
         if case.fused == "affine_add_relu":
             y = affine_add_relu(other, exact_affine(x.shape[1]).to(device), x, layer._request(x))
+        elif case.fused in ("branch", "affine_branch"):
+            residual = leaves["residual's gradient"] = other.detach().requires_grad_()
+            if case.fused == "branch":
+                y = fused.add_relu(layer, x, residual, where="branch")
+            else:
+                y = affine_drop_add_relu(x, exact_affine(x.shape[1]).to(device), residual, layer._request(x))
         elif case.fused:
             y = fused.add_relu(layer, x, other if case.fused == "add_relu" else None)
         else:
             by_token = x.mT if getattr(layer, "layout", None) == "NCL" else x
             y = layer(x, real_tokens_for(len(x), by_token.shape[-2]).to(device)) if case.padded else layer(x)
-        learned = {name: each for name, each in layer.named_parameters() if each.requires_grad}
-        gradients = torch.autograd.grad(y, [leaf, *learned.values()], other)
-    return {"output": y.detach(), **dict(zip(["gradient", *learned], gradients, strict=True))}
+        leaves |= {name: each for name, each in layer.named_parameters() if each.requires_grad}
+        gradients = torch.autograd.grad(y, list(leaves.values()), other)
+    return {"output": y.detach(), **dict(zip(leaves, gradients, strict=True))}
 
 
 @contextmanager

@@ -36,6 +36,20 @@ class Saved(NamedTuple):
     padding: Tensor | None  # `(N, 1, words)`, packed as a mask is, and set where an element is padding
 
 
+class Gated(NamedTuple):
+    """What backward needs of `relu(layer(x) + residual)`."""
+
+    mask: Tensor
+    scale: Tensor
+    gate: Tensor  # a mask for each plane, which is set where the ReLU gave zero
+
+    def of_layer(self) -> Saved:
+        return Saved(self.mask, self.scale, None)
+
+    def of_relu(self) -> Saved:
+        return Saved(self.gate, self.scale.new_ones(1, 1), None)
+
+
 class Storage(NamedTuple):
     """How a `Saved` is allocated."""
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from .._core.layouts import LayoutOption
 from .._core.torch_internals import hooks_of
 from .._ops.add_relu import add_relu, plain_add_relu
+from .._ops.drop_add_relu import drop_add_relu
 from .._ops.norm_add_relu import Norm, norm_add_relu, suits
 from .modules import BlockLayer, Dropout, Layer
 
@@ -50,3 +51,25 @@ def layer_after_add_relu(
     if norm is not None and residual is not None and suits(norm, x, residual, request):
         return norm_add_relu(norm, x, residual, request)
     return add_relu(x, residual, request)
+
+
+def layer_before_add_relu(
+    layer: nn.Module,
+    x: Tensor,
+    residual: Tensor | None,
+    layout: LayoutOption = None,
+    norm: Norm | None = None,
+) -> Tensor:
+    """`relu(layer(x) + residual)`, with the same arguments."""
+    options = {} if layout is None else {"_layout": layout}
+    observers = observers_if_fusable(layer)
+    if observers is None or not isinstance(layer, Layer) or residual is None:
+        return plain_add_relu(
+            layer(x.clone() if getattr(layer, "inplace", False) else x, **options), residual
+        )
+    for observer in observers:
+        with torch.no_grad():
+            observer(layer, (x,), options)
+    request = layer._request(x, layout)
+    folds = norm is not None and suits(norm, x, residual, request, "add_relu")
+    return drop_add_relu(x, residual, request, norm if folds else None)

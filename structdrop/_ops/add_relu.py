@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._backends.interface import Backend, LayerInput, Operands
 from .._core.checks import check_flag, check_input
-from .._core.layouts import resolve_layout
+from .._core.layouts import Layout, resolve_layout
 from .._core.masks import Saved, storage_for
 from .blocks import Request, drop_blocks
 from .draw import Draw, new_draw
@@ -19,17 +19,22 @@ from .placement import placement_of
 
 
 def add_relu(x: Tensor, residual: Tensor | None, request: Request) -> Tensor:
-    spec, option, odds, training, _ = request
+    spec, _, odds, training, _ = request
     if not check_flag("training", training) or odds.is_off():
         return drop_blocks(plain_add_relu(x, residual), request)
     if residual is not None and not are_alike(x, residual):
         # torch broadcasts and promotes, or raises. The other two steps are still fused.
         x, residual = x + residual, None
-    check_input(x)
-    layout = resolve_layout(option, spec.block, x)
-    if spec.causal or layout._is_sequence or layout._prefix():  # the kernels have no ReLU for these
+    if (layout := fusable_layout(x, request)) is None:
         return drop_blocks(plain_add_relu(x, residual), request._replace(inplace=False))
     return _operation.run(x, residual, new_draw(x, odds), spec, layout, False)
+
+
+def fusable_layout(x: Tensor, request: Request) -> Layout | None:
+    """The layout of `x`, or None if the kernels have no ReLU for it."""
+    check_input(x)
+    layout = resolve_layout(request.layout, request.spec.block, x)
+    return None if request.spec.causal or layout._is_sequence or layout._prefix() else layout
 
 
 def plain_add_relu(x: Tensor, residual: Tensor | None) -> Tensor:

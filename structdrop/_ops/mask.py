@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 from .._backends import on_backend
 from .._backends.interface import Backend, Job, Launch, Operands
 from .._core.layouts import Layout, layout_from
-from .._core.masks import Planes, Saved
+from .._core.masks import Gated, Planes, Saved
 from .._core.spec import wide_dtype
 from .._core.torch_internals import below_autograd, is_ordinary
 from .placement import Placement, UnplacedJob, fit, new_dense, placement_of
@@ -20,7 +20,7 @@ from .registry import Transformable, define
 SAVED_SCHEMA = "Tensor mask, Tensor scale, Tensor padding"
 
 
-def remember(ctx: Any, saved: Saved, layout: Layout, backend: str | None) -> None:
+def remember(ctx: Any, saved: Saved | Gated, layout: Layout, backend: str | None) -> None:
     """Keep what `mask_again` needs.
 
     Every way into an operation saves the same tensors, since a checkpoint may take one and then another.
@@ -30,19 +30,24 @@ def remember(ctx: Any, saved: Saved, layout: Layout, backend: str | None) -> Non
     ctx.backend = backend
 
 
-def remember_for_transforms(ctx: Any, saved: Saved, layout: Layout, backend: str | None) -> None:
+def remember_for_transforms(ctx: Any, saved: Saved | Gated, layout: Layout, backend: str | None) -> None:
     remember(ctx, saved, layout, backend)
     ctx.save_for_forward(*saved)
     ctx.set_materialize_grads(False)
 
 
-def mask_again(ctx: Any, x: Tensor | None) -> Tensor | None:
-    """A gradient or a tangent, times what was remembered."""
+def mask_again(ctx: Any, x: Tensor | None, saved: Saved | None = None) -> Tensor | None:
+    """A gradient or a tangent, times what was remembered, or times one part of that."""
     if x is None:
         return None
-    if is_compiling() or torch.is_grad_enabled() or not is_ordinary(x):
-        return _ApplyMask.run(x, *ctx.saved_tensors, ctx.layout, ctx.backend)
-    return on_backend(ctx.backend, apply_mask, x, ctx.saved_tensors, ctx.layout)
+    if needs_the_operator(x):
+        return _ApplyMask.run(x, *(saved or ctx.saved_tensors), ctx.layout, ctx.backend)
+    return on_backend(ctx.backend, apply_mask, x, saved or ctx.saved_tensors, ctx.layout)
+
+
+def needs_the_operator(gradient: Tensor) -> bool:
+    """Whether a compiler, a transform or a further derivative must see what is done to it."""
+    return is_compiling() or torch.is_grad_enabled() or not is_ordinary(gradient)
 
 
 class _ApplyMask(Transformable):
@@ -143,11 +148,16 @@ def _prepare(
         """A gradient need not have the memory format that the mask was drawn in."""
         interleaved = job.frame.interleaved
         launch = backend.apply_mask(job)
-        in_order = (mask.movedim(1, -1) if interleaved else mask).is_contiguous()
-        return launch if in_order else partial(_with_mask_reordered, interleaved, launch)
+        return (
+            launch if is_in_order(mask, interleaved) else partial(_with_mask_reordered, interleaved, launch)
+        )
 
     samples, channels, _ = mask_shape
     return fit(entry, UnplacedJob(Planes(samples, channels), Planes(*scale_shape), padded), layout, placement)
+
+
+def is_in_order(mask: Tensor, interleaved: bool) -> bool:
+    return (mask.movedim(1, -1) if interleaved else mask).is_contiguous()
 
 
 def _with_mask_reordered(interleaved: bool, launch: Launch, operands: Operands) -> None:

@@ -116,9 +116,14 @@ class _DirectlyWithRelu(_Directly):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        if dy.stride() != ctx.strides and not _shares_innermost_axis(dy, ctx.strides):
-            dy = dy.new_empty_strided(dy.shape, ctx.strides).copy_(dy)
-        return _Directly.backward(ctx, dy)
+        return _Directly.backward(ctx, in_memory_format(dy, ctx.strides))
+
+
+def in_memory_format(dy: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """A ReLU's gradient, in the format of an output with these strides."""
+    if dy.stride() == strides or _shares_innermost_axis(dy, strides):
+        return dy
+    return dy.new_empty_strided(dy.shape, strides).copy_(dy)
 
 
 def _shares_innermost_axis(x: Tensor, strides: tuple[int, ...]) -> bool:

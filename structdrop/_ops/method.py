@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._backends.interface import Backend, Launch, LayerInput
+from .._backends.interface import Backend, Ending, Launch, LayerInput
 from .._core.geometry import Geometry, geometry_for
 from .._core.layouts import Layout, layout_from
 from .._core.masks import Storage, storage_for
@@ -68,12 +68,15 @@ def setup_operator(
     ctx.keywords = {"backend": method.backend, "layout": layout, "numbers": numbers}
 
 
-def operator_gradient(ctx: Any, dy: Tensor, ends_a_block: bool = False) -> Tensor:
+def operator_gradient(
+    ctx: Any, dy: Tensor, ends_a_block: bool = False, saved: Sequence[Tensor] = ()
+) -> Tensor:
     """The derivative of such an operator, in a form that Inductor can fuse wherever that pays."""
+    saved = saved or ctx.saved_tensors
     if not fusible_mask.is_worthwhile(dy, ends_a_block):
-        return mask.operator(dy, *ctx.saved_tensors, **ctx.keywords)
+        return mask.operator(dy, *saved, **ctx.keywords)
     layout = layout_from(ctx.keywords["layout"], ctx.keywords["numbers"])
-    return fusible_mask.apply_mask(dy, mask.from_outputs(*ctx.saved_tensors), layout)
+    return fusible_mask.apply_mask(dy, mask.from_outputs(*saved), layout)
 
 
 class Prepared(NamedTuple):
@@ -86,13 +89,19 @@ class Prepared(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def prepare(
-    backend: Backend, spec: Spec, layout: Layout, placement: Placement, padded: bool, source: LayerInput
+    backend: Backend,
+    spec: Spec,
+    layout: Layout,
+    placement: Placement,
+    padded: bool,
+    source: LayerInput,
+    ending: Ending = None,
 ) -> Prepared:
     """For an input that is not empty."""
     _, y = stand_ins(placement)
     storage = storage_for(y, layout, spec, padded, gated=source != "x")
     _, _, *map = layout._planes(y).shape
     geometry = geometry_for(spec, tuple(map), layout._is_sequence)
-    job = UnplacedJob(storage.masks, storage.scales, padded, geometry, source)
-    entry = backend.drop if source == "x" else backend.add_relu
+    job = UnplacedJob(storage.masks, storage.scales, padded, geometry, source, ending)
+    entry = backend.drop_add_relu if ending else backend.drop if source == "x" else backend.add_relu
     return Prepared(storage, geometry, fit(entry, job, layout, placement))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._backends import on_backend
-from .._backends.interface import Backend, Job, Operands
+from .._backends.interface import Backend, Ending, Job, Operands
 from .._core.frames import frame_for
 from .._core.geometry import geometry_for
 from .._core.layouts import PLANES, resolve_layout
@@ -47,15 +47,19 @@ class Norm(NamedTuple):
         return torch.stack([gain, shift if self.bias is None else shift + self.bias.detach()]).float()
 
 
-def suits(norm: Norm, x: Tensor, residual: Tensor, request: Request) -> bool:
+def suits(norm: Norm, x: Tensor, residual: Tensor, request: Request, ending: Ending = None) -> bool:
     """Whether a kernel may do all the steps at once. `x` is the BatchNorm's output."""
     if x.dim() != 4 or x.dtype not in _DTYPES or not x.is_contiguous(memory_format=torch.channels_last):
         return False
     if not (add_relu.are_alike(x, residual) and add_relu.are_alike(x, norm.input)):
         return False
-    one_launch = request.spec.salient and request.spec.has_independent_planes and not request.spec.causal
+    spec = request.spec
+    # With an ending, the kernel also takes a batch's scale from a launch before it.
+    in_strips = (
+        spec.share == "none" and max(spec.block) > 1 if ending else spec.salient and spec.has_independent_planes
+    )
     name, _ = resolve_layout(request.layout, request.spec.block, x)._for_operators()
-    return one_launch and request.training is True and name == "NCHW"
+    return in_strips and not spec.causal and request.training is True and name == "NCHW"
 
 
 def norm_add_relu(norm: Norm, x: Tensor, residual: Tensor, request: Request) -> Tensor:
@@ -115,13 +119,8 @@ def affine_add_relu_of(
     backend: Backend, x: Tensor, affine: Tensor, residual: Tensor, draw: Draw, method: Method
 ) -> tuple[Tensor, Saved]:
     y = torch.empty_like(x)
-    alike = x.numel() > 0 and add_relu.are_alike(x, residual)
-    prepared = _prepare(backend, method, placement_of(x, y, residual)) if alike else None
-    if prepared is None:
-        gain, shift = affine
-        zeros, ones = torch.zeros_like(gain), torch.ones_like(gain)
-        normed = torch.batch_norm(x, gain, shift, zeros, ones, False, 0.0, 0.0, False)
-        return y, add_relu.add_relu_into(backend, normed, y, residual, draw, method)
+    if (prepared := prepare_affine(backend, x, y, residual, method)) is None:
+        return y, add_relu.add_relu_into(backend, apply_affine(x, affine), y, residual, draw, method)
     storage, geometry, launch = prepared
     gate, scale, _ = saved = storage.allocate(y)
     drawn = Operands(x, y, gate, scale, key=draw.key, seed_rate=geometry.seed_rate(draw.chance()))
@@ -129,17 +128,28 @@ def affine_add_relu_of(
     return y, saved
 
 
-@lru_cache(maxsize=4096)
-def _prepare(backend: Backend, method: Method, placement: Placement) -> Prepared | None:
+def apply_affine(x: Tensor, affine: Tensor) -> Tensor:
+    gain, shift = affine
+    zeros, ones = torch.zeros_like(gain), torch.ones_like(gain)
+    return torch.batch_norm(x, gain, shift, zeros, ones, False, 0.0, 0.0, False)
+
+
+def prepare_affine(
+    backend: Backend, x: Tensor, y: Tensor, residual: Tensor, method: Method, ending: Ending = None
+) -> Prepared | None:
     """None unless the backend has a kernel for it."""
+    alike = x.numel() > 0 and add_relu.are_alike(x, residual)
+    return _prepare(backend, method, placement_of(x, y, residual), ending) if alike else None
+
+
+@lru_cache(maxsize=4096)
+def _prepare(backend: Backend, method: Method, placement: Placement, ending: Ending) -> Prepared | None:
     x, y = stand_ins(placement)
     frame = frame_for(method.layout, x, y)
-    if frame is None or not method.spec.has_independent_planes:
+    if frame is None or not (ending or method.spec.has_independent_planes):
         return None
     storage = storage_for(y, method.layout, method.spec, padded=False, gated=True)
     geometry = geometry_for(method.spec, tuple(y.shape[2:]))
-    job = Job(
-        frame, x.dtype, is_aligned(x), storage.masks, storage.scales, False, geometry, "relu(x + residual)"
-    )
-    launch = backend.affine_add_relu(job)
+    job = Job(frame, x.dtype, is_aligned(x), storage.masks, storage.scales, False, geometry, ending=ending)
+    launch = backend.affine_add_relu(job if ending else job._replace(source="relu(x + residual)"))
     return None if launch is None else Prepared(storage, geometry, launch)

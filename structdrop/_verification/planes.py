@@ -16,7 +16,7 @@ from .._backends.interface import LARGEST_FITTED_PLANE, Backend, Job, Launch, Op
 from .._backends.reference import Reference
 from .._core.frames import is_interleaved
 from .._core.layouts import PLANES, SIGNALS, Layout, Tokens
-from .._core.masks import WORD, Saved, count_bits, pack
+from .._core.masks import WORD, Gated, Saved, count_bits, pack
 from .._core.spec import DROPOUT, Spec
 from .._ops.draw import Draw
 from .._ops.mask import apply_mask_into
@@ -94,13 +94,44 @@ def of_affine_add_relu(
     yield from _drawing(run, backend, _Inputs(x, x, residual, affine=affine), draw, method)
 
 
+def of_drop_add_relu(
+    work: Work,
+    backend: Backend,
+    x: Tensor,
+    y: Tensor,
+    residual: Tensor,
+    affine: Tensor | None,
+    draw: Draw,
+    method: Method,
+) -> Iterator[Callable[[], None]]:
+    def run(backend: Backend, given: _Inputs, draw: Draw, method: Method) -> tuple[Tensor, Gated]:
+        return given.y, work(backend, given.x, given.y, given.residual, given.affine, draw, method)
+
+    model = _Inputs(*_planes_of(method.layout, x, y), method.layout._planes(residual), affine=affine)
+    yield from _drawing(run, backend, model, draw, method)
+
+
 def of_apply_mask(
     work: Work, backend: Backend, x: Tensor, saved: Saved, layout: Layout
 ) -> Iterator[Callable[[], None]]:
     x = layout._viewable(x)
-    model, model_y = _planes_of(layout, x, torch.empty_like(x))
+    yield from _applying(apply_mask_into, backend, x, {"output": torch.empty_like(x)}, saved, layout)
+
+
+def of_apply_gate_and_mask(
+    work: Work, backend: Backend, x: Tensor, y: Tensor, passed: Tensor, saved: Gated, layout: Layout
+) -> Iterator[Callable[[], None]]:
+    yield from _applying(work, backend, x, {"output": y, "gated output": passed}, saved, layout)
+
+
+def _applying(
+    run: Work, backend: Backend, x: Tensor, outputs: dict[str, Tensor], saved: Saved | Gated, layout: Layout
+) -> Iterator[Callable[[], None]]:
+    """`run` takes a backend, `x`, each of the outputs, what was saved, and a layout."""
+    model, model_outputs = layout._planes(x), {name: layout._planes(y) for name, y in outputs.items()}
     layout = layout if layout._is_sequence else PLANES
-    mask, scale, padding = saved
+    mask, scale, padding_or_gate = saved
+    kind: Any = Gated if isinstance(saved, Gated) else Saved
 
     def compare(backend: Backend, shape: Shape, generator: Generator) -> None:
         part, size = _part_of(shape), math.prod(shape[2:])
@@ -119,19 +150,20 @@ def of_apply_mask(
         planes = _filled(model, shape, _BACKGROUND[0], generator)
         bits, scales = new_bits(mask), new(scale)
         part.of(scales).copy_(1 + normal(part.of(scales).shape, scale.dtype, generator).abs())
-        spared = None if padding is None else new_bits(padding)
-        if spared is not None:  # padding is never dropped
-            bits &= ~spared if len(bits) == len(spared) else 0
-        given = Saved(bits, scales, spared)
-        actual = empty_like(model_y, shape).fill_(math.nan)
-        apply_mask_into(backend, _as_input(planes, layout), _as_input(actual, layout), given, layout)
+        others = None if padding_or_gate is None else new_bits(padding_or_gate)
+        if others is not None and not isinstance(saved, Gated):  # padding is never dropped
+            bits &= ~others if len(bits) == len(others) else 0
+        given = (bits, scales, others)
+        actual = {name: empty_like(y, shape).fill_(math.nan) for name, y in model_outputs.items()}
+        run(backend, *(_as_input(each, layout) for each in (planes, *actual.values())), kind(*given), layout)
 
-        few = copied(part.of(planes))
-        few_saved = Saved(copied(part.of(bits)), copied(part.of(scales)), _few(part, spared))
-        few_layout = _with_heads(layout, few)
-        expected = few_layout._planes(work(_REFERENCE, _as_input(few, layout), few_saved, few_layout))
-        assert_same({"output": copied(part.of(actual))}, {"output": expected})
-        _assert_all_written(actual, part)
+        few, few_layout = copied(part.of(planes)), _with_heads(layout, part.of(planes))
+        few = _as_input(few, layout)
+        expected = {name: torch.empty_like(few) for name in actual}
+        run(_REFERENCE, few, *expected.values(), kind(*(_few(part, each) for each in given)), few_layout)
+        for name, y in actual.items():
+            assert_same({name: copied(part.of(y))}, {name: few_layout._planes(expected[name])})
+            _assert_all_written(y, part)
 
     shares_by_sample = mask.shape[0] > 1 and mask.shape[1] < model.shape[1]
     spec = DROPOUT._replace(share="channels" if shares_by_sample else "none")
@@ -141,7 +173,7 @@ def of_apply_mask(
 
 
 def _drawing(
-    run: Callable[..., tuple[Tensor, Saved]],
+    run: Callable[..., tuple[Tensor, Saved | Gated]],
     backend: Backend,
     model: _Inputs,
     model_draw: Draw,
@@ -158,7 +190,9 @@ def _drawing(
             few = _few_inputs(given, part)
             y, saved = run(backend, given, each, method)
             if expected is None:
-                reference = _ReferenceOnPart(part, shape, spec, saved)
+                reference = _ReferenceOnPart(
+                    part, shape, spec, saved.of_layer() if isinstance(saved, Gated) else saved
+                )
                 results = run(reference, few, draw, method._replace(layout=_with_heads(layout, few.x)))
                 expected = _outcome(*results, _Part(0, 0), method)
             assert_same(_outcome(y, saved, part, method), expected)
@@ -271,8 +305,8 @@ def _few(part: _Part, planes: Tensor | None) -> Tensor | None:
     return on_cpu(None if planes is None else part.of(planes))
 
 
-def _outcome(y: Tensor, saved: Saved, part: _Part, method: Method) -> dict[str, Tensor | None]:
-    mask, scale, padding = saved
+def _outcome(y: Tensor, saved: Saved | Gated, part: _Part, method: Method) -> dict[str, Tensor | None]:
+    mask, scale, _ = saved
     if method.spec.causal and method.layout is not SIGNALS:  # each row has a mask and a scale
         _, channels, rows, _ = y.shape
         mask, scale = (
@@ -281,7 +315,7 @@ def _outcome(y: Tensor, saved: Saved, part: _Part, method: Method) -> dict[str, 
             else each.unflatten(1, (channels, rows))
             for each in (mask, scale)
         )
-    tensors = {"output": y, "mask": mask, "scale": scale, "padding": padding}
+    tensors = {"output": y, **saved._asdict(), "mask": mask, "scale": scale}
     return {name: _few(part, each) for name, each in tensors.items()}
 
 
@@ -309,7 +343,7 @@ class _ReferenceOnPart(Reference):
 
         def launch(operands: Operands) -> None:
             draw_mask(operands)
-            if self._actual is not None:
+            if self._actual is not None and job.geometry is not None and job.geometry.spec.rescale == "batch":
                 operands.scale.copy_(self._batch_scale(self._actual, operands.mask))
 
         return launch

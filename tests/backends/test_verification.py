@@ -163,6 +163,21 @@ def test_other_wrong_kernels(kernel, fault, layer, shape):
     torch.testing.assert_close(actual, on_the_reference(results))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kernel", "fault"),
+    [("strip_kernel", (r"set\.eq\.", "set.ne.")), ("apply_interleaved_kernel", ("39304", "48042"))],
+    ids=["the gate", "backward"],
+)
+def test_a_wrong_kernel_on_a_branch(kernel, fault):
+    results = partial(
+        comparison.outcome, Case("", _PROB, (2, 64, 7, 7), arrange=channels_last, fused="branch")
+    )
+    with as_on_a_gpu(), planted(kernel, *fault):
+        with pytest.raises(RuntimeError, match=rf"{kernel} .* failed verification"):
+            results("triton", CPU)
+
+
 def attention_results():
     torch.manual_seed(0)
     *inputs, d_out = (torch.randn(1, 1, 40, 64, dtype=torch.bfloat16, requires_grad=True) for _ in range(4))
@@ -271,6 +286,8 @@ LARGE = [
     Case("large", _PROB, (5, 200, 28, 28), fused="add_relu"),
     Case("large", _PROB, (4, 192, 28, 28), arrange=channels_last, fused="affine_add_relu"),
     Case("large", _UNIFORM, (4, 192, 28, 28), torch.float32, channels_last, "add_relu"),
+    Case("large", _PROB, (5, 200, 28, 28), fused="branch"),
+    Case("large", _UNIFORM, (4, 192, 28, 28), arrange=channels_last, fused="affine_branch"),
     Case("large", partial(_PROB, rescale="batch", inplace=True), (1, 35, 301, 260)),
     Case("large", partial(sd.BatchDropBlock, 0.3), (33, 8, 40, 40), fused="relu"),
     Case(

@@ -21,6 +21,10 @@ from .binding import Native
 
 
 class Cpu(Native, HasAttention):
+    # The kernels that write y read the job's ending.
+    drop_add_relu = Native.drop
+    apply_gate_and_mask = Native.apply_mask
+
     def attention(self, inputs: Inputs, learns_mask: bool, by_rows: bool) -> AttentionKernels | None:
         # Threads have no way to share the sums of a learned bias's gradient.
         return None if inputs.query.dtype == torch.float64 or learns_mask else _Kernels(self._module)

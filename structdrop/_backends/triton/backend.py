@@ -51,10 +51,24 @@ class Triton(Backend, HasAttention):
     # Every kernel that reads x reads the job's source, and every one that writes y also fills the gate.
     add_relu = drop
 
+    def drop_add_relu(self, job: Job) -> Launch:
+        """Only the strip kernel has this ending."""
+        return self._in_strips(job) or super().drop_add_relu(job)
+
     def affine_add_relu(self, job: Job) -> Launch | None:
         """Only the interleaved strip kernel takes an `affine`."""
-        steps = self._strips(self._steps(job), applies=True) if job.frame.interleaved else None
-        return None if steps is None else _in_turn(steps)
+        return self._in_strips(job) if job.frame.interleaved else None
+
+    def apply_gate_and_mask(self, job: Job) -> Launch | None:
+        step = strips.apply_mask(job, self._gpu)
+        return None if step is None else _in_turn([step])
+
+    def _in_strips(self, job: Job) -> Launch | None:
+        """A batch's scale takes a launch of its own. The second then draws the same mask again."""
+        general = self._steps(job)
+        last = None if general.geometry.is_elementwise else self._strips(general, applies=True)
+        first = [] if general.geometry.spec.has_independent_planes else self._strips(general, applies=False)
+        return None if first is None or last is None else _in_turn(first + last)
 
     def _drop(self, job: Job, applies: bool) -> list[Step]:
         general = self._steps(job)
@@ -106,6 +120,7 @@ def _in_turn(steps: list[Step]) -> Callable[..., None]:
             "residual_ptr": operands.residual,
             "affine_ptr": operands.affine,
             "y_ptr": operands.y,
+            "passed_ptr": operands.passed,
             "mask_ptr": operands.mask,
             "gate_ptr": operands.gate,
             "scale_ptr": operands.scale,

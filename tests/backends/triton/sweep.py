@@ -74,7 +74,7 @@ def _on_maps(pick):
         layer = _block_layer(pick, axes, "NCL" if axes == 1 else None, causal=[False])
     usual = [contiguous, channels_last] * 12 + [unaligned, unaligned_channels_last]
     arrange = pick.choice([*usual, *map_strides()])
-    fused = pick.choice([None, None, "add_relu", "add_relu", "relu"])
+    fused = pick.choice([None, None, "add_relu", "add_relu", "relu", "branch", "branch"])
     if isinstance(layer(), sd.compat.torchvision.DropBlock2d) or layer().inplace:
         fused = None
     return Case("", layer, (samples, channels, *map), None, arrange, fused, varying=pick.random() < 0.2)

@@ -173,6 +173,8 @@ def test_check_fails_if_seeds_land_in_another_planes_mask(tmp_path):
 NEEDED_BARRIERS = [
     *(("bits.py", number, "changing sizes, even") for number in range(3)),
     *(("kernels.py", number, "ResNet's stage: 2x64x28x28") for number in range(4)),
+    ("kernels.py", 4, "ResNet's stage: 2x64x14x14, bfloat16, contiguous, branch"),
+    ("kernels.py", 5, "ResNet's stage: 2x64x28x28, bfloat16, channels_last, branch"),
     ("shared.py", 0, "ResNet's stage: 2x64x28x28"),
     ("planar.py", 0, "one plane for a program: 1x8x160x128, bfloat16, contiguous"),
     *(("bands.py", number, "bands: 2x24x100x84") for number in range(5)),

@@ -118,8 +118,7 @@ def _draw_group(
             )
         thread.store_byte(byte + STRIP.mask + 4 * i, seeds)
         if GATED:
-            zeros = _zeros(each(pixels, i * WORDS // 4), STRIP.dtype)
-            thread.store_byte(byte + STRIP.zeros + 4 * i, zeros >> 16 * (i % (4 // WORDS)))
+            thread.store_byte(byte + STRIP.zeros + 4 * i, _zeros_of_plane(pixels, i, STRIP))
 
 
 @triton.jit
@@ -132,36 +131,61 @@ def each(tuples, AT: tl.constexpr):
 
 
 @triton.jit
-def _zeros(words, DTYPE: tl.constexpr):
-    """Of one word at each of a group's pixels. Each half of the result begins with that half's byte."""
+def _zeros_of_plane(pixels, PLANE: tl.constexpr, STRIP: tl.constexpr):
+    """The lowest byte has a bit for each zero, from some words at each of a group's pixels.
+
+    Planes that share a word share all this work but the last shift.
+    """
+    SHARING: tl.constexpr = STRIP.vector // 4
     zeros = tl.cast(0, tl.uint32)
-    for k in tl.static_range(len(words)):
-        zeros |= packed.where_zero(words[k], DTYPE) & 0x10001 << k
-    return zeros
+    for k in tl.static_range(len(pixels)):
+        zeros |= packed.where_zero(pixels[k][PLANE // SHARING], STRIP.dtype) & 0x10001 << k
+    return zeros >> 16 * (PLANE % SHARING)
 
 
 @triton.jit
-def store_strip(memory, me, y, live, STRIP: tl.constexpr):
-    """Write the output, from the mask and the scales, which are in the factors."""
+def store_strip(memory, me, y, residual, live, STRIP: tl.constexpr):
+    """Write the output, from the mask and the scales, which are in the factors.
+
+    With a `residual`, it ends in the add and the ReLU, and notes the output's zeros.
+    """
     ROWS: tl.constexpr = STRIP.threads // STRIP.columns
     WHOLE: tl.constexpr = STRIP.size // 8  # groups
     column, row = me % STRIP.columns, me // STRIP.columns
     scales = thread.load_floats(memory + STRIP.factors + 4 * STRIP.vector * column, STRIP.vector)
     if is_live(me, live, STRIP):
         for group in range(row, WHOLE, ROWS):
-            _store_from_strip(memory, y, column, group, scales, 8, STRIP)
+            _store_from_strip(memory, y, residual, column, group, scales, 8, STRIP)
         if STRIP.size % 8 != 0 and row == WHOLE % ROWS:
-            _store_from_strip(memory, y, column, tl.cast(WHOLE, tl.int32), scales, STRIP.size % 8, STRIP)
+            _store_from_strip(
+                memory, y, residual, column, tl.cast(WHOLE, tl.int32), scales, STRIP.size % 8, STRIP
+            )
 
 
 @triton.jit
-def _store_from_strip(memory, y, column, group, scales, COUNT: tl.constexpr, STRIP: tl.constexpr):
+def _store_from_strip(memory, y, residual, column, group, scales, COUNT: tl.constexpr, STRIP: tl.constexpr):
+    PIXEL: tl.constexpr = STRIP.columns * VECTOR  # bytes in the strip
+    x, y = memory + 8 * group * PIXEL + column * VECTOR, y + 8 * group * STRIP.y_step
+    # With a residual, it is what waits in registers, and x is read a pixel at a time.
     vectors = ()
     for k in tl.static_range(COUNT):
-        vectors += (thread.load(memory + ((8 * group + k) * STRIP.columns + column) * VECTOR, 4),)
+        address = x + k * PIXEL if residual is None else residual + (8 * group + k) * STRIP.x_step
+        vectors += (thread.load(address, 4),)
     words = shared.quad_at(memory + STRIP.mask, column * STRIP.vector // 4, group >> 2, STRIP)
     dropped = mask_bytes(words, group, STRIP.vector)
-    store_group(y + 8 * group * STRIP.y_step, STRIP.y_step, vectors, dropped, scales, COUNT, STRIP.dtype)
+    if residual is None:
+        store_group(y, STRIP.y_step, vectors, dropped, scales, COUNT, STRIP.dtype)
+    else:
+        outputs = ()
+        for k in tl.static_range(COUNT):
+            masked = packed.scale_or_drop(
+                thread.load(x + k * PIXEL, 4), scales, at_pixel(dropped, k), STRIP.dtype
+            )
+            outputs += (packed.add_relu(masked, vectors[k], STRIP.dtype),)
+            thread.store(y + k * STRIP.y_step, outputs[k])
+        byte = memory + STRIP.zeros + shared.byte_of(column * STRIP.vector, group, STRIP)
+        for i in tl.static_range(STRIP.vector):
+            thread.store_byte(byte + 4 * i, _zeros_of_plane(outputs, i, STRIP))
 
 
 @triton.jit
@@ -179,7 +203,14 @@ def mask_bytes(words, group, PLANES: tl.constexpr):
 def store_group(y, step, vectors, dropped, scales, count, DTYPE: tl.constexpr):
     """Write a column's output at the first `count` pixels of a group. They lie `step` bytes apart."""
     for k in tl.static_range(len(vectors)):
-        signs = ()
-        for quad in tl.static_range(len(dropped)):
-            signs += (dropped[quad] << 7 - k,)
-        thread.store(y + k * step, packed.scale_or_drop(vectors[k], scales, signs, DTYPE), k < count)
+        output = packed.scale_or_drop(vectors[k], scales, at_pixel(dropped, k), DTYPE)
+        thread.store(y + k * step, output, k < count)
+
+
+@triton.jit
+def at_pixel(dropped, K: tl.constexpr):
+    """What `packed.drop` takes for pixel `K` of a group, from `mask_bytes`."""
+    signs = ()
+    for quad in tl.static_range(len(dropped)):
+        signs += (dropped[quad] << 7 - K,)
+    return signs

@@ -12,15 +12,17 @@ from .thread import VECTOR
 @gluon.jit(do_not_specialize=["x_sample_stride", "y_sample_stride", "planes", *steps.SCALARS])
 def strip_kernel(
     x_ptr, residual_ptr, affine_ptr, x_sample_stride, y_ptr, y_sample_stride,
-    mask_ptr, scale_ptr, dropped_ptr,
+    mask_ptr, gate_ptr, scale_ptr, dropped_ptr,
     key_ptr, first_plane: tl.int32, chance_bits: tl.int64, chance_ptr, bound, planes,
     RELU: tl.constexpr, SALIENT: tl.constexpr, FRACTION: tl.constexpr, RESCALE: tl.constexpr,
     PASSES: tl.constexpr, STRIP: tl.constexpr,
 ):  # fmt: skip
     """y = s * mask * scale, where s is x, relu(x), relu(x + residual) or relu(affine(x) + residual).
 
-    With no y, it stops at the mask and the scale. With y and a ReLU, the mask that it stores is the gate.
-    `planes` counts those of all samples, and `rescale="batch"` needs a zero at `dropped_ptr`.
+    With a `gate_ptr`, y = relu(s * mask * scale + residual), where s is x or affine(x), and the gate gets
+    y's zeros. With no y, it stops at the mask and the scale. With y and a ReLU in s, the mask that it stores
+    is the gate. `planes` counts those of all samples. `RESCALE` "batch" needs a zero at `dropped_ptr`, and
+    "saved" reads the scale that such a launch has left.
     """
     GATED: tl.constexpr = RELU and y_ptr is not None
     me = thread.number(STRIP.threads)
@@ -38,7 +40,9 @@ def strip_kernel(
     if x_ptr is not None:
         if STRIP.interleaved:
             x = interleaved.column_at(x_ptr, x_sample_stride, sample, channel, me, STRIP)
-            residual = interleaved.column_at(residual_ptr, x_sample_stride, sample, channel, me, STRIP)
+            residual = interleaved.column_at(
+                residual_ptr if RELU else None, x_sample_stride, sample, channel, me, STRIP
+            )
             affine = interleaved.load_affine(affine_ptr, channel, me, live, STRIP)
             interleaved.load_strip(memory, me, x, residual, affine, live, RELU, SALIENT, STRIP)
             if STRIP.prefetch > 0:
@@ -49,7 +53,7 @@ def strip_kernel(
                     interleaved.prefetch_strip(x_ptr, x_sample_stride, later, me, planes, STRIP)
         else:
             x = planar.vector_at(x_ptr, plane, me, STRIP)
-            residual = planar.vector_at(residual_ptr, plane, me, STRIP)
+            residual = planar.vector_at(residual_ptr if RELU else None, plane, me, STRIP)
             planar.load_strip(memory, me, x, residual, live, RELU, STRIP)
         tl.debug_barrier()
     if STRIP.interleaved:
@@ -69,6 +73,8 @@ def strip_kernel(
     if RESCALE == "batch":
         count = planes.to(tl.int64) * STRIP.size
         shared.scale_the_batch(memory, me, live, scale_ptr, dropped_ptr, count, STRIP)
+    elif RESCALE == "saved":
+        thread.store_floats(memory + STRIP.factors + 4 * me, (tl.load(scale_ptr),), me < live)
     elif me < live:
         _scale(memory, me, scale_ptr, plane, seed_rate, RESCALE, STRIP)
 
@@ -85,9 +91,20 @@ def strip_kernel(
         tl.debug_barrier()
         if STRIP.interleaved:
             y = interleaved.column_at(y_ptr, y_sample_stride, sample, channel, me, STRIP)
-            interleaved.store_strip(memory, me, y, live, STRIP)
+            added = interleaved.column_at(
+                None if RELU else residual_ptr, x_sample_stride, sample, channel, me, STRIP
+            )
+            interleaved.store_strip(memory, me, y, added, live, STRIP)
         else:
-            planar.store_strip(memory, me, planar.vector_at(y_ptr, plane, me, STRIP), live, STRIP)
+            added = planar.vector_at(None if RELU else residual_ptr, plane, me, STRIP)
+            planar.store_strip(memory, me, planar.vector_at(y_ptr, plane, me, STRIP), added, live, STRIP)
+
+    if gate_ptr is not None:
+        if not STRIP.interleaved:
+            tl.debug_barrier()
+            planar.note_zeros(memory, me, STRIP)
+        tl.debug_barrier()
+        shared.save_zeros(memory, me, (gate_ptr + first_word).to(tl.int64), live, STRIP)
 
 
 @triton.jit
@@ -103,13 +120,13 @@ def _scale(memory, me, scale_ptr, plane, seed_rate, RESCALE: tl.constexpr, STRIP
 
 @gluon.jit(do_not_specialize=["vectors", "size", "reciprocal", "shift"])
 def apply_planar_kernel(
-    x_ptr, y_ptr, mask_ptr, scale_ptr, vectors, size, reciprocal, shift,
+    x_ptr, y_ptr, passed_ptr, mask_ptr, gate_ptr, scale_ptr, vectors, size, reciprocal, shift,
     ALIGNMENT: tl.constexpr, OWN_SCALES: tl.constexpr, THREADS: tl.constexpr, TURNS: tl.constexpr,
 ):  # fmt: skip
-    """y = x * mask * scale. A thread takes `TURNS` vectors.
+    """y = x * mask * scale. With a gate, passed = x * gate, and y = passed * mask * scale.
 
-    Each plane has a scale of its own, or all share one. `n * reciprocal >> 32 + shift` is `n // size`, for
-    any element's number n.
+    A thread takes `TURNS` vectors. Each plane has a scale of its own, or all share one.
+    `n * reciprocal >> 32 + shift` is `n // size`, for any element's number n.
     """
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
     ELEMENTS: tl.constexpr = 8 * VECTOR // DTYPE.primitive_bitwidth
@@ -120,30 +137,43 @@ def apply_planar_kernel(
     loaded = ()
     for turn in tl.static_range(TURNS):
         loaded += (thread.load(x + turn * THREADS * VECTOR, 4, first + turn * THREADS < vectors),)
-    how = ()
+    how, closed = (), ()
     for turn in tl.static_range(TURNS):
         number = first + turn * THREADS
         _, high = thread.multiply(number * ELEMENTS, reciprocal)
         plane = (high >> shift.to(tl.uint32)).to(tl.int32)
         start = number * ELEMENTS - plane * size
+        place = (plane, start, size, number < vectors)
         how += (
-            planar.mask_and_scales(masks, scales, plane, start, size, number < vectors, ALIGNMENT, ELEMENTS),
+            (
+                planar.scales_at(scales, place, ALIGNMENT, ELEMENTS),
+                planar.bits_at(masks, place, ALIGNMENT, ELEMENTS),
+            ),
         )
+        if gate_ptr is not None:
+            closed += (planar.bits_at((gate_ptr.to(tl.int64),) + masks[1:], place, ALIGNMENT, ELEMENTS),)
     for turn in tl.static_range(TURNS):
-        output = packed.scale_or_drop(loaded[turn], how[turn][1], how[turn][0], DTYPE)
-        thread.store(y + turn * THREADS * VECTOR, output, first + turn * THREADS < vectors)
+        vector, exists = loaded[turn], first + turn * THREADS < vectors
+        if gate_ptr is not None:
+            vector = packed.drop(vector, closed[turn], DTYPE)
+            thread.store(
+                (passed_ptr + first * ELEMENTS).to(tl.int64) + turn * THREADS * VECTOR, vector, exists
+            )
+        output = packed.scale_or_drop(vector, how[turn][0], how[turn][1], DTYPE)
+        thread.store(y + turn * THREADS * VECTOR, output, exists)
 
 
 @gluon.jit(
     do_not_specialize=["x_sample_stride", "x_step", "y_sample_stride", "y_step", "channels", "size", "items"]
 )
 def apply_interleaved_kernel(
-    x_ptr, x_sample_stride, x_step, y_ptr, y_sample_stride, y_step, mask_ptr, scale_ptr,
+    x_ptr, x_sample_stride, x_step, y_ptr, y_sample_stride, y_step, passed_ptr, mask_ptr, gate_ptr, scale_ptr,
     channels, size, items, OWN_SCALES: tl.constexpr, THREADS: tl.constexpr,
 ):  # fmt: skip
-    """y = x * mask * scale. A thread takes one item: a column's vectors at the 8 pixels of a group.
+    """y = x * mask * scale. With a gate, passed = x * gate, and y = passed * mask * scale.
 
-    The steps are the bytes from one pixel to the next.
+    A thread takes one item: a column's vectors at the 8 pixels of a group. The steps are the bytes from one
+    pixel to the next, and `passed` lies as y does.
     """
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
     ELEMENTS: tl.constexpr = 8 * VECTOR // DTYPE.primitive_bitwidth
@@ -164,6 +194,14 @@ def apply_interleaved_kernel(
             scales = thread.load_floats((scale_ptr + sample * channels + channel).to(tl.int64), ELEMENTS)
         else:
             scales = thread.load_floats(scale_ptr.to(tl.int64), 1) * ELEMENTS
-        words = (mask_ptr + (sample * ((size + 31) >> 5) + (group >> 2)) * channels + channel).to(tl.int64)
-        dropped = interleaved.mask_bytes(words, group, ELEMENTS)
+        word = (sample * ((size + 31) >> 5) + (group >> 2)) * channels + channel
+        dropped = interleaved.mask_bytes((mask_ptr + word).to(tl.int64), group, ELEMENTS)
+        if gate_ptr is not None:
+            closed = interleaved.mask_bytes((gate_ptr + word).to(tl.int64), group, ELEMENTS)
+            passed = y + (passed_ptr.to(tl.int64) - y_ptr.to(tl.int64))
+            gated = ()
+            for k in tl.static_range(8):
+                gated += (packed.drop(vectors[k], interleaved.at_pixel(closed, k), DTYPE),)
+                thread.store(passed + k * y_step, gated[k], k < count)
+            vectors = gated
         interleaved.store_group(y, y_step, vectors, dropped, scales, count, DTYPE)

@@ -32,16 +32,24 @@ def whole_planes(job: Job, gpu: Gpu, applies: bool) -> list[Step] | None:
     pixel = (0, 0, 0)
     if frame.interleaved:
         pixel = (channels, frame.x.step * job.dtype.itemsize, frame.y.step * job.dtype.itemsize)
-    gated = applies and job.source != "x"
+    ends = applies and job.ending is not None
+    gated = ends or (applies and job.source != "x")
     strip = plan.strip_for(
         plan.MapShape(frame.interleaved, job.dtype, geometry.map, *pixel, reads, gated), gpu.shared_bytes
     )
     if strip is None:
         return None
-    counts = spec.rescale == "batch"
-    unused = (
-        ["x_ptr", "residual_ptr"] * (not reads) + ["y_ptr"] * (not applies) + ["dropped_ptr"] * (not counts)
-    )
+    method = _method(job, reads)
+    counts = spec.rescale == "batch" and not applies
+    if spec.rescale == "batch" and applies:
+        method["RESCALE"] = "saved"
+    used = {
+        "x_ptr": reads,
+        "residual_ptr": method["RELU"] or ends,
+        "y_ptr": applies,
+        "gate_ptr": ends,
+        "dropped_ptr": counts,
+    }
     launch = _launcher(
         "kernels.strip_kernel",
         gpu.device,
@@ -53,8 +61,8 @@ def whole_planes(job: Job, gpu: Gpu, applies: bool) -> list[Step] | None:
         y_sample_stride=frame.y.sample,
         SALIENT=spec.salient,
         STRIP=plan.compiled_in(strip),
-        **_method(job, reads),
-        **dict.fromkeys(unused),
+        **method,
+        **{name: None for name, is_used in used.items() if not is_used},
     )
     return [start_counting] * counts + [launch]
 
@@ -110,6 +118,7 @@ def apply_mask(job: Job, gpu: Gpu) -> Step | None:
         return None
     if job.masks != planes or job.scales not in (planes, (1, 1)):
         return None
+    fixed: Arguments
     vectors, threads = elements * itemsize // VECTOR, plan.TUNING.apply_threads
     if frame.interleaved:
         items = vectors // frame.size * cdiv(frame.size, 8)
@@ -123,6 +132,8 @@ def apply_mask(job: Job, gpu: Gpu) -> Step | None:
         vector = VECTOR // itemsize
         alignment = 1 if frame.size % vector else vector  # two compilations then serve every size
         fixed = {"vectors": vectors, "ALIGNMENT": alignment, "TURNS": turns, **_division_by(frame.size)}
+    if job.ending is None:
+        fixed |= dict.fromkeys(["gate_ptr", "passed_ptr"])
     own_scales = job.scales == planes
     return _launcher(
         kernel, gpu.device, programs, threads // WARP, OWN_SCALES=own_scales, THREADS=threads, **fixed

@@ -95,12 +95,17 @@ def where_zero(word, DTYPE: tl.constexpr):
 
 @triton.jit
 def scale_or_drop(vector, scales, dropped, DTYPE: tl.constexpr):
-    """Each element times its scale, or zero. `dropped` has a byte an element, whose sign says to drop it."""
+    """Each element times its scale, or zero. `dropped` is as for `drop`."""
     values = unpack(vector, DTYPE)
     scaled = ()
     for i in tl.static_range(len(values)):
         scaled += (values[i] * scales[i],)
-    words = pack(scaled, DTYPE)
+    return drop(pack(scaled, DTYPE), dropped, DTYPE)
+
+
+@triton.jit
+def drop(words, dropped, DTYPE: tl.constexpr):
+    """Each element, or zero. `dropped` has a byte an element, whose sign says to drop it."""
     results = ()
     for i in tl.static_range(len(words)):
         if DTYPE == tl.float32:

@@ -63,7 +63,7 @@ class MapShape(NamedTuple):
     x_step: int
     y_step: int
     reads: bool  # whether it reads x
-    gated: bool  # whether it saves a ReLU's zeros with the mask
+    gated: bool  # whether it saves a ReLU's zeros
 
 
 class Strip(NamedTuple):

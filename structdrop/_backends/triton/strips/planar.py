@@ -122,54 +122,83 @@ def _zeros(words, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def store_strip(memory, me, y, live, STRIP: tl.constexpr):
-    """Write the output, from the mask and the scales, which are in the factors."""
+def note_zeros(memory, me, STRIP: tl.constexpr):
+    """Those of the output, which `store_strip` has left in the strip. A team of threads takes each plane."""
+    TEAM: tl.constexpr = STRIP.threads // STRIP.planes
+    plane = me // TEAM
+    for group in range(me % TEAM, STRIP.groups, TEAM):
+        zeros = _zeros(_load_group(memory, plane, group, STRIP), STRIP.dtype)
+        thread.store_byte(memory + STRIP.zeros + shared.byte_of(plane, group, STRIP), zeros)
+
+
+@triton.jit
+def store_strip(memory, me, y, residual, live, STRIP: tl.constexpr):
+    """Write the output, from the mask and the scales, which are in the factors.
+
+    With a `residual`, it ends in the add and the ReLU, and also leaves the output in the strip.
+    """
     masks, scales = (memory + STRIP.mask, 4, 4 * STRIP.planes), (memory + STRIP.factors, 4)
     ALIGNMENT: tl.constexpr = min(STRIP.size & -STRIP.size, STRIP.vector)
+    BATCH: tl.constexpr = 2 * STRIP.batch  # unlike `load_strip`, it has nothing else in flight
+    STEP: tl.constexpr = STRIP.threads * VECTOR
     count = count_of(me, live, STRIP)
     for turn in tl.static_range(STRIP.turns):
+        if residual is not None and turn % BATCH == 0:
+            others = ()
+            for later in tl.static_range(turn, min(turn + BATCH, STRIP.turns)):
+                others += (thread.load(residual + later * STEP, 4, later < count),)
         if turn < count:
             number = me + turn * STRIP.threads
             vector = thread.load(memory + number * VECTOR, 4)
             plane = (number.to(tl.uint32) * STRIP.vector // STRIP.size).to(tl.int32)
-            start = number * STRIP.vector - plane * STRIP.size
-            dropped, factors = mask_and_scales(
-                masks, scales, plane, start, STRIP.size, True, ALIGNMENT, STRIP.vector
-            )
+            place = (plane, number * STRIP.vector - plane * STRIP.size, STRIP.size, True)
+            dropped = bits_at(masks, place, ALIGNMENT, STRIP.vector)
+            factors = scales_at(scales, place, ALIGNMENT, STRIP.vector)
             output = packed.scale_or_drop(vector, factors, dropped, STRIP.dtype)
-            thread.store(y + turn * (STRIP.threads * VECTOR), output)
+            if residual is not None:
+                output = packed.add_relu(output, others[turn % BATCH], STRIP.dtype)
+                thread.store(memory + number * VECTOR, output)
+            thread.store(y + turn * STEP, output)
 
 
 @triton.jit
-def mask_and_scales(
-    masks, scales, plane, start, size, exists, ALIGNMENT: tl.constexpr, ELEMENTS: tl.constexpr
-):
-    """What `packed.scale_or_drop` needs for a vector of `ELEMENTS`, which begins at `start` within `plane`.
+def bits_at(masks, place, ALIGNMENT: tl.constexpr, ELEMENTS: tl.constexpr):
+    """What `packed.drop` takes for a vector of `ELEMENTS`.
 
-    `masks` is an address, and the steps to the next plane and word. `scales` is an address and a step.
-    `ALIGNMENT` divides both the planes' `size` and `ELEMENTS`.
+    `masks` is an address, and the steps to the next plane and word. `place` is the vector's plane, where it
+    begins within that, the planes' size, and whether it exists. `ALIGNMENT` divides that size and `ELEMENTS`.
     """
     first_word, to_next_plane, to_next_word = masks
-    first_scale, to_next_scale = scales
+    plane, start, size, exists = place
     words = first_word + plane.to(first_word.dtype) * to_next_plane
     word = words + (start >> 5) * to_next_word
-    own_scale = first_scale + plane.to(first_scale.dtype) * to_next_scale
     low = thread.load(word, 1, exists)[0]
-    scale = thread.load_floats(own_scale, 1, exists)[0]
     if ALIGNMENT == ELEMENTS:
         dropped = thread.bits_from(low, low, start)
-        factors = (scale,) * ELEMENTS
     else:
         left = size - start  # elements of this plane
-        spans = exists & (left < ELEMENTS)
         high = thread.load(word + to_next_word, 1, exists & ((start | 31) + 1 < size))[0]
-        following = thread.load(words + to_next_plane, 1, spans)[0]
-        next_scale = thread.load_floats(own_scale + to_next_scale, 1, spans)[0]
+        following = thread.load(words + to_next_plane, 1, exists & (left < ELEMENTS))[0]
         dropped = thread.bits_from(low, high, start) & bits.lowest(left) | following << (left & 31)
-        factors = ()
-        for k in tl.static_range(ELEMENTS):
-            factors += (tl.where(k // ALIGNMENT * ALIGNMENT < left, scale, next_scale),)
     signs = ()
     for k in tl.static_range(0, ELEMENTS, 4):
         signs += ((dropped >> k & 15) * 0x10204080,)  # this moves each of four bits to the top of a byte
-    return signs, factors
+    return signs
+
+
+@triton.jit
+def scales_at(scales, place, ALIGNMENT: tl.constexpr, ELEMENTS: tl.constexpr):
+    """The scale of each of that vector's elements. `scales` is an address, and the step to the next plane."""
+    first_scale, to_next_scale = scales
+    plane, start, size, exists = place
+    own_scale = first_scale + plane.to(first_scale.dtype) * to_next_scale
+    scale = thread.load_floats(own_scale, 1, exists)[0]
+    if ALIGNMENT == ELEMENTS:
+        factors = (scale,) * ELEMENTS
+    else:
+        left = size - start
+        next_scale = thread.load_floats(own_scale + to_next_scale, 1, exists & (left < ELEMENTS))[0]
+        factors = ()
+        for k in tl.static_range(ELEMENTS):
+            factors += (tl.where(k // ALIGNMENT * ALIGNMENT < left, scale, next_scale),)
+    return factors

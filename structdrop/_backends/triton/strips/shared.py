@@ -38,7 +38,7 @@ def load_strip(
                 others += (thread.load(residual + turn * STEP, 4, turn < count),)
         if first == 0:
             thread.await_copies()
-        if RELU or SUMS:
+        if RELU or SUMS or affine is not None:
             for turn in tl.static_range(first, min(first + BATCH, STRIP.turns)):
                 address = mine + turn * STRIP.threads * VECTOR
                 inside = me + turn * STRIP.threads < STRIP.vectors
@@ -49,6 +49,7 @@ def load_strip(
                     vector = packed.add_relu(
                         vector, None if residual is None else others[turn - first], STRIP.dtype
                     )
+                if RELU or affine is not None:
                     thread.store(address, vector, inside)
                 if SUMS:
                     parts = _add_magnitudes(parts, packed.magnitudes(vector, STRIP.dtype), STRIP)
@@ -248,6 +249,15 @@ def with_zeros(memory, quad, word, dropped, STRIP: tl.constexpr):
     for plane in tl.static_range(STRIP.quad):
         gate += (dropped[plane] | zeros[plane] & within,)
     return gate
+
+
+@triton.jit
+def save_zeros(memory, me, gates, live, STRIP: tl.constexpr):
+    """Store a gate of the zeros alone. `gates` is as `masks` is for `save_words`."""
+    for turn in tl.static_range(STRIP.word_turns):
+        quad, word = my_word(me, turn, STRIP)
+        words = with_zeros(memory, quad, word, (tl.cast(0, tl.uint32),) * STRIP.quad, STRIP)
+        save_words(gates, STRIP.channels, STRIP.words, live, quad, word, words, word < STRIP.words, STRIP)
 
 
 @triton.jit

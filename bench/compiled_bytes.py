@@ -70,14 +70,14 @@ def _as_on_a_gpu() -> Iterator[None]:
         yield
 
 
-def count(layer: nn.Module | None, as_on_a_gpu: bool = True) -> Bytes:
+def count(layer: nn.Module | None, as_on_a_gpu: bool = True, where: str = "block") -> Bytes:
     """For blocks with `layer` attached, or plain ones."""
     model = _Stage().to(memory_format=torch.channels_last)
     for module in model.modules():
         if isinstance(module, nn.Conv2d):
             module.bfloat16()
     if layer is not None:
-        sd.attach(model, layer)
+        sd.attach(model, layer, where=where)
     x = torch.empty(SHAPE, dtype=torch.bfloat16, memory_format=torch.channels_last, requires_grad=True)
     totals = []
 
@@ -121,11 +121,13 @@ def main() -> None:
         layer.__name__: count(layer(0.1)) for layer in (sd.ProbDropBlock, sd.DropBlock)
     }
     counts["Either, on a CPU"] = count(sd.ProbDropBlock(0.1), as_on_a_gpu=False)
-    print(f"{'Bytes an element':16}  Forward  Backward  In all  Times no layer's")
+    for layer in (sd.ProbDropBlock, sd.DropBlock):
+        counts[f"Branch: {layer.__name__}"] = count(layer(0.1), where="branch")
+    print(f"{'Bytes an element':21}  Forward  Backward  In all  Times no layer's")
     for name, each in counts.items():
         total = sum(each)
         print(
-            f"{name:16}  {each.forward:7.1f}  {each.backward:8.1f}  {total:6.1f}  {total / sum(plain):16.3f}"
+            f"{name:21}  {each.forward:7.1f}  {each.backward:8.1f}  {total:6.1f}  {total / sum(plain):16.3f}"
         )
 
 

@@ -73,7 +73,7 @@ def contenders(workload: Workload, device: str) -> dict[str, Callable[[], Layer]
 
 
 def tails(workload: Workload, device: str) -> dict[str, Callable[[], Callable[[Tensor, Tensor], Tensor]]]:
-    """The end of a residual block: with no layer, with one fused, and with one after it."""
+    """The end of a residual block: with no layer, with one fused at either site, and with one after it."""
 
     def plain(x: Tensor, residual: Tensor) -> Tensor:
         return (x + residual).relu_()
@@ -83,6 +83,9 @@ def tails(workload: Workload, device: str) -> dict[str, Callable[[], Callable[[T
     for backend in _backends(device):
         for name in ("ProbDropBlock", "DropBlock"):
             steps[f"{name}, fused ({backend})"] = partial(sd.fused.add_relu, layers[name])
+            steps[f"{name}, fused on the branch ({backend})"] = partial(
+                sd.fused.add_relu, layers[name], where="branch"
+            )
         steps[f"ProbDropBlock, unfused ({backend})"] = lambda *both: layers["ProbDropBlock"](plain(*both))
     makers = {name: lambda step=step: step for name, step in steps.items()}
     return makers | {f"{PLAIN_TAIL}, compiled": partial(_compiled, plain)}
@@ -91,7 +94,7 @@ def tails(workload: Workload, device: str) -> dict[str, Callable[[], Callable[[T
 def is_headline(contender: str) -> bool:
     name = contender.partition(" (")[0]
     alone = (FLOOR, "ProbDropBlock", "DropBlock", "torchvision", "naive")
-    return name in (*alone, PLAIN_TAIL, "ProbDropBlock, fused")
+    return name in (*alone, PLAIN_TAIL, "ProbDropBlock, fused", "ProbDropBlock, fused on the branch")
 
 
 def _backends(device: str) -> tuple[str, ...]:

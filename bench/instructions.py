@@ -68,6 +68,9 @@ def _layer_calls(workload: Workload) -> Calls:
     }
     if workload.is_headline:
         calls["add_relu"] = lambda: sd.fused.add_relu(layer, x, workload.empty("cpu"))
+        terms, sums = (x, workload.empty("cpu").requires_grad_()), []
+        calls["branch"] = lambda: sums.append(sd.fused.add_relu(layer, *terms, where="branch"))
+        calls["branch backward"] = lambda: torch.autograd.grad(sums, terms, x)
     return calls
 
 

@@ -19,7 +19,7 @@ from .._layers.modules import AttentionDropout, BlockLayer, Layer
 from .._layers.rates import users_rate
 from .runtime.reading import needs_padding
 from .runtime.site import Site, sites_on
-from .tail.forward import FusedForward
+from .tail.fusing import fused_sites
 
 FORMAT = 1
 
@@ -119,12 +119,12 @@ def row_for(name: str, site: Site, layer: Layer, fused: bool) -> Row:
 
 def attached_rows(model: nn.Module) -> Iterator[Row]:
     found = [(name, module, site) for name, module in model.named_modules() for site in sites_on(module)]
+    in_tails = fused_sites(model)
     for name, module, site in sorted(found, key=lambda each: each[2].at == "attention"):
         if site.at != "probabilities":
             layer: Any = module.get_submodule(site.path)
             layer = next(each for each in layer.modules() if isinstance(each, Layer))  # it may be wrapped
-            forward = vars(module).get("forward")
-            fused = site.at == "attention" or (isinstance(forward, FusedForward) and forward.is_fused(module))
+            fused = site.at == "attention" or site in in_tails
             parts = [part for part in name.split(".") if not _WRAPPER.fullmatch(part)]
             yield row_for(".".join(parts[: max(len(parts) - site.levels_up, 0)]), site, layer, fused)
 

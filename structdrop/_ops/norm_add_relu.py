@@ -56,7 +56,9 @@ def suits(norm: Norm, x: Tensor, residual: Tensor, request: Request, ending: End
     spec = request.spec
     # With an ending, the kernel also takes a batch's scale from a launch before it.
     in_strips = (
-        spec.share == "none" and max(spec.block) > 1 if ending else spec.salient and spec.has_independent_planes
+        spec.share == "none" and max(spec.block) > 1
+        if ending
+        else spec.salient and spec.has_independent_planes
     )
     name, _ = resolve_layout(request.layout, request.spec.block, x)._for_operators()
     return in_strips and not spec.causal and request.training is True and name == "NCHW"

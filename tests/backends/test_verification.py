@@ -173,9 +173,9 @@ def test_a_wrong_kernel_on_a_branch(kernel, fault):
     results = partial(
         comparison.outcome, Case("", _PROB, (2, 64, 7, 7), arrange=channels_last, fused="branch")
     )
-    with as_on_a_gpu(), planted(kernel, *fault):
-        with pytest.raises(RuntimeError, match=rf"{kernel} .* failed verification"):
-            results("triton", CPU)
+    fails = pytest.raises(RuntimeError, match=rf"{kernel} .* failed verification")
+    with as_on_a_gpu(), planted(kernel, *fault), fails:
+        results("triton", CPU)
 
 
 def attention_results():

@@ -16,7 +16,7 @@ from ..runtime.keeper import Keeper
 from ..runtime.reading import Reading, needs_padding
 from ..runtime.site import OutputSite, Site, sites_on
 from ..table import Choice
-from ..tail.forward import FusedForward, can_fuse
+from ..tail.fusing import Fusing
 from .blocks import is_like_a_head
 from .leaks import Leaks
 from .outputs import Output, is_unclear, output_of, output_of_branch
@@ -30,6 +30,7 @@ class Wiring:
         self.changes = Changes()
         self.sites: list[tuple[str, Site, Layer, bool]] = []  # the arguments of `table.row_for`
         self._sources, self._leaks = Sources(self.changes), Leaks(self.changes)
+        self._fusing = Fusing(self.changes)
         self._keepers: dict[Node, Keeper] = {}
         self._taken: set[tuple[nn.Module, bool]] = set()
         self._layers: dict[Node, Layer] = {}
@@ -62,10 +63,8 @@ class Wiring:
             self._connect(site, node, layer, output)
         self._leaks.check(node, layer, site.reading)
         site.path = self.changes.add_layer(node.module, layer)
-        fuses = choice.fuse and can_fuse(node.module, layer) and "forward" not in vars(node.module)
+        fuses = choice.fuse and self._fusing.add(node, site, layer)
         self._add(site, node, layer, choice, fuses, is_expected=not named.is_block and not choice.note)
-        if fuses:
-            self.changes.add(FusedForward(node.module, site).put_on, node.module)
         if is_default and not is_branch and node.parent and is_like_a_head(named):
             self._keeper(node.root).like_heads.append(site)
 

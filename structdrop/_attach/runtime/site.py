@@ -11,7 +11,7 @@ from torch.fx import Proxy
 
 from ..._core.layouts import LayoutOption
 from ..._core.torch_internals import BatchNorm
-from ..._layers.fusion import layer_after_add_relu
+from ..._layers.fusion import layer_after_add_relu, layer_before_add_relu
 from ..._ops.add_relu import plain_add_relu
 from ..._ops.norm_add_relu import Norm
 from .arguments import Args, Argument, Kwargs, Mask, Source
@@ -107,6 +107,16 @@ class OutputSite(Site):
         if view.x is not x or view.padding is not None:
             return self.finish(module, args, kwargs, plain_add_relu(x, residual))
         return layer_after_add_relu(layer, x, residual, view.layout, norm)
+
+    def finish_branch(
+        self, module: nn.Module, args: Args, x: Tensor, residual: Tensor, norm: Norm | None
+    ) -> Tensor:
+        """`relu(finish(x) + residual)`, in training. If `x` is a map, only the result is formed."""
+        layer = module.get_submodule(self.path)
+        view = self._view(layer, x, args, {}, None)
+        if view.x is not x or view.padding is not None:
+            return plain_add_relu(self.finish(module, args, {}, x), residual)
+        return layer_before_add_relu(layer, x, residual, view.layout, norm)
 
     def _drop(self, layer: nn.Module, x: Any, args: Args, kwargs: Kwargs, new_grid: Any) -> Tensor:
         if not isinstance(x, Tensor):

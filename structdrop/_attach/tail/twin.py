@@ -4,8 +4,8 @@ The twin is the block's own source, compiled again with only those steps changed
 keeps the block's branches and side effects, and reads the block's attributes afresh on each call.
 
 Where the original returns `relu(a + b)`, the twin returns `(RELU, (ADD, a, b), maker, relu)`. On a path that
-adds nothing, `a` stands in the place of the terms. Any other `return` is left alone. If `a` was last named in
-`a = self.child(x)`, then `maker` is `("child", x)`. Otherwise it is None.
+adds nothing, `a` stands in the place of the terms. Any other `return` is left alone. With `note_the_maker`,
+if `a` was last named in `a = self.child(x)`, then `maker` is `("child", x)`. Otherwise it is None.
 """
 
 import ast
@@ -29,11 +29,15 @@ class Tail(NamedTuple):
     # `of_block`, and otherwise among the original's globals. It is empty for a tensor's own `relu`.
     activation: tuple[str, ...]
     of_block: bool
+    body: list[ast.stmt]  # the twin's
 
 
 @cache
-def tail_of(forward: Callable[..., Any]) -> Tail | None:
-    """None if `forward` does not end so, or if its source is missing or is not what runs."""
+def tail_of(forward: Callable[..., Any], change: Callable[[ast.FunctionDef, CodeType], None]) -> Tail | None:
+    """None if `forward` does not end so, or if its source is missing or is not what runs.
+
+    `change` edits the twin further, once it stops short.
+    """
     if not isinstance(forward, FunctionType) or hasattr(forward, "__wrapped__"):
         return None
     code = forward.__code__
@@ -49,7 +53,8 @@ def tail_of(forward: Callable[..., Any]) -> Tail | None:
     name = _stop_short(definition.body)
     if name is None:
         return None
-    _note_the_maker(definition.body, code)
+    change(definition, code)
+    definition.body.insert(0, _set_maker(ast.Constant(None), definition.body[0]))
     of_block = name[:1] == code.co_varnames[:1]
     twin_code = _compiled(ast.fix_missing_locations(tree), code)
     is_local = not of_block and bool(name) and name[0] in code.co_varnames + code.co_freevars
@@ -59,7 +64,7 @@ def tail_of(forward: Callable[..., Any]) -> Tail | None:
         twin_code, forward.__globals__, code.co_name, forward.__defaults__, forward.__closure__
     )
     twin.__kwdefaults__ = forward.__kwdefaults__
-    return Tail(forward, twin, name[1:] if of_block else name, of_block)
+    return Tail(forward, twin, name[1:] if of_block else name, of_block, definition.body)
 
 
 def _defines(node: ast.AST, code: CodeType) -> bool:
@@ -148,13 +153,13 @@ def _deferred(expression: ast.expr) -> ast.expr | None:
     return None
 
 
-def _note_the_maker(body: list[ast.stmt], code: CodeType) -> None:
-    """Keep `_MAKER` up to date, in a body that stops short. A closure could change the term unseen."""
-    sums = (node for each in body for node in ast.walk(each) if _mark_of(node) in (ADD, ADD_IN_PLACE))
+def note_the_maker(definition: ast.FunctionDef, code: CodeType) -> None:
+    """Keep `_MAKER` up to date, in a function that stops short. A closure could change the term unseen."""
+    body = definition.body
+    sums = (node for each in body for node in ast.walk(each) if mark_of(node) in (ADD, ADD_IN_PLACE))
     terms = {ast.unparse(node.elts[1]) for node in sums if isinstance(node, ast.Tuple)}
     if len(terms) == 1 and (term := terms.pop()) in code.co_varnames and term not in code.co_cellvars:
         body[:] = _with_notes(body, term, block=code.co_varnames[0])
-    body.insert(0, _set_maker(ast.Constant(None), body[0]))
 
 
 def _with_notes(body: list[ast.stmt], term: str, block: str) -> list[ast.stmt]:
@@ -181,9 +186,9 @@ def _touches(node: ast.AST, variable: str) -> bool:
     match node:
         case ast.Name(name):
             return name == variable
-        case ast.Assign(_, value) if _mark_of(value):
+        case ast.Assign(_, value) if mark_of(value):
             return _touches(value, variable)
-        case ast.Tuple(items) if _mark_of(node):
+        case ast.Tuple(items) if mark_of(node):
             return any(_touches(item, variable) for item in items if not isinstance(item, ast.Name))
     return any(_touches(child, variable) for child in ast.iter_child_nodes(node))
 
@@ -192,7 +197,7 @@ def _set_maker(value: ast.expr, place: ast.stmt) -> ast.stmt:
     return ast.copy_location(ast.Assign([ast.Name(_MAKER, ast.Store())], value), place)
 
 
-def _mark_of(node: ast.AST) -> object:
+def mark_of(node: ast.AST) -> object:
     match node:
         case ast.Tuple([ast.Constant(mark), *_]) if mark in (RELU, ADD, ADD_IN_PLACE):
             return mark

@@ -166,22 +166,26 @@ def store_strip(memory, me, y, residual, live, STRIP: tl.constexpr):
 def _store_from_strip(memory, y, residual, column, group, scales, COUNT: tl.constexpr, STRIP: tl.constexpr):
     PIXEL: tl.constexpr = STRIP.columns * VECTOR  # bytes in the strip
     x, y = memory + 8 * group * PIXEL + column * VECTOR, y + 8 * group * STRIP.y_step
-    # With a residual, it is what waits in registers, and x is read a pixel at a time.
-    vectors = ()
-    for k in tl.static_range(COUNT):
-        address = x + k * PIXEL if residual is None else residual + (8 * group + k) * STRIP.x_step
-        vectors += (thread.load(address, 4),)
     words = shared.quad_at(memory + STRIP.mask, column * STRIP.vector // 4, group >> 2, STRIP)
-    dropped = mask_bytes(words, group, STRIP.vector)
     if residual is None:
+        vectors = ()
+        for k in tl.static_range(COUNT):
+            vectors += (thread.load(x + k * PIXEL, 4),)
+        dropped = mask_bytes(words, group, STRIP.vector)
         store_group(y, STRIP.y_step, vectors, dropped, scales, COUNT, STRIP.dtype)
     else:
-        outputs = ()
+        residual += 8 * group * STRIP.x_step
+        others, outputs = (), ()
+        for k in tl.static_range(min(STRIP.batch, COUNT)):
+            others += (thread.load(residual + k * STRIP.x_step, 4),)
+        dropped = mask_bytes(words, group, STRIP.vector)
         for k in tl.static_range(COUNT):
+            if k + STRIP.batch < COUNT:
+                others += (thread.load(residual + (k + STRIP.batch) * STRIP.x_step, 4),)
             masked = packed.scale_or_drop(
                 thread.load(x + k * PIXEL, 4), scales, at_pixel(dropped, k), STRIP.dtype
             )
-            outputs += (packed.add_relu(masked, vectors[k], STRIP.dtype),)
+            outputs += (packed.add_relu(masked, others[k], STRIP.dtype),)
             thread.store(y + k * STRIP.y_step, outputs[k])
         byte = memory + STRIP.zeros + shared.byte_of(column * STRIP.vector, group, STRIP)
         for i in tl.static_range(STRIP.vector):

@@ -9,15 +9,17 @@ from unittest import mock
 import pytest
 import torch
 
-from structdrop import ProbDropBlock
+from structdrop import ProbDropBlock, TokenGrid
 from structdrop._backends.triton.general import tuning
-from structdrop._backends.triton.strips import launch
+from structdrop._backends.triton.strips import launch, plan
+from structdrop._commands.attention_cases import ATTENTION_CASES
 from structdrop._commands.cases import cases
 from structdrop._commands.comparison import compare
 from tests.backends.triton import branches, sweep
 from tests.support.processes import ROOT, python
 from tools import ptx
 from tools.offline import driver
+from tools.offline.triton_kernels import compiling_nothing
 
 CASES = list(cases())
 FAR = [case for case in CASES if case.name == "64-bit offsets"]
@@ -62,6 +64,14 @@ def test_the_cases_take_every_branch_both_ways():
         taken |= branches.ways_of(CASES[0])
     with mock.patch.dict(driver.SHARED_BYTES, dict.fromkeys(driver.SHARED_BYTES, driver.SHARED_BYTES[86])):
         taken |= branches.ways_of(FIRST_STAGE)
+    with (
+        mock.patch.object(launch, "_kernel", return_value="Gluon does not import."),
+        mock.patch.object(launch, "_refuse"),
+    ):
+        taken |= branches.ways_of(CASES[0])
+    for name in ("bands", "signals"):
+        taken |= branches.ways_of(next(case for case in CASES if case.name == name), as_if_huge=True)
+    taken |= branches.ways_of(next(case for case in ATTENTION_CASES if case.name == "a mask for each sample"))
     taken = taken.union(*ways_taken().values())
     assert len(taken) > 100
     assert sorted(branches.every_way() - taken) == []
@@ -123,6 +133,28 @@ def test_a_gpu_with_less_shared_memory_gets_a_kernel_that_fits(capability, side,
     with ptx.running(capability=capability) as launches:
         compare(case, "triton", CPU)
     assert launches[0].name == kernel
+
+
+@pytest.mark.slow
+def test_the_prefetch_changes_no_result():
+    with mock.patch.object(plan, "TUNING", plan.Tuning(prefetch=1, prefetch_residual=True)), ptx.running():
+        compare(FIRST_STAGE._replace(shape=(2, 64, 14, 14)), "triton", CPU)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "forward", "backward"),
+    [
+        (ProbDropBlock(), (2, 4, 80, 80), ["strip_kernel"], "apply_planar_kernel"),
+        (ProbDropBlock(), (2, 4, 160, 160), ["strip_kernel"], "apply_planar_kernel"),
+        (ProbDropBlock(), (1, 4, 512, 512), ["band_mean_kernel", "band_mask_kernel"], "apply_planar_kernel"),
+        (ProbDropBlock(layout=TokenGrid(14, 1)), (2, 197, 64), ["strip_kernel"], "apply_interleaved_kernel"),
+    ],
+)
+def test_large_planes_and_grids_get_the_tuned_kernels(layer, shape, forward, backward):
+    x = torch.empty(shape, dtype=torch.bfloat16, requires_grad=True)
+    with compiling_nothing() as kernels:
+        torch.autograd.grad(layer(x), x, x)
+    assert sorted(name for name, _ in kernels) == sorted([*forward, backward])
 
 
 def test_the_commonest_case_as_compiled():

@@ -1,4 +1,4 @@
-"""A whole model's training step with each contender after its blocks, beside the step with none."""
+"""A whole model's training step with each contender where `attach` puts it, beside the stock model's."""
 
 import copy
 from collections.abc import Callable
@@ -24,12 +24,12 @@ P, BLOCK = 0.1, 5
 NAIVE = partial(naive_prob_drop_block, p=P, block_size=BLOCK)
 
 
-def _hook(layer: Layer, model: nn.Module) -> None:
-    """Put another library's layer wherever `attach` would put one of ours."""
-    sites = sd.attach(model, sd.Dropout(), fuse=False)
-    sd.detach(model)
-    for site in sites:
-        model.get_submodule(site).register_forward_hook(lambda module, inputs, output: layer(output))
+def _hook(layer: Layer, model: nn.Module, where: str | None = None) -> None:
+    """Put another library's layer wherever `attach` would put ours, in place of the model's dropout there."""
+    for site in map(model.get_submodule, sd.plan(model, sd.Dropout(), where=where).sites):
+        if isinstance(site, nn.Dropout):  # as each of RoBERTa's branches ends
+            site.p = 0.0
+        site.register_forward_hook(lambda module, inputs, output: layer(output))
 
 
 def _naive_tokens(x: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ CONTENDERS = {
         "ProbDropBlock, attention too": partial(sd.attach, layer=sd.ProbDropBlock(P, BLOCK), attention=True),
         "AttentionDropout": partial(sd.attach, layer=sd.AttentionDropout(768, P)),
         "naive": partial(_hook, partial(by_heads, NAIVE)),
-        "naive Attention Dropout": partial(_hook, _naive_tokens),
+        "naive Attention Dropout": partial(_hook, _naive_tokens, where="block"),
     },
 }
 HEADLINE = ("none", "ProbDropBlock", "DropBlock", "ProbDropBlock, fuse=False", "torchvision")

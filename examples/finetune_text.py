@@ -28,7 +28,7 @@ def recipe(options: Options) -> dict[str, Any]:
         own_dropout = "off" if options.method == "attentiondropout" else "replace"
         model = {"model": "FacebookAI/roberta-base", "method": "probdropblock", "own_dropout": own_dropout}
         return shared | model | {"epochs": 10, "batch_size": 32, "learning_rate": 1e-5}
-    model = {"model": "distilbert/distilbert-base-uncased", "own_dropout": "keep"}
+    model = {"model": "distilbert/distilbert-base-uncased", "own_dropout": "elsewhere"}
     return shared | model | {"epochs": 3, "batch_size": 16, "learning_rate": 3e-5}
 
 
@@ -47,7 +47,11 @@ def parse_arguments(argv: list[str] | None) -> Options:
     add("--tokenizer", help="a name or a folder; by default the model's own")
     add("--layers", type=int, help=f"of {BARE_BERT}, and its heads")
     add("--hidden-size", type=int, help=f"of {BARE_BERT}")
-    add("--own-dropout", choices=("keep", "off", "replace"), help="replace puts the layer in place of each")
+    add(
+        "--own-dropout",
+        choices=("elsewhere", "keep", "off", "replace"),
+        help="elsewhere keeps it except at the layer's sites; replace puts the layer in place of each",
+    )
     add("--form", choices=("default", "paper"), help="paper: after blocks; ProbDropBlock sees whole planes")
     add("--attention", action="store_true", help="drop attention probabilities with the layer too")
     add("--top", type=int, default=15, help="how many of the most attended tokens to print")

@@ -84,8 +84,8 @@ def bart(**options):
     return transformer("bart", decoder_attention_heads=HEADS, use_cache=False, **sizes | options)
 
 
-def torch_encoder(batch_first=True):
-    layer = nn.TransformerEncoderLayer(WIDTH, HEADS, WIDTH, dropout=0.0, batch_first=batch_first)
+def torch_encoder(batch_first=True, dropout=0.0):
+    layer = nn.TransformerEncoderLayer(WIDTH, HEADS, WIDTH, dropout=dropout, batch_first=batch_first)
     return nn.TransformerEncoder(layer, 2, enable_nested_tensor=batch_first)
 
 
@@ -217,7 +217,10 @@ def fingerprint(model):
             sorted(vars(module)),
             list(module._forward_hooks),
             list(module._forward_pre_hooks),
-            [repr(vars(module).get(key)) for key in ("p", "fused_attn", "_forward_hooks_with_kwargs")],
+            [
+                repr(vars(module).get(key))
+                for key in ("p", "dropout", "fused_attn", "_forward_hooks_with_kwargs")
+            ],
             id(vars(module).get("config")),
         )
         for name, module in model.named_modules()

@@ -81,6 +81,13 @@ def _host() -> str:
     return pivot((f"`{row['backend']}`", row["contender"], row["times_dropout"]) for row in rows)
 
 
+def _host_step() -> str:
+    titles = {"milliseconds": "Step time, ms", "times_stock": "Relative to the stock model"}
+    rows = read("host_step.csv")
+    cells = ((row["contender"], title, row[column]) for row in rows for column, title in titles.items())
+    return pivot(cells, f"On {rows[0]['hardware']}")
+
+
 def _few_channels() -> str:
     rows = read("few_channels.csv")
     cells = (
@@ -99,5 +106,6 @@ def tables() -> dict[str, str]:
         "memory": pivot(_memory(), next(iter(workloads("ResNet-50")))),
         "few channels": _few_channels(),
         "host": _host(),
+        "host step": _host_step(),
         **{f"{name} step": model_table(rows, name) for name in ("ResNet-50", "RoBERTa-base")},
     }

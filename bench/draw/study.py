@@ -20,10 +20,10 @@ NAMES = {
 ARMS = {
     "none": "None",
     "default": "Our default",
-    "paper": "The paper's form",
-    "dropout": "Dropout",
+    "paper": "The paper's form, added",
+    "dropout": "Dropout, added",
     "block": "After blocks",
-    "branch": "On branches",
+    "branch": "On branches, our default",
 }
 
 # Student's t at 97.5%, by the number of seeds.

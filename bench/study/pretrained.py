@@ -52,7 +52,7 @@ ARMS = {"roberta": ("none", "default", "paper", "dropout"), "resnet": ("none", "
 
 
 def attach(model: nn.Module, arm: str) -> None:
-    """In RoBERTa each arm's layer replaces the dropout on the branches, so they differ in the layer alone."""
+    """The default replaces the dropout on RoBERTa's branches. Its other two arms add their layer to that."""
     if arm in ("default", "branch"):
         sd.attach(model, sd.ProbDropBlock(P, BLOCK_SIZE))
     elif arm == "block":

@@ -31,7 +31,7 @@ def build(options: Options, tokenizer: Any, classes: list[str]) -> nn.Module:
         model = AutoModelForSequenceClassification.from_pretrained(
             options.model, **head, ignore_mismatched_sizes=True, dtype=torch.float32
         )
-    if options.own_dropout != "keep":
+    if options.own_dropout in ("off", "replace"):
         for module in model.modules():
             if isinstance(module, nn.Dropout):
                 module.p = 0.0
@@ -47,7 +47,8 @@ def _attach(model: Any, options: Options) -> None:
     if options.own_dropout == "replace":
         sd.attach(model, layer, after=nn.Dropout, attention=True)
     else:
-        sd.attach(model, layer, where="block" if as_in_paper else None, attention=options.attention)
+        where, replace = "block" if as_in_paper else None, options.own_dropout != "keep"
+        sd.attach(model, layer, where=where, attention=options.attention, replace=replace)
 
 
 def check_vacant(folder: Path) -> None:

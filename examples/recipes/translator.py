@@ -58,5 +58,5 @@ def build(options: Options, tokenizer: Any) -> nn.Module:
         # In the paper's form a token's mask depends on later tokens, which would tell the decoder the answer.
         for side, causal in [("encoder", False), ("decoder", True)]:
             layer = make_layer(options, causal=causal, max_saliency=math.inf)
-            sd.attach(model, layer, after=f"model.{side}.layers.*")
+            sd.attach(model, layer, after=f"model.{side}.layers.*", where="block")
     return model.to(options.device)

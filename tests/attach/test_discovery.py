@@ -221,7 +221,7 @@ def test_a_model_that_pads_further_and_a_tuned_prefix():
 
 @pytest.mark.parametrize("after", ["BasicBlock", "resnet.BasicBlock", "timm.models.resnet.BasicBlock"])
 def test_after_takes_the_name_of_a_class(after):
-    assert sd.attach(m.timm_resnet(), BLOCK, after=after) == sd.attach(m.timm_resnet(), BLOCK)
+    assert sd.attach(m.timm_resnet(), BLOCK, after=after) == sd.attach(m.timm_resnet(), BLOCK, where="block")
 
 
 def test_stages_get_layers_of_their_own():
@@ -231,7 +231,7 @@ def test_stages_get_layers_of_their_own():
     sd.attach(model, sd.ProbDropBlock(0.2, 2), after="layer4.*")
     attached = m.fingerprint(model)
     with pytest.raises(ValueError, match=r"already attached, at 'layer3\.0'"):
-        sd.attach(model, BLOCK)
+        sd.attach(model, BLOCK, where="block")
     assert m.fingerprint(model) == attached
     assert [(layer.p, layer.block_size) for layer in m.layers(model).values()] == [
         (0.1, 3),

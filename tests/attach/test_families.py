@@ -122,12 +122,12 @@ def test_each_block_drops_and_eval_and_detach_change_nothing(name):
 
 
 @pytest.mark.parametrize("name", ALL)
-def test_by_default_transformers_drop_on_both_branches_and_spare_the_stream(name):
+def test_by_default_each_branch_drops_and_the_stream_is_spared(name):
     (build, run), layouts = ALL[name]
     model = build()
     by_default, on_branches = (sd.plan(model, sd.DropBlock(), where=each) for each in (None, "branch"))
     is_transformer = layouts[0] != "NCHW"
-    assert (by_default == on_branches) == is_transformer
+    assert by_default == on_branches
 
     sd.attach(model, sd.ProbDropBlock(0.3, 2), where="branch")
     calls = m.calls_in(model, lambda model: run(model).square().sum().backward())

@@ -42,7 +42,7 @@ def both(model, layer=None, **options):
     """A fused copy, and an unfused one."""
     copies = copy.deepcopy(model), copy.deepcopy(model)
     for each, fuse in zip(copies, (True, False), strict=True):
-        sd.attach(each, layer or sd.ProbDropBlock(0.3, 2), fuse=fuse, **options)
+        sd.attach(each, layer or sd.ProbDropBlock(0.3, 2), fuse=fuse, **{"where": "block"} | options)
     assert fused_sites(copies[1]) == 0
     return copies
 
@@ -249,7 +249,10 @@ def test_a_block_that_is_changed_before_or_after_attach_runs_unfused(change, whe
     model = blocks(BasicBlock(4, 4))
     models = [model, copy.deepcopy(model)]
     for model, fuse in zip(models, (True, False), strict=True):
-        steps = [partial(change, model[1]), partial(sd.attach, model, sd.DropBlock(0.3), fuse=fuse)]
+        steps = [
+            partial(change, model[1]),
+            partial(sd.attach, model, sd.DropBlock(0.3), where="block", fuse=fuse),
+        ]
         for each in steps if when == "before" else reversed(steps):
             each()
     assert fused_sites(models[0]) == 1
@@ -281,7 +284,7 @@ def test_a_stored_fused_model():
     assert fused_sites(model) == 2
     unfused = copy.deepcopy(model)
     sd.detach(unfused)
-    sd.attach(unfused, sd.ProbDropBlock(0.3, 2), fuse=False)
+    sd.attach(unfused, sd.ProbDropBlock(0.3, 2), where="block", fuse=False)
     assert_same_step(model, unfused)
 
 

@@ -81,7 +81,7 @@ def test_a_block_may_be_named_after_one_of_its_parts(name):
 
     kind = type(name, (nn.Module,), {"forward": forward})
     model = nn.Sequential(nn.Conv2d(3, 4, 1), block(), block(), nn.Flatten(), nn.Linear(4 * 64, 2))
-    assert sd.attach(model, sd.DropBlock(0.2, 3)) == ["1", "2"]
+    assert sd.attach(model, sd.DropBlock(0.2, 3)) == ["1.second", "2.second"]
 
 
 @pytest.mark.parametrize("batch_first", [True, False])

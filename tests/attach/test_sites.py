@@ -84,8 +84,8 @@ def test_the_models_own_attention_dropout_is_off(case):
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 def test_every_dropout_of_roberta_is_replaced_and_gets_the_padding(implementation):
     model = m.transformer("roberta", "AutoModelForSequenceClassification", attn_implementation=implementation)
-    sites = sd.attach(model, m.PAPERS_FORM, after=nn.Dropout, attention=True)
-    assert len(sites) == sum(isinstance(module, nn.Dropout) for module in model.modules()) == 8
+    own = sum(isinstance(module, nn.Dropout) for module in model.modules())
+    assert len(sd.attach(model, m.PAPERS_FORM, after=nn.Dropout, attention=True)) == own == 8
     *calls, pooled, projected = m.calls_in(model, m.on_text)
     assert len(calls) == 7
     assert all(torch.equal(call.mask, MASK.bool()) and m.dropped(call) > 0.1 for call in calls)

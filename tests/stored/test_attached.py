@@ -76,6 +76,34 @@ def test_the_causal_form_of_version_3_becomes_the_per_token_form():
     assert [torch.equal(call.mask, MASK.bool()) for call in calls] == [True] * 4
 
 
+def test_version_3_keeps_its_sites_and_the_models_own_dropout():
+    folder = Path(__file__).parent
+    stored = torch.load(folder / "own-dropout-3.pt", weights_only=False)
+    models = [stored["encoder"], m.torch_encoder(dropout=0.2), m.torch_encoder(dropout=0.2)]
+    sd.attach(models[1], stored["plan"])
+    sd.attach(models[2], json.loads((folder / "plan-3.json").read_text()))
+    for model in models:
+        assert sd.plan(model) == sd.plan(m.torch_encoder(dropout=0.2), sd.DropBlock(0.3, 2), replace=False)
+        assert [block.dropout1.p for block in model.layers] == [0.2] * 2
+
+    from torchvision.models.resnet import BasicBlock
+
+    again = torch.nn.Sequential(BasicBlock(4, 4), BasicBlock(4, 4))
+    assert sd.attach(again, stored["plan of blocks"]) == sd.plan(stored["blocks"]).sites == ["0", "1"]
+
+
+def test_version_4_has_replaced_the_models_own_dropout_and_restores_it():
+    folder = Path(__file__).parent
+    stored, planned = torch.load(folder / "replaced-4.pt", weights_only=False), m.torch_encoder(dropout=0.2)
+    sd.attach(planned, json.loads((folder / "plan-4.json").read_text()))
+    assert str(sd.plan(stored)) == str(sd.plan(planned))
+    for model in (stored, planned):
+        assert [layer.p for layer in m.layers(model).values()] == [0.15, 0.15, 0.3, 0.3]
+        assert [(block.dropout.p, block.dropout1.p) for block in model.layers] == [(0.2, 0)] * 2
+        sd.detach(model)
+        assert [block.dropout1.p for block in model.layers] == [0.2] * 2
+
+
 def _without_vectors(state):
     return {key: value for key, value in state.items() if "structdrop" not in key}
 

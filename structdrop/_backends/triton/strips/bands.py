@@ -236,6 +236,8 @@ def _dilated(
 ):
     """The thread's words after one pass over the `count` words from `start` on: a quad's for each turn."""
     SHIFTS: tl.constexpr = shared.shifts_of(PASSES, AT)
+    # Or the compiler would keep what the passes have in common in registers, and spill.
+    start, count = thread.uniform(start), thread.uniform(count)
     turns = ()
     for turn in tl.static_range(BAND.word_turns):
         quad, word = shared.my_word(me, turn, BAND)

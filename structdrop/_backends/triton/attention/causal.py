@@ -30,6 +30,9 @@ def _tile(q, key, bias, real_ptr, where, first, CAUSAL: tl.constexpr, TILE: tl.c
     added = scores.load_bias(bias, first_row, first, queries, keys, False, TILE)
     real_keys = scores.load_real(real_ptr, sample, first + scores.key_order(TILE), keys)
     tile = tl.dot(q, k.T) if bias is None else scores.tile_of_scores(q, k, softmax_scale, added, False)
+    # Before sm_90, Triton keeps a row within a warp only if it sees that this product and the one with the
+    # values share an operation. They share `first`, by this factor of 1, which only LLVM folds away.
+    tile *= 1.0 + steps.zeros_laid_out_as(first)
     return scores.hide(tile, real_keys, first_row, first, keys, CAUSAL, False, TILE)
 
 
@@ -174,8 +177,10 @@ def row_attend_kernel(
     zeros = tl.zeros((TILE.queries, TILE.keys // 8), tl.uint32)
     sums = (tl.zeros((TILE.queries, TILE.channels), tl.float32), zeros.to(tl.int32))
     held = (nothing, nothing, zeros + 255, (zeros, zeros, zeros, zeros))
-    end = scores.keys_in_reach(first_row, keys, CAUSAL, TILE)
-    for first in range(0, end, TILE.keys):
+    turns = tl.cdiv(scores.keys_in_reach(first_row, keys, CAUSAL, TILE), TILE.keys)
+    tl.assume(turns > 0)
+    for turn in range(turns):
+        first = turn * TILE.keys
         tile = _tile(q, key, bias, real_ptr, where, first, CAUSAL, TILE)
         weights = scores.weights_of(tile, peak, BIASED, rate)
         faint = zeros
@@ -188,7 +193,7 @@ def row_attend_kernel(
         sums = _attend(sums, held, strings, value, mask, where, first - TILE.keys, BEFORE, TILE)
         grown = row_masks.grown_forward(held[0], strings, AFTER, TILE)
         held = (strings, grown, faint, packed.pack(scores.by_element(weights, TILE), q.dtype))
-    last = (end - 1) & -TILE.keys
+    last = (turns - 1) * TILE.keys
     result, kept = _attend(sums, held, nothing, value, mask, where, last, BEFORE, TILE)
     if CAUSAL:  # no kernel reads the rest, but an operator's outputs must be the same in every run
         for first in range(last + TILE.keys, keys, TILE.keys):

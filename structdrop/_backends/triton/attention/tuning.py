@@ -71,7 +71,7 @@ _HOPPER: dict[KernelName, Shapes] = {
 _OTHERS: dict[KernelName, Shapes] = {
     "attend": Shapes(Shape(128, 32, 8, 3), Shape(64, 32, 4, 2), Shape(64, 32, 4, 2), _SMALLEST),
     "seeds": _SEEDS,
-    "attend by rows": Shapes(Shape(64, 64, 4, 2), Shape(64, 32, 4, 2), Shape(64, 32, 4, 2), _SMALLEST),
+    "attend by rows": Shapes(Shape(64, 64, 4, 2), Shape(64, 32, 4, 2), Shape(128, 32, 8, 2), _SMALLEST),
     "query gradient": Shapes(Shape(128, 32, 8, 3), Shape(64, 32, 4, 2), Shape(64, 32, 4, 2), _SMALLEST),
     "key gradient": Shapes(Shape(32, 64, 4, 3), _SMALLEST, _SMALLEST, _SMALLEST),
 }

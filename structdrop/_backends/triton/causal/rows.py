@@ -44,12 +44,8 @@ def rows_kernel(
     sample, head, token = place
     x = _view(x_ptr, x_sample_stride, x_head_stride, x_token_stride, place, TILING)
     y = _view(y_ptr, y_sample_stride, y_head_stride, y_token_stride, place, TILING)
-    loaded, reals = (), ()
-    for i in tl.static_range(DEPTH):
-        loaded += (_start_loading(_later(x, x_token_stride, i, TILING), i < count, size, TILING),)
-        reals += (
-            _real(real_ptr, padding_ptr, (sample, head, token + i), i < count, tokens, size, 0, TILING),
-        )
+    loaded = _start_loading(x, x_token_stride, count, size, DEPTH, TILING)
+    reals = _reals(real_ptr, padding_ptr, place, count, tokens, size, DEPTH, TILING)
 
     seed_rate = steps.read_chance(chance_bits, chance_ptr)
     plane = bits.unsigned(first_plane + sample * heads + head)
@@ -211,13 +207,17 @@ def _later(view, token_stride, TOKENS: tl.constexpr, TILING: tl.constexpr):
 
 
 @triton.jit
-def _start_loading(view, live, size, TILING: tl.constexpr):
-    """A tile's chunks as they lie in memory. To unzip narrow vectors, threads must wait for them."""
-    chunks = ()
-    for chunk in tl.static_range(TILING.chunks):
-        pointers, exist = tiles.run_addresses(view, live, size, 0, chunk, TILING)
-        chunks += (tl.load(pointers, exist, 0.0),)
-    return chunks
+def _start_loading(x, token_stride, count, size, DEPTH: tl.constexpr, TILING: tl.constexpr):
+    """Each row's chunks as they lie in memory. To unzip narrow vectors, threads must wait for them."""
+    rows = ()
+    for i in tl.static_range(DEPTH):
+        row = _later(x, token_stride, i, TILING)
+        chunks = ()
+        for chunk in tl.static_range(TILING.chunks):
+            pointers, exist = tiles.run_addresses(row, i < count, size, 0, chunk, TILING)
+            chunks += (tl.load(pointers, exist, 0.0),)
+        rows += (chunks,)
+    return rows
 
 
 @triton.jit
@@ -245,6 +245,18 @@ def _real(real_ptr, padding_ptr, place, live, tokens, size, start, TILING: tl.co
     if padding_ptr is not None:
         real ^= real & bundles.load(_mask_view(padding_ptr, sample, size), live, size, start, TILING)
     return real
+
+
+@triton.jit
+def _reals(real_ptr, padding_ptr, place, count, tokens, size, DEPTH: tl.constexpr, TILING: tl.constexpr):
+    """`_real` of each of a team's rows."""
+    sample, head, token = place
+    reals = ()
+    for i in tl.static_range(DEPTH):
+        reals += (
+            _real(real_ptr, padding_ptr, (sample, head, token + i), i < count, tokens, size, 0, TILING),
+        )
+    return reals
 
 
 @triton.jit

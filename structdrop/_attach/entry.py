@@ -123,7 +123,9 @@ def plan(
 
 
 def detach(model: nn.Module) -> None:
-    """Undo every `attach`, and turn the model's own dropout on again. Learned layer vectors go with their layers.
+    """Undo every `attach`, and turn the model's own dropout on again.
+
+    Learned layer vectors go with their layers.
 
     Args:
         model: the model that was given to `attach`. It is changed in place.

@@ -124,8 +124,10 @@ def kernels_for(
 
 def new_tokens(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
     """`(N, heads, T, D)`, lying as `(N, T, heads, D)`, so that a model joins its heads with no copy."""
-    samples, heads, tokens, channels = shape
-    return like.new_empty(samples, tokens, heads, channels, dtype=dtype).transpose(1, 2)
+    _, heads, tokens, channels = shape
+    return like.new_empty_strided(
+        shape, (tokens * heads * channels, channels, heads * channels, 1), dtype=dtype
+    )
 
 
 def new_gradients(inputs: Inputs, dtype: torch.dtype | None = None) -> Gradients:
@@ -142,8 +144,10 @@ def as_bias(attn_mask: Tensor, keys: int, dtype: torch.dtype, alignment: int = 1
 
     What the mask was expanded from is converted once, and the result has length 1 on those axes.
     """
-    attn_mask = attn_mask[tuple(slice(None) if stride else slice(1) for stride in attn_mask.stride())]
-    bias = attn_mask.new_zeros(*attn_mask.shape[:3], keys + -keys % alignment, dtype=dtype)[..., :keys]
+    if 0 in (strides := attn_mask.stride()):
+        attn_mask = attn_mask[tuple(slice(None) if stride else slice(1) for stride in strides)]
+    bias = attn_mask.new_zeros(*attn_mask.shape[:3], keys + -keys % alignment, dtype=dtype)
+    bias = bias[..., :keys] if keys % alignment else bias
     return (
         bias.masked_fill_(~attn_mask, -torch.inf) if attn_mask.dtype == torch.bool else bias.copy_(attn_mask)
     )

@@ -125,7 +125,7 @@ def _upgraded(state: State) -> State:
 
 def _find_layers(model: nn.Module, include: tuple[type[nn.Module], ...]) -> list[nn.Module]:
     layers = [module for module in model.modules() if isinstance(module, (Layer, *include))]
-    # Every layer is an nn.Dropout, but only `Dropout` can be one of the model's own, as `accelerate` leaves it.
+    # Every layer is an nn.Dropout, but only `Dropout` can be the model's own, as after `accelerate`.
     own = [layer for layer in layers if not isinstance(layer, Layer) or isinstance(layer, Dropout)]
     for kind in include:
         if not any(isinstance(layer, kind) for layer in (layers if issubclass(kind, Layer) else own)):

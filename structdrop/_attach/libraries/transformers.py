@@ -333,8 +333,8 @@ def attend(
     **_: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """transformers' attention on `(N, heads, T, C / heads)`, with the layer in the place of its dropout."""
-    site, mask = module.config.site, attention_mask
-    layer = module.get_submodule(site.path)
+    site, config, mask = module.config.site, module.config.config, attention_mask
+    layer = site.layer_in(module)
     site.note_run()
     # With no mask, one query is the last token, and sees all keys. Several are the first tokens.
     causal = (
@@ -347,7 +347,7 @@ def attend(
     inputs = attention.checked_inputs(query, key, value, mask, real, bool(causal), scaling, enable_gqa=True)
     if output_attentions is None and site.flag is not None:
         output_attentions = site.flag.read((), {})
-    if module.config.output_attentions if output_attentions is None else output_attentions:
+    if config.output_attentions if output_attentions is None else output_attentions:
         out, weights = attention.attend_in_steps(layer, inputs)
     else:
         out, weights = attention.attend(layer, inputs), None

@@ -54,7 +54,7 @@ class AttentionSite(Site):
         return (args, kwargs | {CALLED: module}) if self.is_on(module) else None
 
     def run(self, module: nn.Module, forward: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        layer = module.get_submodule(self.path)
+        layer = self.layer_in(module)
         if is_traced(args, kwargs):
             return self.trace(module, partial(forward, *args, **kwargs))
         if not layer.training:

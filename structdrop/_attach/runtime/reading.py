@@ -55,6 +55,12 @@ class Reading(Stored):
     spared: int = 0  # class tokens, at the start of a sequence of patches that has no grid
     attention_heads: int | None = None  # of a module that may return attention probabilities
 
+    @property
+    def has_plain_tokens(self) -> bool:
+        """Whether an output of three axes is `(N, T, C)`, just as the layer's own layout reads it."""
+        is_settled = not (self.finds_layout or self.widths or self.spared)
+        return is_settled and bool(self.channels_last and self.batch_first)
+
     def is_map(self, x: Tensor) -> bool:
         """Whether `x` needs neither padding nor a grid."""
         return self.finds_layout and x.dim() > 3 and self.attention_heads is None

@@ -54,6 +54,10 @@ class Site(Stored):
     def is_on(self, module: nn.Module) -> bool:
         raise NotImplementedError
 
+    def layer_in(self, module: nn.Module) -> nn.Module:
+        layer = module._modules.get(self.path)  # which is quicker, and mostly enough
+        return module.get_submodule(self.path) if layer is None else layer
+
     def note_run(self) -> None:
         if not torch.compiler.is_compiling():
             self.has_run = True
@@ -86,11 +90,25 @@ class OutputSite(Site):
         if len(rest) == 1:  # a tool has copied the hook to another module; the `Keeper` sees to the site
             return None
         kwargs, output = rest
-        return None if FUSED in kwargs else self.finish(module, args, kwargs, output)
+        if FUSED in kwargs:
+            return None
+        if torch.compiler.is_compiling() or type(output) is not Tensor or not self._needs_no_view(output):
+            return self.finish(module, args, kwargs, output)
+        # Most calls come here, and on small tensors the steps of `finish` would show in the host's time.
+        if not (layer := self.layer_in(module)).training:
+            return None
+        self.has_run, self.seen = True, (tuple(output.shape), None)
+        return layer(output)
+
+    def _needs_no_view(self, x: Tensor) -> bool:
+        """Whether the layer takes `x` as it is, with no other argument."""
+        if self.padding or self.grid or x.is_nested:
+            return False
+        return self.reading is None or (self.reading.has_plain_tokens and x.dim() == 3)
 
     def finish(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
         """The module's output, after the layer."""
-        layer = module.get_submodule(self.path)
+        layer = self.layer_in(module)
         key = _first_key(output)
         x = output if key is None else output[key]
         if isinstance(x, Proxy):
@@ -105,7 +123,7 @@ class OutputSite(Site):
         self, module: nn.Module, args: Args, kwargs: Kwargs, x: Tensor, residual: Any, norm: Norm | None
     ) -> Tensor:
         """`finish`, in training, of the output `relu(x + residual)`, which is never formed if it is a map."""
-        layer = module.get_submodule(self.path)
+        layer = self.layer_in(module)
         view = self._view(layer, x, args, kwargs, None)
         if view.x is not x or view.padding is not None:
             return self.finish(module, args, kwargs, plain_add_relu(x, residual))
@@ -115,7 +133,7 @@ class OutputSite(Site):
         self, module: nn.Module, args: Args, x: Tensor, residual: Tensor, norm: Norm | None
     ) -> Tensor:
         """`relu(finish(x) + residual)`, in training. If `x` is a map, only the result is formed."""
-        layer = module.get_submodule(self.path)
+        layer = self.layer_in(module)
         view = self._view(layer, x, args, {}, None)
         if view.x is not x or view.padding is not None:
             return plain_add_relu(self.finish(module, args, {}, x), residual)

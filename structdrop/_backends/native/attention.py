@@ -68,7 +68,9 @@ class _Kernels(AttentionKernels):
 
 def _rows(x: Tensor) -> Tensor:
     """In float32, with adjacent channels."""
-    return x.float() if x.stride(3) == 1 else x.new_empty(x.shape, dtype=torch.float32).copy_(x)
+    if x.stride(3) != 1:
+        return x.new_empty(x.shape, dtype=torch.float32).copy_(x)
+    return x if x.dtype is torch.float32 else x.float()
 
 
 def _in_float32(inputs: Inputs) -> Inputs:
@@ -76,5 +78,4 @@ def _in_float32(inputs: Inputs) -> Inputs:
     bias, keys = inputs.attn_mask, inputs.shape[3]
     if bias is not None and (bias.dtype, bias.shape[3], bias.stride(3)) != (torch.float32, keys, 1):
         bias = as_bias(bias, keys, torch.float32)
-    query, key, value = map(_rows, (inputs.query, inputs.key, inputs.value))
-    return inputs._replace(query=query, key=key, value=value, attn_mask=bias)
+    return Inputs(_rows(inputs.query), _rows(inputs.key), _rows(inputs.value), bias, *inputs[4:])

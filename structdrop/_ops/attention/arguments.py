@@ -16,6 +16,8 @@ from . import axes
 
 
 def is_autocasting(x: Tensor) -> bool:
+    if x.is_cpu or x.is_cuda:  # these are quick to ask, unlike `device.type`
+        return torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda")
     return _has_autocast(x.device.type) and torch.is_autocast_enabled(x.device.type)
 
 

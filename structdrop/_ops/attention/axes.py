@@ -77,7 +77,8 @@ def _check_heads(heads: int, name: str, fewer: int, enable_gqa: bool) -> None:
 
 
 def _with_axes(x: Tensor, batch: Batch) -> Tensor:
-    return x[(None,) * (len(batch) + 2 - x.dim())]
+    missing = len(batch) + 2 - x.dim()
+    return x[(None,) * missing] if missing else x
 
 
 def _joined(x: Tensor, batch: Batch) -> Tensor:

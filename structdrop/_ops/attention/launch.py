@@ -122,7 +122,9 @@ def fitted(gradients: Gradients, inputs: Inputs) -> Gradients:
     if d_mask is not None and inputs.attn_mask is not None:
         d_mask = d_mask.to(inputs.attn_mask.dtype)
     dtype = inputs.query.dtype
-    return Gradients(d_query.to(dtype), d_key.to(dtype), d_value.to(dtype), d_mask)
+    if {d_query.dtype, d_key.dtype, d_value.dtype} != {dtype}:
+        d_query, d_key, d_value = d_query.to(dtype), d_key.to(dtype), d_value.to(dtype)
+    return Gradients(d_query, d_key, d_value, d_mask)
 
 
 def _counts_padding(inputs: Inputs, spec: Spec) -> bool:

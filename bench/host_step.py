@@ -52,19 +52,20 @@ def models() -> dict[str, nn.Module]:
 
 
 def milliseconds(model: nn.Module) -> float:
-    """Of forward and backward, in this thread's CPU time."""
+    """Of forward and backward, in this thread's CPU time. As in training, a like step comes just before."""
     mask = (torch.arange(max(LENGTHS)) < torch.tensor(LENGTHS)[:, None]).long()
     ids = torch.randint(1, 100, mask.shape)
-    model.zero_grad()
-    start = time.thread_time()
-    model(ids, attention_mask=mask).last_hidden_state.square().mean().backward()
+    for _ in range(2):
+        model.zero_grad()
+        start = time.thread_time()
+        model(ids, attention_mask=mask).last_hidden_state.square().mean().backward()
     return (time.thread_time() - start) * 1e3
 
 
 def main() -> None:
     torch.set_num_threads(1)
     every = models()
-    _, *rounds = ({name: milliseconds(model) for name, model in every.items()} for _ in range(ROUNDS + 1))
+    rounds = [{name: milliseconds(model) for name, model in every.items()} for _ in range(ROUNDS)]
     rows = [
         {
             "contender": name,

@@ -155,8 +155,8 @@ def first_forward_hook(module: nn.Module) -> Any:
 def remove_forward_hooks(module: nn.Module, is_unwanted: Callable[[Any], bool]) -> None:
     """Remove forward hooks and pre-hooks without their handles, which do not follow a hook that is moved."""
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
-        for key in [key for key, hook in hooks.items() if is_unwanted(hook)]:
-            del hooks[key]
+        for key in [key for key, hook in list(hooks.items()) if is_unwanted(hook)]:
+            hooks.pop(key, None)  # DataParallel's replicas share these, on threads of their own
             module._forward_pre_hooks_with_kwargs.pop(key, None)
             module._forward_hooks_with_kwargs.pop(key, None)
             module._forward_hooks_always_called.pop(key, None)

@@ -50,6 +50,7 @@ class Keeper(Stored):
                 )
         idle = [site for site in self.expected if not site.has_run and not site.is_detached]
         self.expected, self.like_heads = [], []
+        remove_forward_hooks(module, lambda hook: hook == self.after)  # a hook slows every call
         # Compiled code keeps no record of having run.
         for site in idle if idle and not any(map(is_compiled, module.modules())) else ():
             warnings.warn(

@@ -193,6 +193,10 @@ def test_one_call_is_enough(entry):
         assert "block's output" not in str(sd.plan(model))
         assert torch.equal(run(model), before)
 
+    # timm starts some branches at zero, and there is nothing to drop from those until the first step.
+    if any(name.endswith("weight") and not weight.any() for name, weight in model.named_parameters()):
+        m.weighted(run(model.train())).backward()
+        torch.optim.Adam(model.parameters(), 1e-4).step()
     calls = m.calls_in(model.train(), lambda model: m.weighted(run(model)).backward())
     assert len(calls) == len(sites) > 1
     assert sum(m.dropped(call) > 0 for call in calls) >= 0.8 * len(calls)

@@ -98,6 +98,7 @@ class _DropoutRun(Run):
 
     def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         node, original = self._nodes[module], self._originals[module]
+        output: Any
         if isinstance(module, Dropout):
             output = self.make("dropout", (args, kwargs, module.p))
         elif isinstance(module, Layer) or DROPS_PATHS.search(type(module).__name__):

@@ -233,9 +233,6 @@ def test_pretrained_roberta_learns_with_the_papers_set_up():
 
     name = "FacebookAI/roberta-base"
     model = AutoModelForSequenceClassification.from_pretrained(name)
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
     sd.attach(model, sd.ProbDropBlock(0.1), after=nn.Dropout, attention=True)
     model.roberta.embeddings.requires_grad_(False)  # they would take a third of the time
     texts = ["A warm and funny film.", "I loved every minute of it.", "Dull.", "A waste of two long hours."]

@@ -104,7 +104,7 @@ def test_segmentation_models():
     model = made["model"]
     assert [call.layout for call in trains_and_spares_the_logits(model, m.images())] == ["NCHW"] * 21
     sd.detach(model)
-    assert sd.attach(model, sd.ProbDropBlock()) == made["sites"]
+    assert sd.attach(model, sd.ProbDropBlock(), where="block") == made["sites"]
 
 
 def _vectors(model):

@@ -74,7 +74,7 @@ def test_a_fused_model_captured_at_the_start_of_its_schedule(on_gpu, compiled):
 
     torch.compiler.reset()
     model, x = torch.nn.Sequential(BasicBlock(64, 64)), torch.full((8, 64, 7, 7), 99.0, device="cuda")
-    sd.attach(model.cuda(), sd.ProbDropBlock(0.3))
+    sd.attach(model.cuda(), sd.ProbDropBlock(0.3), where="block")
     run = torch.compile(model, fullgraph=True) if compiled else model
     x.requires_grad_()
     stream = torch.cuda.Stream()

@@ -91,7 +91,7 @@ def test_any_order_compiles_once(device, order):
 def test_a_copy_has_a_p_of_its_own_on_the_device(device, clone):
     model = _attached(_model().to(device)).bfloat16().float()
     twin = clone(model)
-    (ours,), (theirs,) = (each[0].structdrop._live_p.values() for each in (model, twin))
+    (ours,), (theirs,) = (each[0].bn2.structdrop._live_p.values() for each in (model, twin))
     assert ours is not theirs
     _assert_one_graph_reads_p(twin, device)
 

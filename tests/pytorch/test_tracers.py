@@ -220,7 +220,7 @@ def test_dropout_is_torchs_and_every_layer_is_a_layer():
 def test_monte_carlo_turns_on_the_layers_alone():
     model = m.timm_resnet()
     sd.attach(model, sd.DropBlock(0.3, 2))
-    model.eval().layer1[0].structdrop.train()
+    model.eval().layer1[0].bn2.structdrop.train()
     modes, statistics = [each.training for each in model.modules()], copy.deepcopy(model.state_dict())
 
     def sample_and_fail():

@@ -100,13 +100,10 @@ def _draw_group(
     COUNT: tl.constexpr, GATED: tl.constexpr, FRACTION: tl.constexpr, STRIP: tl.constexpr,
 ):  # fmt: skip
     """Of `COUNT` pixels. With no `inverses` of the means, all elements are alike."""
-    WORDS: tl.constexpr = 16 // STRIP.vector  # that hold a quad's elements at one pixel
     pixels, values = (), ()
     if inverses is not None or GATED:
+        pixels = _load_quad(memory, quad, group, COUNT, STRIP)
         for k in tl.static_range(COUNT):
-            pixels += (
-                thread.load(memory + (8 * group + k) * STRIP.columns * VECTOR + 4 * WORDS * quad, WORDS),
-            )
             values += (packed.magnitudes(pixels[k], STRIP.dtype),)
     byte = memory + shared.byte_of(4 * quad, group, STRIP)
     for i in tl.static_range(4):
@@ -118,7 +115,30 @@ def _draw_group(
             )
         thread.store_byte(byte + STRIP.mask + 4 * i, seeds)
         if GATED:
-            thread.store_byte(byte + STRIP.zeros + 4 * i, _zeros_of_plane(pixels, i, STRIP))
+            thread.store_byte(byte + STRIP.zeros + 4 * i, _zeros(pixels, i, STRIP))
+
+
+@triton.jit
+def note_zeros(memory, me, STRIP: tl.constexpr):
+    """Those of the output, which `store_strip` has left in the strip."""
+    QUADS: tl.constexpr = STRIP.planes // 4
+    quad = me % QUADS
+    for group in range(me // QUADS, STRIP.groups, STRIP.threads // QUADS):
+        pixels = _load_quad(memory, quad, group, 8, STRIP, STRIP.size - 8 * group if STRIP.size % 8 else 8)
+        byte = memory + STRIP.zeros + shared.byte_of(4 * quad, group, STRIP)
+        for i in tl.static_range(4):
+            thread.store_byte(byte + 4 * i, _zeros(pixels, i, STRIP))
+
+
+@triton.jit
+def _load_quad(memory, quad, group, COUNT: tl.constexpr, STRIP: tl.constexpr, count=8):
+    """A quad's words at `COUNT` pixels of a group. Past the first `count` pixels, they are zeros."""
+    WORDS: tl.constexpr = 16 // STRIP.vector
+    pixels = ()
+    for k in tl.static_range(COUNT):
+        address = memory + (8 * group + k) * STRIP.columns * VECTOR + 4 * WORDS * quad
+        pixels += (thread.load(address, WORDS, k < count),)
+    return pixels
 
 
 @triton.jit
@@ -131,10 +151,10 @@ def each(tuples, AT: tl.constexpr):
 
 
 @triton.jit
-def _zeros_of_plane(pixels, PLANE: tl.constexpr, STRIP: tl.constexpr):
-    """The lowest byte has a bit for each zero, from some words at each of a group's pixels.
+def _zeros(pixels, PLANE: tl.constexpr, STRIP: tl.constexpr):
+    """The lowest byte has a bit for each zero in one plane of a quad.
 
-    Planes that share a word share all this work but the last shift.
+    Two planes in a word share all this work but the last shift.
     """
     SHARING: tl.constexpr = STRIP.vector // 4
     zeros = tl.cast(0, tl.uint32)
@@ -147,7 +167,7 @@ def _zeros_of_plane(pixels, PLANE: tl.constexpr, STRIP: tl.constexpr):
 def store_strip(memory, me, y, residual, live, STRIP: tl.constexpr):
     """Write the output, from the mask and the scales, which are in the factors.
 
-    With a `residual`, it ends in the add and the ReLU, and notes the output's zeros.
+    With a `residual`, it ends in the add and the ReLU, and also leaves the output in the strip.
     """
     ROWS: tl.constexpr = STRIP.threads // STRIP.columns
     WHOLE: tl.constexpr = STRIP.size // 8  # groups
@@ -157,62 +177,84 @@ def store_strip(memory, me, y, residual, live, STRIP: tl.constexpr):
         for group in range(row, WHOLE, ROWS):
             _store_from_strip(memory, y, residual, column, group, scales, 8, STRIP)
         if STRIP.size % 8 != 0 and row == WHOLE % ROWS:
-            _store_from_strip(
-                memory, y, residual, column, tl.cast(WHOLE, tl.int32), scales, STRIP.size % 8, STRIP
-            )
+            last = tl.cast(WHOLE, tl.int32)
+            _store_from_strip(memory, y, residual, column, last, scales, STRIP.size % 8, STRIP)
 
 
 @triton.jit
 def _store_from_strip(memory, y, residual, column, group, scales, COUNT: tl.constexpr, STRIP: tl.constexpr):
     PIXEL: tl.constexpr = STRIP.columns * VECTOR  # bytes in the strip
+    AHEAD: tl.constexpr = 4  # vectors of the residual in flight
     x, y = memory + 8 * group * PIXEL + column * VECTOR, y + 8 * group * STRIP.y_step
     words = shared.quad_at(memory + STRIP.mask, column * STRIP.vector // 4, group >> 2, STRIP)
     if residual is None:
-        vectors = ()
-        for k in tl.static_range(COUNT):
-            vectors += (thread.load(x + k * PIXEL, 4),)
-        dropped = mask_bytes(words, group, STRIP.vector)
+        vectors = load_group(x, PIXEL, COUNT, COUNT)
+        dropped = mask_bytes(mask_words(words, STRIP.vector), group)
         store_group(y, STRIP.y_step, vectors, dropped, scales, COUNT, STRIP.dtype)
     else:
         residual += 8 * group * STRIP.x_step
-        others, outputs = (), ()
-        for k in tl.static_range(min(STRIP.batch, COUNT)):
-            others += (thread.load(residual + k * STRIP.x_step, 4),)
-        dropped = mask_bytes(words, group, STRIP.vector)
+        others = load_group(residual, STRIP.x_step, COUNT, min(AHEAD, COUNT))
+        dropped = mask_bytes(mask_words(words, STRIP.vector), group)
         for k in tl.static_range(COUNT):
-            if k + STRIP.batch < COUNT:
-                others += (thread.load(residual + (k + STRIP.batch) * STRIP.x_step, 4),)
-            masked = packed.scale_or_drop(
-                thread.load(x + k * PIXEL, 4), scales, at_pixel(dropped, k), STRIP.dtype
+            vector = packed.scale_or_drop(
+                thread.load(x + k * PIXEL, 4), scales, _at_pixel(dropped, k), STRIP.dtype
             )
-            outputs += (packed.add_relu(masked, others[k], STRIP.dtype),)
-            thread.store(y + k * STRIP.y_step, outputs[k])
-        byte = memory + STRIP.zeros + shared.byte_of(column * STRIP.vector, group, STRIP)
-        for i in tl.static_range(STRIP.vector):
-            thread.store_byte(byte + 4 * i, _zeros_of_plane(outputs, i, STRIP))
+            vector = packed.add_relu(vector, others[k], STRIP.dtype)
+            thread.store(x + k * PIXEL, vector)
+            thread.store(y + k * STRIP.y_step, vector)
+            if k + AHEAD < COUNT:
+                others += (thread.load(residual + (k + AHEAD) * STRIP.x_step, 4),)
 
 
 @triton.jit
-def mask_bytes(words, group, PLANES: tl.constexpr):
-    """A group's byte of each plane in a column, four to a word, from the mask at the address `words`."""
+def mask_words(address, PLANES: tl.constexpr):
+    """A word of each plane in a column, quad by quad."""
+    quads = ()
+    for quad in tl.static_range(PLANES // 4):
+        quads += (thread.load(address + 16 * quad, 4),)
+    return quads
+
+
+@triton.jit
+def mask_bytes(quads, group):
+    """A group's byte of each of those words, four to a word."""
     selector = 0x40 + 0x11 * (group & 3)
     gathered = ()
-    for quad in tl.static_range(PLANES // 4):
-        a, b, c, d = thread.load(words + 16 * quad, 4)
+    for quad in tl.static_range(len(quads)):
+        a, b, c, d = quads[quad]
         gathered += (thread.permute(thread.permute(a, b, selector), thread.permute(c, d, selector), 0x5410),)
     return gathered
+
+
+@triton.jit
+def load_group(x, step, count, MOST: tl.constexpr):
+    """A column's vectors at the first `count` pixels of a group. They lie `step` bytes apart."""
+    vectors = ()
+    for k in tl.static_range(MOST):
+        vectors += (thread.load(x + k * step, 4, k < count),)
+    return vectors
+
+
+@triton.jit
+def store_passed(passed, step, vectors, closed, count, DTYPE: tl.constexpr):
+    """Write the vectors with zeros where the gate is closed, and return them so."""
+    gated = ()
+    for k in tl.static_range(len(vectors)):
+        gated += (packed.drop(vectors[k], _at_pixel(closed, k), DTYPE),)
+        thread.store(passed + k * step, gated[k], k < count)
+    return gated
 
 
 @triton.jit
 def store_group(y, step, vectors, dropped, scales, count, DTYPE: tl.constexpr):
     """Write a column's output at the first `count` pixels of a group. They lie `step` bytes apart."""
     for k in tl.static_range(len(vectors)):
-        output = packed.scale_or_drop(vectors[k], scales, at_pixel(dropped, k), DTYPE)
+        output = packed.scale_or_drop(vectors[k], scales, _at_pixel(dropped, k), DTYPE)
         thread.store(y + k * step, output, k < count)
 
 
 @triton.jit
-def at_pixel(dropped, K: tl.constexpr):
+def _at_pixel(dropped, K: tl.constexpr):
     """What `packed.drop` takes for pixel `K` of a group, from `mask_bytes`."""
     signs = ()
     for quad in tl.static_range(len(dropped)):

@@ -99,8 +99,10 @@ def strip_kernel(
             planar.store_strip(memory, me, planar.vector_at(y_ptr, plane, me, STRIP), added, live, STRIP)
 
     if gate_ptr is not None:
-        if not STRIP.interleaved:
-            tl.debug_barrier()
+        tl.debug_barrier()
+        if STRIP.interleaved:
+            interleaved.note_zeros(memory, me, STRIP)
+        else:
             planar.note_zeros(memory, me, STRIP)
         tl.debug_barrier()
         shared.save_zeros(memory, me, (gate_ptr + first_word).to(tl.int64), live, STRIP)
@@ -167,40 +169,45 @@ def apply_planar_kernel(
 )
 def apply_interleaved_kernel(
     x_ptr, x_sample_stride, x_step, y_ptr, y_sample_stride, y_step, passed_ptr, mask_ptr, gate_ptr, scale_ptr,
-    channels, size, items, OWN_SCALES: tl.constexpr, THREADS: tl.constexpr,
+    channels, size, items, OWN_SCALES: tl.constexpr, THREADS: tl.constexpr, GROUPS: tl.constexpr,
 ):  # fmt: skip
     """y = x * mask * scale. With a gate, passed = x * gate, and y = passed * mask * scale.
 
-    A thread takes one item: a column's vectors at the 8 pixels of a group. The steps are the bytes from one
-    pixel to the next, and `passed` lies as y does.
+    A thread takes one item: a column's vectors at the pixels of `GROUPS` groups, which share a word of mask.
+    The steps are the bytes from one pixel to the next, and `passed` lies as y does.
     """
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
     ELEMENTS: tl.constexpr = 8 * VECTOR // DTYPE.primitive_bitwidth
     item = tl.program_id(0) * THREADS + thread.number(THREADS)
     if item < items:
-        columns, groups = channels.to(tl.uint32) // ELEMENTS, (size.to(tl.uint32) + 7) // 8
+        columns, rows = (
+            channels.to(tl.uint32) // ELEMENTS,
+            (size.to(tl.uint32) + 8 * GROUPS - 1) // (8 * GROUPS),
+        )
         row = item.to(tl.uint32) // columns
         channel = ((item - row * columns) * ELEMENTS).to(tl.int32)
-        sample = (row // groups).to(tl.int32)
-        group = (row - sample * groups).to(tl.int32)
-        count = size - 8 * group
-        x = (x_ptr + sample.to(tl.int64) * x_sample_stride + channel).to(tl.int64) + 8 * group * x_step
-        y = (y_ptr + sample.to(tl.int64) * y_sample_stride + channel).to(tl.int64) + 8 * group * y_step
-        vectors = ()
-        for k in tl.static_range(8):
-            vectors += (thread.load(x + k * x_step, 4, k < count),)
+        sample = (row // rows).to(tl.int32)
+        first = (row - sample * rows).to(tl.int32) * GROUPS
+        x = (x_ptr + sample.to(tl.int64) * x_sample_stride + channel).to(tl.int64)
+        y = (y_ptr + sample.to(tl.int64) * y_sample_stride + channel).to(tl.int64)
         if OWN_SCALES:
             scales = thread.load_floats((scale_ptr + sample * channels + channel).to(tl.int64), ELEMENTS)
         else:
             scales = thread.load_floats(scale_ptr.to(tl.int64), 1) * ELEMENTS
-        word = (sample * ((size + 31) >> 5) + (group >> 2)) * channels + channel
-        dropped = interleaved.mask_bytes((mask_ptr + word).to(tl.int64), group, ELEMENTS)
+        word = (sample * ((size + 31) >> 5) + (first >> 2)) * channels + channel
+        mask = interleaved.mask_words((mask_ptr + word).to(tl.int64), ELEMENTS)
         if gate_ptr is not None:
-            closed = interleaved.mask_bytes((gate_ptr + word).to(tl.int64), group, ELEMENTS)
-            passed = y + (passed_ptr.to(tl.int64) - y_ptr.to(tl.int64))
-            gated = ()
-            for k in tl.static_range(8):
-                gated += (packed.drop(vectors[k], interleaved.at_pixel(closed, k), DTYPE),)
-                thread.store(passed + k * y_step, gated[k], k < count)
-            vectors = gated
-        interleaved.store_group(y, y_step, vectors, dropped, scales, count, DTYPE)
+            gate = interleaved.mask_words((gate_ptr + word).to(tl.int64), ELEMENTS)
+        for turn in range(1 if GROUPS == 1 else tl.minimum(((size + 7) >> 3) - first, GROUPS)):
+            group = first + turn
+            count, output = size - 8 * group, y + 8 * group * y_step
+            vectors = interleaved.load_group(x + 8 * group * x_step, x_step, count, 8)
+            if gate_ptr is not None:
+                passed, closed = (
+                    output + (passed_ptr.to(tl.int64) - y_ptr.to(tl.int64)),
+                    interleaved.mask_bytes(gate, group),
+                )
+                vectors = interleaved.store_passed(passed, y_step, vectors, closed, count, DTYPE)
+            interleaved.store_group(
+                output, y_step, vectors, interleaved.mask_bytes(mask, group), scales, count, DTYPE
+            )

@@ -121,9 +121,11 @@ def apply_mask(job: Job, gpu: Gpu) -> Step | None:
     fixed: Arguments
     vectors, threads = elements * itemsize // VECTOR, plan.TUNING.apply_threads
     if frame.interleaved:
-        items = vectors // frame.size * cdiv(frame.size, 8)
+        # With a gate too, words and scales would be a fifth of the traffic if each group loaded its own.
+        groups = 1 if job.ending is None else WORD // 8
+        items = vectors // frame.size * cdiv(frame.size, 8 * groups)
         kernel, programs = "kernels.apply_interleaved_kernel", cdiv(items, threads)
-        fixed = {"channels": frame.channels, "size": frame.size, "items": items}
+        fixed = {"channels": frame.channels, "size": frame.size, "items": items, "GROUPS": groups}
         for name, strides in (("x", frame.x), ("y", frame.y)):
             fixed |= {f"{name}_sample_stride": strides.sample, f"{name}_step": strides.step * itemsize}
     else:

@@ -1,6 +1,7 @@
 """A compiled block's last BatchNorm, whose scale and shift our operator applies."""
 
 import copy
+from unittest import mock
 
 import pytest
 import timm
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import structdrop as sd
 from structdrop._attach.tail import forward
+from structdrop._ops import drop_add_relu
 from tests.support.targets import needs_gpu
 
 FOLDED, APART = "affine_add_relu", "add_relu"
@@ -71,12 +73,12 @@ class Frozen(nn.BatchNorm2d):
         return super().train(False)
 
 
-def regularised(block, layer=None):
+def regularised(block, layer=None, after="0"):
     model = nn.Sequential(block).train().to(memory_format=torch.channels_last)
     for weight in model.parameters():
         if weight.dim() == 1:
             nn.init.normal_(weight)
-    sd.attach(model, layer or sd.ProbDropBlock(0.3, 3), after=["0"])
+    sd.attach(model, layer or sd.ProbDropBlock(0.3, 3), after=[after])
     return model
 
 
@@ -147,6 +149,27 @@ def test_a_hook_on_the_batch_norm_still_changes_its_output():
     assert compiled_operators(model, images()) == [APART]
 
 
+@pytest.mark.parametrize(
+    ("block", "layer", "is_folded"),
+    [
+        (lambda: torchvision.models.resnet.BasicBlock(16, 16), None, True),
+        (Block, sd.DropBlock(0.3, 3), True),
+        (Block, sd.Dropout(0.3), False),
+        (lambda: Block(Frozen(16)), None, False),
+    ],
+)
+def test_a_site_on_the_branch(block, layer, is_folded):
+    block, affines = block(), []
+    model = regularised(block, layer, after="0.norm" if isinstance(block, Block) else "0.bn2")
+    next(each for name, each in model.named_modules() if name.endswith("structdrop")).train()
+    into = drop_add_relu.drop_add_relu_into
+    with mock.patch.object(
+        drop_add_relu, "drop_add_relu_into", lambda *args: affines.append(args[4]) or into(*args)
+    ):
+        assert compiled_operators(model, images()) == ["drop_add_relu"]
+    assert (affines[0] is not None) == is_folded
+
+
 def test_with_dynamic_shapes():
     assert set(compiled_operators(regularised(Block()), images(), dynamic=True)) == {FOLDED}
 
@@ -201,8 +224,9 @@ def test_an_exported_program_keeps_the_models_own_steps(strict):
         pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu]),
     ],
 )
-def test_inductor_gives_the_eager_step(device):
-    model, x = regularised(Block()).to(device), images(device)
+@pytest.mark.parametrize("after", ["0", "0.norm"], ids=["block", "branch"])
+def test_inductor_gives_the_eager_step(device, after):
+    model, x = regularised(Block(), after=after).to(device), images(device)
     twin = copy.deepcopy(model)
     with torch._inductor.config.patch(fallback_random=True), torch.backends.cudnn.flags(allow_tf32=False):
         actual = step(model, torch.compile(model, fullgraph=True), x)

@@ -123,7 +123,7 @@ def _verify(kernel: Kernel, comparisons: Iterable[Callable[[], None]]) -> None:
     """Leave the kernel among those that have passed, or among the faults."""
     try:
         for compare in comparisons:
-            with on_trial() as launched:
+            with torch.no_grad(), on_trial() as launched:
                 compare()
             for each in launched:
                 _record_pass(each)

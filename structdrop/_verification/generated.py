@@ -14,10 +14,11 @@ _P = 0.3
 # A comparison of fewer elements than this is repeated on other values, up to a limit.
 _ENOUGH_ELEMENTS = 2**12
 _MOST_ROUNDS = 16
+_MOST_FAILURES = 2
 
 
 def compare_in_rounds(compare: Callable[[Generator], None], elements: int, description: str) -> None:
-    """One round may fail, since backends can differ on a draw that is within rounding of its threshold."""
+    """A few rounds may fail, since backends can differ on a draw that is within rounding of its threshold."""
     failures = 0
     passes_needed = min(-(-_ENOUGH_ELEMENTS // elements), _MOST_ROUNDS)
     generator = Generator().manual_seed(0)
@@ -27,7 +28,7 @@ def compare_in_rounds(compare: Callable[[Generator], None], elements: int, descr
             passes_needed -= 1
         except AssertionError as error:
             failures += 1
-            if failures > 1:
+            if failures > _MOST_FAILURES:
                 raise AssertionError(f"on {description}: {error}") from None
 
 

@@ -263,6 +263,24 @@ def test_a_trial_does_not_use_the_callers_input_or_rate():
         sd.ProbDropBlock(1e-30)(channels_last(torch.zeros(2, 64, 7, 7, dtype=torch.bfloat16)))
 
 
+@pytest.mark.parametrize("case", [each for each in ATTENTION_CASES if each.dtype == torch.float32], ids=str)
+def test_products_in_tf32_fail_no_kernel(trials, case):
+    def in_tf32(x):
+        return (
+            (x.contiguous().view(torch.int32) + 2**12 & -(2**13)).view(x.dtype)
+            if x.dtype == case.dtype
+            else x
+        )
+
+    with (
+        cuda_on_fibers(),
+        mock.patch.object(torch.Tensor, "__matmul__", lambda a, b: in_tf32(a).matmul(in_tf32(b))),
+    ):
+        run(case, "cuda")
+    assert trials
+    assert not gate._faults
+
+
 def test_running_out_of_memory_in_a_trial_is_raised_and_forgotten(trials):
     with cuda_on_fibers():
         full = mock.patch.object(planes, "_filled", side_effect=torch.OutOfMemoryError("full"))

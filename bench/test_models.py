@@ -46,6 +46,7 @@ CONTENDERS = {
     "ResNet-50": SHARED
     | {
         "ProbDropBlock, fuse=False": partial(sd.attach, layer=sd.ProbDropBlock(P, BLOCK), fuse=False),
+        "ProbDropBlock, where=block": partial(sd.attach, layer=sd.ProbDropBlock(P, BLOCK), where="block"),
         "torchvision": partial(_hook, torchvision.ops.DropBlock2d(P, BLOCK)),
         "timm": partial(_hook, timm.layers.DropBlock2d(P, BLOCK)),
         "naive": partial(_hook, NAIVE),

@@ -154,11 +154,12 @@ class Backend(ABC):
     def drop_add_relu(self, job: Job) -> Launch:
         """`y = relu(drop(x) + residual)`. `gate` is set where that is zero. x and y have the same strides."""
         assert job.geometry is not None
+        elementwise = geometry_for(DROPOUT, job.geometry.map)
         job, planes = job._replace(ending=None), Planes(job.frame.samples, job.frame.channels)
         drop = self.drop(job)
         # With a Dropout that drops nothing, `add_relu` is one pass that also packs the gate.
         plain = job._replace(masks=planes, scales=Planes(1, 1), source="relu(x + residual)")
-        add_relu = self.add_relu(plain._replace(geometry=geometry_for(DROPOUT, job.geometry.map)))
+        add_relu = self.add_relu(plain._replace(geometry=elementwise))
 
         def launch(operands: Operands) -> None:
             drop(operands._replace(residual=None, gate=None))

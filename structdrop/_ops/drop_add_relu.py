@@ -79,8 +79,10 @@ def drop_add_relu_into(
     storage, geometry, launch = prepared
     mask, scale, _ = storage.allocate(y)
     gate = torch.empty_like(mask) if spec.share == "none" else _new_gate(y, method)
-    draws = {"key": draw.key, "seed_rate": geometry.seed_rate(draw.chance())}
-    launch(Operands(x, y, mask, scale, residual=residual, gate=gate, affine=affine, **draws))
+    seed_rate = geometry.seed_rate(draw.chance())
+    launch(
+        Operands(x, y, mask, scale, None, draw.key, seed_rate, residual=residual, gate=gate, affine=affine)
+    )
     return Gated(mask, scale, gate)
 
 

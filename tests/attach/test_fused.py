@@ -302,8 +302,9 @@ def test_a_replica_for_data_parallel_runs_its_own_children():
     assert (replica(torch.ones(2, 4, 6, 6)) == 6).all()
 
 
-def test_checkpointed_blocks_and_monitor():
-    fused, unfused = both(blocks(BasicBlock(4, 4)))
+@pytest.mark.parametrize("where", ["block", "branch"])
+def test_checkpointed_blocks_and_monitor(where):
+    fused, unfused = both(blocks(BasicBlock(4, 4)), where=where)
     reports = []
     for model in (fused, unfused):
         model.forward = partial(lambda run, x: checkpoint(run, x, use_reentrant=False), model.forward)
@@ -317,10 +318,11 @@ def test_checkpointed_blocks_and_monitor():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("whole", [True, False], ids=["whole", "block by block"])
-def test_compiled_with_a_schedule(whole):
+@pytest.mark.parametrize(("where", "operator"), [("block", "add_relu"), ("branch", "drop_add_relu")])
+def test_compiled_with_a_schedule(whole, where, operator):
     torch.compiler.reset()
     counters.clear()
-    fused, unfused = both(blocks(BasicBlock(4, 4)))
+    fused, unfused = both(blocks(BasicBlock(4, 4)), where=where)
     schedules = [sd.LinearSchedule(each, 8) for each in (fused, unfused)]
     for part in [fused] if whole else fused[1:]:
         part.compile(fullgraph=True, backend="aot_eager", dynamic=True)
@@ -332,4 +334,4 @@ def test_compiled_with_a_schedule(whole):
     assert counters["stats"]["unique_graphs"] == 1
     with torch.profiler.profile() as profile:
         fused(x)
-    assert sum(event.name == "structdrop::add_relu" for event in profile.events()) == 2
+    assert sum(event.name == f"structdrop::{operator}" for event in profile.events()) == 2

@@ -10,8 +10,6 @@ import torch.nn.functional as F
 import torchvision
 from recipes.image_models import ResidualBlock
 from torch import nn
-from torch._dynamo.utils import counters
-from torch.utils.checkpoint import checkpoint
 from torchvision.models.resnet import BasicBlock
 
 import structdrop as sd
@@ -122,6 +120,14 @@ class ReadsIt(Block):
         return F.relu(y + x)
 
 
+class ReadsItWithoutGradients(Block):
+    def forward(self, x):
+        y = self.body(x)
+        with torch.inference_mode() if self.flag else torch.no_grad():
+            self.seen = y.sum().item()
+        return F.relu(y + x)
+
+
 class ChangesItInAClosure(Block):
     def forward(self, x):
         def double():
@@ -143,7 +149,10 @@ class OverwritesTheShortcut(Block):
     ("kind", "sites"),
     [
         *((kind, 2) for kind in (OneLine, ThroughAnIdentity, Sometimes, Unlike, CalledTwice)),
-        *((kind, 0) for kind in (ReadsIt, ChangesItInAClosure, OverwritesTheShortcut)),
+        *(
+            (kind, 0)
+            for kind in (ReadsIt, ReadsItWithoutGradients, ChangesItInAClosure, OverwritesTheShortcut)
+        ),
     ],
 )
 def test_a_users_own_block(kind, sites):
@@ -197,35 +206,9 @@ def test_eval_mode_copies_pickles_and_detach():
     assert_same_step(fused.train(), model.train())
 
 
-def test_checkpointed_blocks_and_monitor():
-    fused, unfused = on_branches(blocks(BasicBlock(4, 4)))
-    reports = []
-    for model in (fused, unfused):
-        model.forward = partial(lambda run, x: checkpoint(run, x, use_reentrant=False), model.forward)
-        with sd.monitor(model) as report:
-            torch.manual_seed(1)
-            model(torch.ones(2, 4, 6, 6))
-        reports.append(dict(report))
-    assert reports[0] == reports[1] != {}
-    assert_same_step(fused, unfused)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("whole", [True, False], ids=["whole", "block by block"])
-@pytest.mark.parametrize("make", [partial(BasicBlock, 4, 4), OneLine], ids=["BasicBlock", "Sequential"])
-def test_compiled_with_a_schedule(make, whole):
+def test_a_compiled_block_whose_branch_is_a_sequential():
     torch.compiler.reset()
-    counters.clear()
-    fused, unfused = on_branches(blocks(make()))
-    schedules = [sd.LinearSchedule(each, 8) for each in (fused, unfused)]
-    for part in [fused] if whole else fused[1:]:
-        part.compile(fullgraph=True, backend="aot_eager", dynamic=True)
-    x = torch.randn(2, 4, 6, 6)
-    for _ in range(4):
-        for schedule in schedules:
-            schedule.step()
-        torch.testing.assert_close(step(fused, x), step(unfused, x))
-    assert counters["stats"]["unique_graphs"] == 1
-    with torch.profiler.profile() as profile:
-        fused(x)
-    assert sum(event.name == "structdrop::drop_add_relu" for event in profile.events()) == 2
+    (fused, unfused), x = on_branches(blocks(OneLine())), torch.randn(2, 4, 6, 6)
+    fused.compile(fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(step(fused, x), step(unfused, x))

@@ -4,8 +4,9 @@ The site's hook runs as soon as its module returns, which is too early. So in tr
 that module without its hook, and the layer waits until something needs its output.
 """
 
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
 from ..._core.torch_internals import hooks_of, is_compiled
@@ -112,8 +113,13 @@ class _Held:
     def __init__(self, site: OutputSite, module: nn.Module, x: Any) -> None:
         self._site, self._module, self._x = site, module, x
         self._output, self._has_run = module.forward(x), False
+        self._with_gradients = torch.is_grad_enabled()
 
     def release(self) -> Any:
+        if not self._has_run and torch.is_grad_enabled() != self._with_gradients:
+            # A block may first look at the output where no gradients are kept, as for a statistic.
+            with torch.inference_mode(False), torch.set_grad_enabled(self._with_gradients):
+                return self.release()
         if not self._has_run:
             self._output, self._has_run = self._site.finish(self._module, (self._x,), {}, self._output), True
         return self._output
@@ -142,7 +148,7 @@ class _Branch:
             return child(x)
         *sequentials, module = self._chain
         for sequential in sequentials:
-            for member in list(sequential._modules.values())[:-1]:
+            for member in list(cast(nn.Sequential, sequential))[:-1]:
                 x = member(x)
         return _Held(self._site, module, x)
 

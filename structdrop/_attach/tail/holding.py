@@ -19,8 +19,8 @@ BRANCH = "_structdrop_branch"  # a keyword of the twin
 def hold_branches(definition: ast.FunctionDef, code: CodeType) -> None:
     """Change a function that stops short."""
     block = code.co_varnames[0]
-    names = {node.id for node in ast.walk(definition) if isinstance(node, ast.Name)}
-    _Holding(block, (names & set(code.co_varnames)) - {block}).visit_body(definition)
+    # A closure could read its variables at any time, such as when a checkpoint runs it again.
+    _Holding(block, set(code.co_varnames) - {block, *code.co_cellvars}).visit_body(definition)
     definition.args.kwonlyargs.append(ast.copy_location(ast.arg(BRANCH), definition))
     definition.args.kw_defaults.append(None)
 

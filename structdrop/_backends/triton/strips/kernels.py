@@ -154,7 +154,8 @@ def apply_planar_kernel(
         if gate_ptr is not None:
             closed += (planar.bits_at((gate_ptr.to(tl.int64),) + masks[1:], place, ALIGNMENT, ELEMENTS),)
     for turn in tl.static_range(TURNS):
-        vector, exists = loaded[turn], first + turn * THREADS < vectors
+        vector = loaded[turn]
+        exists = first + turn * THREADS < vectors
         if gate_ptr is not None:
             vector = packed.drop(vector, closed[turn], DTYPE)
             thread.store(

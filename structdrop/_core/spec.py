@@ -78,7 +78,14 @@ class Spec(NamedTuple):
 DROPOUT = Spec(salient=False, block=(1,), share="none", fraction=True, rescale="expected")
 
 
-def block_spec(block_size: BlockSize, rate: str, rescale: str, salient: bool = False) -> Spec:
+def block_spec(
+    block_size: BlockSize,
+    rate: str,
+    rescale: str,
+    salient: bool = False,
+    causal: bool = False,
+    bound: float = math.inf,
+) -> Spec:
     """The spec of a layer with one mask for each plane."""
     # A layer's attributes may be set at any time, so each call checks them. The usual ones pass at a glance.
     if (
@@ -87,10 +94,11 @@ def block_spec(block_size: BlockSize, rate: str, rescale: str, salient: bool = F
         and rescale in _RESCALES
         and 0 < block_size <= LARGEST_BLOCK
     ):
-        return Spec(salient, (block_size,), "none", True, rescale)
+        return Spec(salient, (block_size,), "none", True, rescale, False, False, causal, bound)
     fraction = check_choice("rate", rate, ("fraction", "seed")) == "fraction"
     block = check_block(block_size)
-    return Spec(salient, block, "none", fraction, check_choice("rescale", rescale, _RESCALES))
+    checked = check_choice("rescale", rescale, _RESCALES)
+    return Spec(salient, block, "none", fraction, checked, causal=causal, max_saliency=bound)
 
 
 def salient_spec(
@@ -102,16 +110,13 @@ def salient_spec(
     max_saliency: float | None,
 ) -> Spec:
     """ProbDropBlock's spec. Where `causal` or `max_saliency` is None, the layout decides."""
-    spec = block_spec(block_size, rate, rescale, salient=True)
     sequence = layout is not None and is_sequence(layout)
-    if causal is None and max_saliency is None and not sequence:
-        return spec
     default = SEQUENCE_MAX_SALIENCY if sequence else math.inf
     bound = default if max_saliency is None else check_max_saliency(max_saliency)
     causal = sequence if causal is None else check_flag("causal", causal)
     if causal and layout is not None and not sequence:
         raise ValueError(NOT_A_SEQUENCE.format(layout=layout))
-    return Spec(True, spec.block, "none", spec.fraction, spec.rescale, False, False, causal, bound)
+    return block_spec(block_size, rate, rescale, True, causal, bound)
 
 
 def shared_spec(block_size: BlockSize, rate: str, rescale: str, share: str) -> Spec:

@@ -219,8 +219,8 @@ def test_dropout_is_torchs_and_every_layer_is_a_layer():
 
 def test_monte_carlo_turns_on_the_layers_alone():
     model = m.timm_resnet()
-    sd.attach(model, sd.DropBlock(0.3, 2))
-    model.eval().layer1[0].bn2.structdrop.train()
+    sd.attach(model, sd.DropBlock(0.3, 2), where="block")  # its branches start at zero
+    model.eval().layer1[0].structdrop.train()
     modes, statistics = [each.training for each in model.modules()], copy.deepcopy(model.state_dict())
 
     def sample_and_fail():

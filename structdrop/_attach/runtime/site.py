@@ -84,7 +84,10 @@ class OutputSite(Site):
             replace(module, "__module__", "structdrop")
 
     def is_on(self, module: nn.Module) -> bool:
-        return any(isinstance(hook, OutputSite) for hook in module._forward_hooks.values())
+        for hook in module._forward_hooks.values():  # noqa: SIM110, as every step asks and `any` is slower
+            if isinstance(hook, OutputSite):
+                return True
+        return False
 
     def __call__(self, module: nn.Module, args: Args, *rest: Any) -> Any:
         if len(rest) == 1:  # a tool has copied the hook to another module; the `Keeper` sees to the site

@@ -5,6 +5,7 @@ import torch
 
 import structdrop as sd
 from structdrop._backends.triton.attention import launch
+from structdrop._ops.attention import chunked
 from tests.support import targets
 from tests.support.attention_cases import (
     LAYERS,
@@ -127,11 +128,14 @@ def test_blocks_cross_words_and_tiles_of_a_decoder(device, block, queries, keys)
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("block", "scale"), [((2, 64), None), (4, -0.2)], ids=["wide", "negative scale"])
-def test_what_the_kernel_cannot_draw_goes_through_the_row_kernels(block, scale):
-    arguments = Case(1, 2, 20, 75, head=64, options={"scale": scale}).arguments(torch.bfloat16)
+def test_what_the_kernel_cannot_draw_goes_through_the_row_kernels(block, scale, monkeypatch):
+    """Each plane is a piece, so its draws are numbered from `first_sample` and `first_plane`."""
+    monkeypatch.setattr(chunked, "_CPU_PIECE", 20 * 75)
+    arguments = Case(3, 2, 20, 75, head=64, options={"scale": scale}).arguments(torch.bfloat16)
     with ptx.running(capability=80) as launches:
         assert_as_accurate_as_torch(sd.ProbDropBlock(0.5, block, layout=MAP), arguments)
     names = [each.name for each in launches]
+    assert names.count("rows_kernel") + names.count("row_output_kernel") == 6
     assert names[-2:] == BACKWARD
     assert not ATTENDING & set(names)
 

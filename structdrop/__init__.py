@@ -1,11 +1,11 @@
 """Structured dropout for PyTorch at the cost of a copy."""
 
 from . import _stored, _verification, compat, functional, fused  # noqa: F401  (the first two only register)
+from ._accelerate import accelerate
 from ._attach import Plan, attach, detach, plan
 from ._backends import backend_for, use_backend
 from ._core.layouts import AttentionMap, TokenGrid, Tokens
 from ._layers.modules import AttentionDropout, BatchDropBlock, DropBlock, Dropout, Layer, ProbDropBlock
-from ._training.accelerate import accelerate
 from ._training.linear_schedule import LinearSchedule
 from ._training.monitor import monitor
 from ._training.monte_carlo import monte_carlo

@@ -72,8 +72,8 @@ _is_only_zeros = _find("torch", "Tensor._is_zerotensor", _perhaps)
 _without_transforms = _find("torch._C", "_DisableFuncTorch", nullcontext)
 _without_modes = _find("torch.utils._python_dispatch", "_disable_current_modes", nullcontext)
 
-# The name of the method by which DataParallel copies a module, or None.
-REPLICATE = "_replicate_for_data_parallel" if hasattr(nn.Module, "_replicate_for_data_parallel") else None
+# The name of the method by which DataParallel copies a module.
+REPLICATE = "_replicate_for_data_parallel"
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 

@@ -135,7 +135,7 @@ class Dropout(Layer, nn.Dropout):
         inplace: overwrite the input.
 
     Shape:
-        Any. The output has the input's.
+        Any. The output has the input's. Nested tensors and `DTensor`s go to torch's own dropout.
 
     Example:
         >>> y = sd.Dropout(0.1)(torch.randn(8, 768))
@@ -147,6 +147,8 @@ class Dropout(Layer, nn.Dropout):
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(x, Proxy):
             return as_leaf(self, x)
+        if getattr(x, "is_nested", False) or (type(x) not in PLAIN and hasattr(x, "device_mesh")):
+            return nn.functional.dropout(x, self._p, self.training, self.inplace)
         return drop_blocks(x, self._request(x))
 
     def _request(self, x: Tensor, layout: LayoutOption = None) -> Request:

@@ -33,6 +33,8 @@ class Library:
     # Whether it keeps to habits: its lists of modules hold blocks, and a block returns the order it takes.
     is_regular: ClassVar[bool] = True
     is_for_images: ClassVar[bool] = False
+    # The names through which a module's `forward` may reach one of torch's attention functions.
+    attention_calls: ClassVar[set[str]] = {"scaled_dot_product_attention", "multi_head_attention_forward"}
 
     # These hold classes by their full names.
     families: ClassVar[dict[str, Family]] = {}  # blocks whose structure would tell too little

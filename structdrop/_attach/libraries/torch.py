@@ -19,7 +19,7 @@ from .base import SEQUENCE, Family, Library
 _LAYER = "torch.nn.modules.transformer.Transformer{}Layer"
 _MASKS = ("attention_mask", "tgt_key_padding_mask", "src_key_padding_mask", "key_padding_mask")
 _SECOND_SEQUENCE = re.compile(r"(mem|enc|context|cross|source|src)(?!.*(mask|len|pos|causal))\w*")
-_ARGUMENTS = list(inspect.signature(F.multi_head_attention_forward).parameters)
+MULTIHEAD_ARGUMENTS = list(inspect.signature(F.multi_head_attention_forward).parameters)
 
 
 class Torch(Library):
@@ -62,7 +62,7 @@ class MultiheadSite(AttentionSite):
         return F.multi_head_attention_forward
 
     def attend(self, layer: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-        given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
+        given = dict(zip(MULTIHEAD_ARGUMENTS, args, strict=False)) | kwargs
         is_batched, heads = given["query"].dim() == 3, given["num_heads"]
         query, key, value = _projected(given)
         mask, padding = given.get("attn_mask"), given.get("key_padding_mask")

@@ -61,6 +61,7 @@ _FAMILIES = {
 
 class Transformers(Library):
     package = "transformers"
+    attention_calls = Library.attention_calls | {_SHARED}
     families = {name: family for names, family in _FAMILIES.items() for name in _named(names)}
     whole_blocks = set(_named("mobilevit.MobileViTLayer mobilevitv2.MobileViTV2Layer"))
     off_the_grid = set(_named("hiera.HieraLayer vit_mae.ViTMAELayer yolos.YolosLayer"))

@@ -92,6 +92,10 @@ def forward_of(module: Any, other: Any, /, *args: Any, **kwargs: Any) -> Any:
 forward_of.__module__ = "structdrop._attach"  # as pickles name it
 
 
+def has_attention_site(module: nn.Module) -> bool:
+    return getattr(module, _SITE, None) is not None
+
+
 def real_keys(layer: nn.Module, query: Tensor, key: Tensor, mask: Tensor | None) -> Tensor | None:
     """Returns which keys are real, as `(N, T)`: those that some query may see. None if that is of no use."""
     if type(mask) is not Tensor or query.dim() != 4 or query.shape[2] != key.shape[2]:

@@ -1,16 +1,19 @@
-"""Turns other libraries' DropBlock layers into their twins in `compat`."""
+"""Turns other libraries' layers into their twins, which compute the same with structdrop's kernels."""
 
 import warnings
 
 from torch import nn
 
-from .._core.checks import check_model, full_name
-from .._layers.modules import Layer
+from .._core.checks import full_name
+from .._layers.modules import Dropout, Layer
 from .._layers.rates import rate_name
 from ..compat import dropblock, timm, torchvision
 
+_DROPOUT = full_name(nn.Dropout)
+
 # By name, so that none of these libraries is imported.
 _TWINS: dict[str, type[Layer]] = {
+    _DROPOUT: Dropout,
     "torchvision.ops.drop_block.DropBlock2d": torchvision.DropBlock2d,
     "torchvision.ops.drop_block.DropBlock3d": torchvision.DropBlock3d,
     "timm.layers.drop.DropBlock2d": timm.DropBlock2d,
@@ -20,44 +23,31 @@ _TWINS: dict[str, type[Layer]] = {
 }
 
 
-def accelerate(model: nn.Module) -> dict[str, nn.Module]:
-    """Swap torchvision's, timm's and `dropblock`'s layers in `model` for those of `structdrop.compat`.
-
-    Each layer stays the same object and changes its class, so its hooks, its mode and every reference to it
-    hold. If one cannot be swapped, none is.
-
-    Args:
-        model: a module that holds such layers, or is one. It is changed in place.
-
-    Returns:
-        The swapped layers, by name.
-
-    Example:
-        >>> import torchvision
-        >>> list(sd.accelerate(torch.nn.Sequential(torchvision.ops.DropBlock2d(0.1, 3))))
-        ['0']
-    """
+def find(model: nn.Module, dropout: bool) -> dict[str, nn.Module]:
+    """The layers that have a twin, by name. `nn.Dropout` counts only if `dropout` is set."""
+    kinds = _TWINS.keys() - (set() if dropout else {_DROPOUT})
     found = {}
-    for name, layer in check_model(model).named_modules():
-        if full_name(type(layer)) in _TWINS:
+    for name, layer in model.named_modules():
+        if full_name(type(layer)) in kinds:
             found[name] = layer
-        elif any(full_name(base) in _TWINS for base in type(layer).__mro__):
+        elif not isinstance(layer, Layer) and any(full_name(base) in kinds for base in type(layer).__mro__):
+            twin = "structdrop.Dropout" if isinstance(layer, nn.Dropout) else "the class in structdrop.compat"
             warnings.warn(
                 f"{name!r} is not swapped, since its class {type(layer).__name__} may compute something else "
-                "than its base; derive it from the class in structdrop.compat instead",
-                stacklevel=2,
+                f"than its base; derive it from {twin} instead",
+                stacklevel=3,
             )
-    if not found:
-        warnings.warn(
-            f"{type(model).__name__} has no DropBlock of torchvision, timm or dropblock to swap", stacklevel=2
-        )
-    twins = [_twin(name, layer) for name, layer in found.items()]
-    for layer, twin in zip(found.values(), twins, strict=True):
+    return found
+
+
+def swap(layers: dict[str, nn.Module], model: nn.Module) -> None:
+    """Change each layer's class to its twin's. If one cannot be swapped, none is."""
+    twins = [_twin(name, layer) for name, layer in layers.items()]
+    for layer, twin in zip(layers.values(), twins, strict=True):
         twin._settle_beside([model])
         delattr(layer, rate_name(layer))
         layer.__class__ = type(twin)
         vars(layer).update(vars(twin) | vars(layer))
-    return found
 
 
 def _twin(name: str, layer: nn.Module) -> Layer:

@@ -26,6 +26,9 @@ from structdrop._attach.tail import forward
 from structdrop._ops import fusible_mask
 
 SHAPE = (128, 512, 28, 28)  # ResNet-50's second stage
+TOKENS = (32, 512, 768)  # RoBERTa-base's
+HEADS = 12
+JOINTS = 6
 BLOCKS = 2
 
 
@@ -48,6 +51,25 @@ class _Stage(nn.Module):
         return self.next(y), y
 
 
+class _Joints(nn.Module):
+    """Branches of one linear layer, each with the layer, the residual add and a LayerNorm."""
+
+    def __init__(self, layer: nn.Module, norm_first: bool) -> None:
+        super().__init__()
+        width = TOKENS[2]
+        self.layer, self.norm_first = layer, norm_first
+        self.linears = nn.ModuleList(nn.Linear(width, width) for _ in range(JOINTS + 1))
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(JOINTS))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        stream = x
+        for linear, norm in zip(self.linears, self.norms, strict=False):
+            stream = stream + self.layer(linear(x))
+            x = norm(stream)
+            stream = stream if self.norm_first else x
+        return self.linears[-1](x), stream
+
+
 class _Counted(BaseException):
     """Stops the compiler, which would catch an `Exception`, once both graphs are counted."""
 
@@ -66,25 +88,48 @@ def fusing_backward_on(*devices: str) -> Iterator[None]:
 
 @contextmanager
 def _as_on_a_gpu() -> Iterator[None]:
-    with fusing_backward_on("cpu"), patch.object(forward, "NORM_DEVICES", ("cpu",)):
+    with (
+        fusing_backward_on("cpu"),
+        patch.object(forward, "NORM_DEVICES", ("cpu",)),
+        torch._inductor.config.patch(cpu_backend="triton"),  # whose rules of fusion are a GPU's
+    ):
         yield
 
 
-def count(layer: nn.Module | None, as_on_a_gpu: bool = True) -> Bytes:
+def count(
+    layer: nn.Module | None,
+    as_on_a_gpu: bool = True,
+    memory_format: torch.memory_format = torch.channels_last,
+) -> Bytes:
     """For blocks with `layer` attached, or plain ones."""
-    model = _Stage().to(memory_format=torch.channels_last)
+    model = _Stage().to(memory_format=memory_format)
     for module in model.modules():
         if isinstance(module, nn.Conv2d):
             module.bfloat16()
     if layer is not None:
         sd.attach(model, layer)
-    x = torch.empty(SHAPE, dtype=torch.bfloat16, memory_format=torch.channels_last, requires_grad=True)
+    x = torch.empty(SHAPE, dtype=torch.bfloat16, memory_format=memory_format, requires_grad=True)
+    return _count(model, x, BLOCKS, as_on_a_gpu)
+
+
+def count_joint(layer: nn.Module, norm_first: bool, autocast: bool, as_on_a_gpu: bool = True) -> Bytes:
+    """For a transformer's residual joints, in bfloat16, or under autocast with the stream in float32."""
+    dtype = torch.float32 if autocast else torch.bfloat16
+    model = _Joints(layer, norm_first).to(dtype)
+    for module in model.modules():
+        if isinstance(module, nn.Linear):  # so that no cast of a weight is counted
+            module.bfloat16()
+    with torch.autocast("cpu", enabled=autocast):
+        return _count(model, torch.empty(TOKENS, dtype=dtype, requires_grad=True), JOINTS, as_on_a_gpu)
+
+
+def _count(model: nn.Module, x: Tensor, sites: int, as_on_a_gpu: bool) -> Bytes:
     totals = []
 
     def count_instead_of_compiling(graph: GraphLowering) -> SimpleNamespace:
         graph.init_wrapper_code()
         graph._update_scheduler()
-        totals.append(sum(map(_bytes_of, graph.scheduler.nodes)) / BLOCKS / x.numel())
+        totals.append(sum(map(_bytes_of, graph.scheduler.nodes)) / sites / x.numel())
         if graph.is_backward:
             raise _Counted
         graph.cache_key, graph.cache_path, graph.cache_linemap = "", __file__, []

@@ -76,6 +76,21 @@ def model_table(rows: list[Row], name: str, group: str = "Models") -> str:
     return pivot(cells, corner)
 
 
+def _accelerated() -> str:
+    cells = (
+        (workload, column, text)
+        for workload, contenders in by_workload(read("accelerate.csv"), "Accelerated").items()
+        for stock, ours in [(contenders["stock"], contenders["accelerate"])]
+        for column, text in [
+            ("Stock step, ms", f"{float(stock['median_ms']):.0f}"),
+            ("Step time relative to stock", figure(times_floor(ours))),
+            ("Stock saves, MB", f"{int(stock['saved_bytes']) / 1e6:.0f}"),
+            ("Saved bytes relative to stock", figure(int(ours["saved_bytes"]) / int(stock["saved_bytes"]))),
+        ]
+    )
+    return pivot(cells)
+
+
 def _host() -> str:
     rows = [row for row in read("host.csv") if row["contender"] != "F.dropout"]
     return pivot((f"`{row['backend']}`", row["contender"], row["times_dropout"]) for row in rows)
@@ -99,5 +114,6 @@ def tables() -> dict[str, str]:
         "memory": pivot(_memory(), next(iter(workloads("ResNet-50")))),
         "few channels": _few_channels(),
         "host": _host(),
+        "accelerate": _accelerated(),
         **{f"{name} step": model_table(rows, name) for name in ("ResNet-50", "RoBERTa-base")},
     }

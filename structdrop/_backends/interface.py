@@ -163,6 +163,11 @@ class Backend(ABC):
         padded key.
         """
 
+    def draw_rows(self, job: Job) -> Launch:
+        """`drop_rows` for the masks and scales alone. `y` is not touched. Both lie densely, in one order."""
+        drop_rows = self.drop_rows(job)
+        return lambda operands: drop_rows(operands._replace(y=torch.empty_like(operands.x)))
+
     @abstractmethod
     def drop_signals(self, job: Job) -> Launch:
         """The causal form of "NCL": fill `y`, `mask` and the one scale. `x` is never `y`.

@@ -20,7 +20,7 @@ from .._core.layouts import (
 from .._core.masks import Saved, storage_for
 from .._core.spec import NOT_A_SEQUENCE, SeedRate, Spec
 from .._core.torch_internals import base_of
-from . import causal
+from . import causal, fusible_drop
 from .draw import Draw, Odds, new_draw
 from .masking import MaskingOperation
 from .method import Method, prepare
@@ -66,7 +66,10 @@ def drop_blocks(x: Tensor, request: Request, attention_mask: Tensor | None = Non
     if x.dim() != 3 and isinstance(layout, Tokens):  # operations take exactly one axis of samples
         batch = x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
         attention_mask = None if attention_mask is None else attention_mask.reshape(batch.shape[:2])
-    y = _operation.run(batch, attention_mask, new_draw(x, odds), spec, layout, overwrites)
+    if is_compiling() and attention_mask is None and fusible_drop.is_worthwhile(batch, layout):
+        y = fusible_drop.drop(batch, new_draw(x, odds), spec, layout)
+    else:
+        y = _operation.run(batch, attention_mask, new_draw(x, odds), spec, layout, overwrites)
     if y is batch and y.data_ptr() == x.data_ptr():
         return x
     y = y if batch is x else y.view(x.shape)

@@ -1,4 +1,4 @@
-"""`apply_mask` in torch's own operations, for a compiled backward pass.
+"""`apply_mask` in torch's own operations, for a compiled backward pass and for `fusible_drop`.
 
 Inductor cannot see into an operator, so it must write the operator's input to memory first. These steps it
 fuses with whatever makes the gradient, such as the sum of a residual block's two branches. Run one at a time,
@@ -31,28 +31,35 @@ def is_worthwhile(dy: Tensor, ends_a_block: bool) -> bool:
     return not _is_for_cpu(dy) or (ends_a_block and all(isinstance(side, int) for side in dy.shape[1:]))
 
 
+def is_fast_on(x: Tensor) -> bool:
+    """Whether Inductor's kernel for these steps is bound by memory alone, as on a GPU."""
+    return x.device.type in DEVICES and not _is_for_cpu(x)
+
+
 def _is_for_cpu(x: Tensor) -> bool:
     return x.is_cpu
 
 
 def apply_mask(x: Tensor, saved: Saved, layout: Layout) -> Tensor:
     """Returns the values that the operator gives, with the same strides."""
-    mask, scale, padding = saved
     x = layout._viewable(x)
-    planes = layout._planes(x)
-    map = planes.shape[2:]
-
-    scaled = planes * scale.view(*scale.shape, *[1] * len(map))
-    flags = _flags_from_floats if _is_for_cpu(x) and is_interleaved(planes, layout) else _flags
-    masked = torch.where(flags(mask, map), 0, scaled).to(x.dtype)
-    if padding is not None:
-        masked = torch.where(_flags(padding, map), planes, masked)
-
     y = x.clone()  # so that a prefix of tokens passes through
-    layout._planes(y).copy_(masked)
+    layout._planes(y).copy_(masked_planes(x, saved, layout))
     # Otherwise each kernel that reads the result applies the mask again, and may grow so long that Inductor
     # splits it and stores float32 in between.
     return _stored(y)
+
+
+def masked_planes(x: Tensor, saved: Saved, layout: Layout, in_forward: bool = False) -> Tensor:
+    """Returns those values as `(N, C, *map)`."""
+    mask, scale, padding = saved
+    planes = layout._planes(x)
+    map = planes.shape[2:]
+    scaled = planes * scale.view(*scale.shape, *[1] * len(map))
+    flags = _flags_from_floats if _is_for_cpu(x) and is_interleaved(planes, layout) else _flags
+    flags = _flags_in_forward if in_forward else flags
+    masked = torch.where(flags(mask, map), 0, scaled).to(x.dtype)
+    return masked if padding is None else torch.where(_flags(padding, map), planes, masked)
 
 
 def _stored(x: Tensor) -> Tensor:
@@ -69,6 +76,12 @@ def _flags(words: Tensor, map: torch.Size) -> Tensor:
     place = torch.arange(math.prod(map), device=words.device).view(map)
     bit = 1 << (place % WORD).to(words.dtype)
     return words[:, :, place // WORD] & bit != 0
+
+
+def _flags_in_forward(words: Tensor, map: torch.Size) -> Tensor:
+    """`_flags` by other steps. The compiler would merge equal ones, and save their result for backward."""
+    place = torch.arange(math.prod(map), device=words.device).view(map)
+    return words[:, :, place.div(WORD, rounding_mode="trunc")] >> place.fmod(WORD).to(words.dtype) & 1 != 0
 
 
 def _flags_from_floats(words: Tensor, map: torch.Size) -> Tensor:

@@ -5,7 +5,7 @@ result with the reference's, which runs on the CPU. It uses neither the call's v
 """
 
 from .._backends.gate import TRIALS
-from .._ops import add_relu, blocks, mask, norm_add_relu, token_drop
+from .._ops import add_relu, blocks, fusible_drop, mask, norm_add_relu, token_drop
 from .._ops.attention import launch
 from . import attention, planes, tokens
 
@@ -14,6 +14,7 @@ TRIALS.update(
         blocks.drop_into: planes.of_drop,
         add_relu.add_relu_into: planes.of_add_relu,
         norm_add_relu.affine_add_relu_of: planes.of_affine_add_relu,
+        fusible_drop.draw_mask: planes.of_draw_mask,
         mask.apply_mask: planes.of_apply_mask,
         token_drop.choose_and_drop: tokens.of_drop,
         token_drop.apply_choice: tokens.of_apply_choice,

@@ -94,6 +94,17 @@ def of_affine_add_relu(
     yield from _drawing(run, backend, _Inputs(x, x, residual, affine=affine), draw, method)
 
 
+def of_draw_mask(
+    work: Work, backend: Backend, x: Tensor, draw: Draw, method: Method
+) -> Iterator[Callable[[], None]]:
+    def run(backend: Backend, given: _Inputs, draw: Draw, method: Method) -> tuple[Tensor, Saved]:
+        """The input stands for the output, which shows that it was left as it was."""
+        return given.x, work(backend, _as_input(given.x, method.layout), draw, method)
+
+    x = x.contiguous() if method.spec.salient else x.new_empty(x.shape)
+    yield from _drawing(run, backend, _Inputs(*_planes_of(method.layout, x, x)), draw, method)
+
+
 def of_apply_mask(
     work: Work, backend: Backend, x: Tensor, saved: Saved, layout: Layout
 ) -> Iterator[Callable[[], None]]:

@@ -80,6 +80,9 @@ class Triton(Backend, HasAttention):
     def drop_rows(self, job: Job) -> Launch:
         return _in_turn(causal.drop_rows(job, self._gpu))
 
+    def draw_rows(self, job: Job) -> Launch:
+        return _in_turn(causal.drop_rows(job, self._gpu, applies=False))
+
     def drop_signals(self, job: Job) -> Launch:
         return _in_turn(causal.drop_signals(job, self._gpu))
 

@@ -16,7 +16,7 @@ from ..launcher import Arguments, Gpu, Launcher, bound_of
 from . import plan, rows, signals
 
 
-def drop_rows(job: Job, gpu: Gpu) -> list[Step]:
+def drop_rows(job: Job, gpu: Gpu, applies: bool = True) -> list[Step]:
     frame, geometry = job.frame, job.geometry
     assert geometry is not None
     spec, (tokens, row), (_, across) = geometry.spec, geometry.map, geometry.reaches
@@ -51,6 +51,7 @@ def drop_rows(job: Job, gpu: Gpu) -> list[Step]:
             RUN=geometry.run,
             ROW=0 if geometry.attention else row,
             TILING=tile.tiling,
+            **({} if applies else {"y_ptr": None}),
             **fixed,
         )
 

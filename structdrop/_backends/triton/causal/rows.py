@@ -36,14 +36,15 @@ def rows_kernel(
     """y = x * kept * count / sum(kept), where kept = not dilate(draw < rate * min(|x| / mean|x|, bound)).
 
     Means and sums are over a row, which fits in a tile. A team takes up to `DEPTH` rows. It loads them all
-    first, so that they arrive while it draws, and y may be x.
+    first, so that they arrive while it draws, and y may be x. With no y, it writes only the masks and scales.
     """
     size = _row_size(size, ROW, TILING)
     key = tl.load(key_ptr)
     place, run, count = _locate(key, first_sample, programs, parts, heads, tokens, RUN, DEPTH, TILING)
     sample, head, token = place
     x = _view(x_ptr, x_sample_stride, x_head_stride, x_token_stride, place, TILING)
-    y = _view(y_ptr, y_sample_stride, y_head_stride, y_token_stride, place, TILING)
+    if y_ptr is not None:
+        y = _view(y_ptr, y_sample_stride, y_head_stride, y_token_stride, place, TILING)
     loaded, reals = (), ()
     for i in tl.static_range(DEPTH):
         loaded += (_start_loading(_later(x, x_token_stride, i, TILING), i < count, size, TILING),)
@@ -68,8 +69,9 @@ def rows_kernel(
             scale = _scale(total, _count(dropped & counted, TILING), RESCALE, scale_ptr.dtype.element_ty)
             _store_scale(scale_ptr + number, scale, live, TILING)
             bundles.store(_mask_view(mask_ptr, number, size), live, size, 0, dropped, TILING)
-            row = _later(y, y_token_stride, i, TILING)
-            _apply(row, live, size, 0, dropped, real, tile, scale, padding_ptr is not None, TILING)
+            if y_ptr is not None:
+                row = _later(y, y_token_stride, i, TILING)
+                _apply(row, live, size, 0, dropped, real, tile, scale, padding_ptr is not None, TILING)
 
 
 @triton.jit(do_not_specialize=_INTEGERS)
@@ -132,7 +134,8 @@ def row_output_kernel(
     place, _, rows = _locate(key, first_sample, programs, parts, heads, tokens, RUN, 1, TILING)
     live, number = rows > 0, _number(place, heads, tokens, ROW)
     x = _view(x_ptr, x_sample_stride, x_head_stride, x_token_stride, place, TILING)
-    y = _view(y_ptr, y_sample_stride, y_head_stride, y_token_stride, place, TILING)
+    if y_ptr is not None:
+        y = _view(y_ptr, y_sample_stride, y_head_stride, y_token_stride, place, TILING)
     blocks = _mask_view(blocks_ptr, number, size)
 
     count, lost = tl.zeros(live.shape, TILING.index), tl.zeros(live.shape, TILING.index)
@@ -149,11 +152,13 @@ def row_output_kernel(
 
     start = tl.zeros_like(size)
     while start * 8 < size:
-        tile = tiles.load(x, None, live, size, start, False, TILING)
+        if y_ptr is not None:
+            tile = tiles.load(x, None, live, size, start, False, TILING)
         real = _real(real_ptr, padding_ptr, place, live, tokens, size, start, TILING)
         dropped = bundles.load(blocks, live, size, start, TILING) & real
         bundles.store(_mask_view(mask_ptr, number, size), live, size, start, dropped, TILING)
-        _apply(y, live, size, start, dropped, real, tile, scale, padding_ptr is not None, TILING)
+        if y_ptr is not None:
+            _apply(y, live, size, start, dropped, real, tile, scale, padding_ptr is not None, TILING)
         start += STEP
 
 

@@ -121,6 +121,16 @@ def compilation() -> str:
     return str(_compile_id())
 
 
+def stored_as_it_lies(x: Tensor) -> Tensor:
+    """A view that changes nothing, but makes Inductor write `x` to memory with these strides."""
+    return x.as_strided(x.shape, x.stride())
+
+
+def stored(x: Tensor) -> Tensor:
+    """The same, with the strides that Inductor prefers. Only call it while a compiler traces."""
+    return _find("torch._inductor.test_operators", "realize", stored_as_it_lies)(x)
+
+
 def is_compiled(module: nn.Module) -> bool:
     """Whether it comes from `torch.compile`, or its own `compile` was called."""
     return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None

@@ -172,5 +172,6 @@ operator = define(
     " -> (Tensor y, Tensor mask, Tensor scale, Tensor gate)",
     _real,
     _fake,
+    any_strides=True,
 )
 torch.library.register_autograd(operator, _differentiate_operator, setup_context=setup_operator)

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._core.frames import is_interleaved
 from .._core.layouts import Layout
 from .._core.masks import WORD, Saved
-from .._core.torch_internals import is_fake, is_transforming
+from .._core.torch_internals import is_fake, is_transforming, stored, stored_as_it_lies
 
 # The types of device on which this may be used.
 DEVICES = ("cpu", "cuda")
@@ -43,11 +43,14 @@ def _is_for_cpu(x: Tensor) -> bool:
 def apply_mask(x: Tensor, saved: Saved, layout: Layout) -> Tensor:
     """Returns the values that the operator gives, with the same strides."""
     x = layout._viewable(x)
+    if x.dim() == 4 and not layout._is_sequence and not _is_for_cpu(x):
+        # Inductor may run an NCHW map in channels_last. Interleaved words are quick to read in either format.
+        saved = saved._replace(mask=_interleaved(saved.mask))
     y = x.clone()  # so that a prefix of tokens passes through
     layout._planes(y).copy_(masked_planes(x, saved, layout))
     # Otherwise each kernel that reads the result applies the mask again, and may grow so long that Inductor
     # splits it and stores float32 in between.
-    return _stored(y)
+    return stored(y)
 
 
 def masked_planes(x: Tensor, saved: Saved, layout: Layout, in_forward: bool = False) -> Tensor:
@@ -62,9 +65,8 @@ def masked_planes(x: Tensor, saved: Saved, layout: Layout, in_forward: bool = Fa
     return masked if padding is None else torch.where(_flags(padding, map), planes, masked)
 
 
-def _stored(x: Tensor) -> Tensor:
-    """A view that changes nothing, but makes Inductor write `x` to memory."""
-    return x.as_strided(x.shape, x.stride())
+def _interleaved(words: Tensor) -> Tensor:
+    return words if words.mT.is_contiguous() else stored_as_it_lies(words.mT.contiguous()).mT
 
 
 def _flags(words: Tensor, map: torch.Size) -> Tensor:
@@ -91,7 +93,7 @@ def _flags_from_floats(words: Tensor, map: torch.Size) -> Tensor:
     """
     shifts = torch.arange(0, WORD, _HALF_WORD, dtype=words.dtype, device=words.device)
     halves = words.mT[:, :, None] >> shifts[:, None] & 2**_HALF_WORD - 1
-    halves = _stored(halves.float().flatten(1, 2)).mT
+    halves = stored_as_it_lies(halves.float().flatten(1, 2)).mT
     place = torch.arange(math.prod(map), device=words.device).view(map)
     # This brings the element's bit to the first place after the point.
     shifted = halves[:, :, place // _HALF_WORD] * (2 << (place % _HALF_WORD).int()).float().reciprocal()

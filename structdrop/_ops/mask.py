@@ -114,6 +114,7 @@ operator = define(
     f"apply_mask(Tensor x, {SAVED_SCHEMA}, str? backend, str layout, SymInt[] numbers) -> Tensor",
     _real,
     _fake,
+    any_strides=True,
 )
 torch.library.register_autograd(operator, _differentiate_operator, setup_context=_setup_operator)
 

@@ -44,6 +44,7 @@ class MaskingOperation:
             f"-> (Tensor y, {SAVED_SCHEMA})",
             self._real,
             self._fake,
+            any_strides=True,
         )
         torch.library.register_autograd(self.operator, _differentiate_operator, setup_context=setup_operator)
 

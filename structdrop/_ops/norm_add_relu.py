@@ -49,7 +49,10 @@ class Norm(NamedTuple):
 
 def suits(norm: Norm, x: Tensor, residual: Tensor, request: Request, ending: Ending = None) -> bool:
     """Whether a kernel may do all the steps at once. `x` is the BatchNorm's output."""
-    if x.dim() != 4 or x.dtype not in _DTYPES or not x.is_contiguous(memory_format=torch.channels_last):
+    if x.dim() != 4 or x.dtype not in _DTYPES:
+        return False
+    # Inductor mostly runs an NCHW model in channels_last too. If not, the operator applies the norm first.
+    if not (x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)):
         return False
     if not (add_relu.are_alike(x, residual) and add_relu.are_alike(x, norm.input)):
         return False
@@ -113,6 +116,7 @@ operator = define(
     f" -> (Tensor y, {SAVED_SCHEMA})",
     _real,
     _fake,
+    any_strides=True,
 )
 torch.library.register_autograd(operator, _differentiate_operator, setup_context=setup_operator)
 

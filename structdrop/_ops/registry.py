@@ -21,17 +21,18 @@ from .._core.torch_internals import PLAIN, is_transforming
 _library = torch.library.Library("structdrop", "DEF")
 
 
-def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any], any_strides: bool = False) -> Any:
     """An operator that runs `real`. For tracers, `fake` only allocates.
 
-    Both take any strides, and give outputs of the same strides as each other. So Inductor need not restore
-    eager mode's, which would transpose every site of an NCHW model that it runs in channels_last.
+    With `any_strides`, Inductor may pass each tensor as it has laid it out, and the two functions must give the
+    same strides for all such inputs. Otherwise it restores eager mode's strides, which would transpose every
+    site of an NCHW model that it runs in channels_last.
     """
 
     def on_plain_tensors(*arguments: Any, **keywords: Any) -> Any:
         return real(*map(_plain, arguments), **keywords)
 
-    name = _library.define(schema, tags=(torch.Tag.flexible_layout,))
+    name = _library.define(schema, tags=(torch.Tag.flexible_layout,) if any_strides else ())
     _library.impl(name, on_plain_tensors, "CompositeExplicitAutograd")
     torch.library.register_fake(f"structdrop::{name}", fake)
     return getattr(torch.ops.structdrop, name).default

@@ -1,14 +1,16 @@
-"""Counts the bytes that a compiled ResNet bottleneck moves outside its convolutions.
+"""Counts the bytes that a compiled ResNet bottleneck, or a transformer's residual joint, reads and writes.
 
     python -m bench.compiled_bytes
 
-The count is for each element of the block's output, in bfloat16 and channels_last. Inductor is stopped once
-it has decided which steps share a kernel, so nothing is built or run, and no GPU is needed. The tensors are
-on the CPU, and both passes are traced in the form that a GPU gets, and again in a CPU's.
+The count is per element of the block's output, and leaves out convolutions and matrix products. Inductor is
+stopped once it has decided which steps share a kernel, so nothing is built or run, and no GPU is needed. The
+tensors are on the CPU. Unless a CPU's count is asked for, both passes are traced in the form that a GPU gets,
+and scheduled as Triton kernels.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from itertools import product
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -76,7 +78,7 @@ class _Counted(BaseException):
 
 @contextmanager
 def fusing_backward_on(*devices: str) -> Iterator[None]:
-    """What is compiled within it has a GPU's fusible backward on these types of device, and on no others."""
+    """What is compiled within it has a GPU's fusible forms on these types of device, and on no others."""
     with (
         patch.object(fusible_mask, "DEVICES", devices),
         patch.object(fusible_mask, "_is_for_cpu", lambda _: False),
@@ -113,7 +115,7 @@ def count(
     return _count(model, x, BLOCKS, as_on_a_gpu)
 
 
-def count_joint(layer: nn.Module, norm_first: bool, autocast: bool, as_on_a_gpu: bool = True) -> Bytes:
+def count_joint(layer: nn.Module, norm_first: bool, autocast: bool) -> Bytes:
     """For a transformer's residual joints, in bfloat16, or under autocast with the stream in float32."""
     dtype = torch.float32 if autocast else torch.bfloat16
     model = _Joints(layer, norm_first).to(dtype)
@@ -121,7 +123,7 @@ def count_joint(layer: nn.Module, norm_first: bool, autocast: bool, as_on_a_gpu:
         if isinstance(module, nn.Linear):  # so that no cast of a weight is counted
             module.bfloat16()
     with torch.autocast("cpu", enabled=autocast):
-        return _count(model, torch.empty(TOKENS, dtype=dtype, requires_grad=True), JOINTS, as_on_a_gpu)
+        return _count(model, torch.empty(TOKENS, dtype=dtype, requires_grad=True), JOINTS, as_on_a_gpu=True)
 
 
 def _count(model: nn.Module, x: Tensor, sites: int, as_on_a_gpu: bool) -> Bytes:
@@ -161,19 +163,39 @@ def _bytes_of(step: Any) -> int:
     return sum(int(tensor.get_numel()) * tensor.get_dtype().itemsize for tensor in tensors)
 
 
-def main() -> None:
-    plain = count(None)
-    counts = {"No layer": plain} | {
-        layer.__name__: count(layer(0.1)) for layer in (sd.ProbDropBlock, sd.DropBlock)
-    }
-    counts["Either, on a CPU"] = count(sd.ProbDropBlock(0.1), as_on_a_gpu=False)
-    for layer in (sd.ProbDropBlock, sd.DropBlock):
-        counts[f"Branch: {layer.__name__}"] = count(layer(0.1), where="branch")
-    print(f"{'Bytes an element':21}  Forward  Backward  In all  Times no layer's")
+def _print(title: str, counts: dict[str, Bytes]) -> None:
+    """The first is the baseline."""
+    baseline = sum(next(iter(counts.values())))
+    print(f"{title:36}  Forward  Backward  In all  Ratio")
     for name, each in counts.items():
         total = sum(each)
         print(
-            f"{name:21}  {each.forward:7.1f}  {each.backward:8.1f}  {total:6.1f}  {total / sum(plain):16.3f}"
+            f"  {name:34}  {each.forward:7.1f}  {each.backward:8.1f}  {total:6.1f}  {total / baseline:5.3f}"
+        )
+
+
+def main() -> None:
+    for name, memory_format in {
+        "channels_last": torch.channels_last,
+        "NCHW": torch.contiguous_format,
+    }.items():
+        counts = {"No layer": count(None, memory_format=memory_format)}
+        for where, kind in product(("branch", "block"), (sd.ProbDropBlock, sd.DropBlock)):
+            counts[f"{kind.__name__}, {where}"] = count(kind(0.1), where=where, memory_format=memory_format)
+        _print(f"Bottleneck, {name}", counts)
+    counts = {"No layer": count(None, as_on_a_gpu=False)}
+    for where in ("branch", "block"):
+        counts[f"ProbDropBlock, {where}"] = count(sd.ProbDropBlock(0.1), as_on_a_gpu=False, where=where)
+    _print("Bottleneck, channels_last, on a CPU", counts)
+    layers = {
+        "nn.Dropout": nn.Dropout(0.1),
+        "sd.Dropout": sd.Dropout(0.1),
+        "ProbDropBlock": sd.ProbDropBlock(0.1, layout=sd.Tokens(HEADS)),
+    }
+    for norm_first, autocast in product((False, True), repeat=2):
+        _print(
+            f"Joint, {'pre' if norm_first else 'post'}-norm, {'autocast' if autocast else 'bfloat16'}",
+            {name: count_joint(layer, norm_first, autocast) for name, layer in layers.items()},
         )
 
 

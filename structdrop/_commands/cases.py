@@ -158,6 +158,15 @@ _RARE_SEQUENCES = [
     Case("padded signals in the paper's form", partial(_PAPER, layout="NCL"), (5, 6, 75), padded=True),
 ]
 
+# The kernels only draw the mask, as in a compiled transformer.
+_MASKS_ALONE = [
+    Case("the mask of causal heads", partial(_PROB, layout=Tokens(2)), (5, 45, 128)),
+    Case("the mask of wide blocks", partial(_PROB, (1, 33), layout=Tokens(2)), (2, 9, 150), torch.float32),
+    Case("the mask of Dropout", partial(Dropout, 0.3), (2, 24, 136)),
+    Case("the mask of uniform heads", partial(_UNIFORM, layout=Tokens(2)), (2, 24, 128)),
+    Case("the mask of the paper's form", partial(_PAPER, layout=Tokens(2)), (2, 24, 128)),
+]
+
 # In float64, which few train in, the other cases take all the branches that these do.
 _NOT_IN_FLOAT64 = {
     "a small map",
@@ -187,6 +196,8 @@ def cases() -> Iterator[Case]:
         yield case._replace(arrange=arrange)
     yield Case("a narrowed strip", _PROB, (1, 16, 46, 60), torch.float32, channels_last, "add_relu")
     yield from _RARE_SEQUENCES
+    for case in _MASKS_ALONE:
+        yield case._replace(fused="mask")
     for case in _AFTER_BATCH_NORM:
         yield case._replace(arrange=channels_last, fused="affine_add_relu")
     yield Case("after a BatchNorm", _PROB, (2, 64, 4, 4), fused="affine_add_relu")

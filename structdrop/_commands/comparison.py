@@ -9,7 +9,10 @@ from torch import Tensor
 
 from .. import functional, fused
 from .._backends import gate, use_backend
+from .._core.layouts import check_layout
 from .._layers.modules import AttentionDropout, Layer
+from .._ops import fusible_drop
+from .._ops.draw import new_draw
 from .._ops.drop_add_relu import affine_drop_add_relu
 from .._ops.norm_add_relu import affine_add_relu
 from .._verification.agreement import assert_same, assert_sums_agree, exact_affine, real_tokens_for, spoil
@@ -33,7 +36,7 @@ class Case(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype = torch.bfloat16
     arrange: Arrange = contiguous  # gives the input, the residual and the gradient their strides
-    fused: Literal["relu", "add_relu", "affine_add_relu", "branch", "affine_branch"] | None = None
+    fused: Literal["relu", "add_relu", "affine_add_relu", "branch", "affine_branch", "mask"] | None = None
     padded: bool = False
     varying: bool = False  # whether the backend has seen maps change their size
 
@@ -74,6 +77,9 @@ def outcome(case: Case, backend: str, device: torch.device) -> dict[str, Tensor]
                 y = fused.add_relu(layer, x, residual, where="branch")
             else:
                 y = affine_drop_add_relu(x, exact_affine(x.shape[1]).to(device), residual, layer._request(x))
+        elif case.fused == "mask":  # as in a compiled transformer
+            spec, layout, odds, *_ = layer._request(x)
+            y = fusible_drop.drop(x, new_draw(x, odds), spec, check_layout(layout, spec.block))
         elif case.fused:
             y = fused.add_relu(layer, x, other if case.fused == "add_relu" else None)
         else:

@@ -87,8 +87,7 @@ class Tokens(Layout):
         return x.unflatten(2, (self.heads, x.shape[2] // self.heads)).transpose(1, 2)
 
     def _for_causal_masks(self) -> Layout:
-        is_plain = type(self.heads) is int and not torch.compiler.is_compiling()
-        return _cached_rows(self.heads) if is_plain else _Rows(as_int(self.heads))
+        return _cached_rows(self.heads) if type(self.heads) is int else _Rows(as_int(self.heads))
 
     def _padding_shape(self, x: Tensor) -> tuple[int, ...]:
         return tuple(x.shape[:-1])

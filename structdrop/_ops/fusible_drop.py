@@ -17,25 +17,31 @@ from .._core.geometry import geometry_for
 from .._core.layouts import ELEMENTS, Layout
 from .._core.masks import Saved, Storage, storage_for
 from .._core.spec import Spec
+from .._core.torch_internals import is_transforming
 from .._core.tracers import is_exporting
 from . import fusible_mask
 from .draw import DRAW_SCHEMA, Draw
 from .method import METHOD_SCHEMA, Method, Prepared, method_from
 from .placement import Placement, UnplacedJob, fit, placement_of, stand_ins
-from .registry import define
+from .registry import define, define_composite
 
 
 def is_worthwhile(x: Tensor, layout: Layout) -> bool:
     """For a call that is being compiled, and has no padding. An exported program may never meet Inductor."""
     holds_tokens = layout._by_rows or (layout is ELEMENTS and x.dim() <= 3)
-    return holds_tokens and fusible_mask.is_fast_on(x) and not is_exporting()
+    return holds_tokens and fusible_mask.is_fast_on(x) and not (is_exporting() or is_transforming())
 
 
 def drop(x: Tensor, draw: Draw, spec: Spec, layout: Layout) -> Tensor:
     """Returns the values of the `drop_blocks` operator, and has its derivatives."""
-    method = Method(spec, layout, None)
-    values = x.detach() if spec.salient else None
-    mask, scale = operator(values, x.shape, x.dtype, *draw, **method.as_keywords())
+    return torch.ops.structdrop.drop_in_steps(x, *draw, **Method(spec, layout, None).as_keywords())
+
+
+def _in_steps(x: Tensor, key: Tensor, p: float, live_p: Tensor | None, **keywords: Any) -> Tensor:
+    """It is an operator because Dynamo would trace `_Masked` with no second derivative."""
+    method = method_from(**keywords)
+    values = x.detach() if method.spec.salient else None
+    mask, scale = operator(values, x.shape, x.dtype, key, p, live_p, **keywords)
     return _Masked.apply(x, mask, scale, method.mask_layout)
 
 
@@ -116,3 +122,4 @@ operator = define(
     _real,
     _fake,
 )
+define_composite(f"drop_in_steps(Tensor x, {DRAW_SCHEMA}, {METHOD_SCHEMA}) -> Tensor", _in_steps)

@@ -24,9 +24,9 @@ _library = torch.library.Library("structdrop", "DEF")
 def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any], any_strides: bool = False) -> Any:
     """An operator that runs `real`. For tracers, `fake` only allocates.
 
-    With `any_strides`, Inductor may pass each tensor as it has laid it out, and the two functions must give the
-    same strides for all such inputs. Otherwise it restores eager mode's strides, which would transpose every
-    site of an NCHW model that it runs in channels_last.
+    With `any_strides`, Inductor may pass each tensor as it has laid it out, and the two functions must give
+    the same strides for all such inputs. Otherwise it restores eager mode's strides, which would transpose
+    every site of an NCHW model that it runs in channels_last.
     """
 
     def on_plain_tensors(*arguments: Any, **keywords: Any) -> Any:

@@ -179,6 +179,24 @@ def test_a_wrong_kernel_on_a_branch(kernel, fault):
         results("triton", CPU)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kernel", "fault", "name"),
+    [
+        ("rows_kernel", WRONG_SCALE, "the mask of causal heads"),
+        ("seed_kernel", WRONG_MASK, "the mask of Dropout"),
+    ],
+)
+def test_a_wrong_kernel_that_only_draws_a_mask(kernel, fault, name):
+    case = next(each for each in CASES if each.name == name)
+    with as_on_a_gpu(), planted(kernel, *fault), pytest.raises(RuntimeError, match=f"{kernel} .* failed"):
+        comparison.outcome(case, "triton", CPU)
+    forget()
+    with as_on_a_gpu():
+        actual = comparison.outcome(case, "triton", CPU)
+    torch.testing.assert_close(actual, comparison.outcome(case, "reference", CPU), equal_nan=True)
+
+
 def attention_results():
     torch.manual_seed(0)
     *inputs, d_out = (torch.randn(1, 1, 40, 64, dtype=torch.bfloat16, requires_grad=True) for _ in range(4))

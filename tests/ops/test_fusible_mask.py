@@ -196,3 +196,9 @@ def test_a_compiled_bottleneck_moves_fewer_bytes_than_a_plain_one_or_hardly_more
     assert sum(salient) <= 0.92 * sum(plain)
     assert sum(uniform) <= 1.02 * sum(plain)
     assert sum(compiled_bytes.count(sd.ProbDropBlock(0.1), as_on_a_gpu=False)) <= 1.02 * sum(plain)
+
+
+@pytest.mark.slow
+def test_an_nchw_bottleneck_is_not_transposed_at_its_site():
+    count = partial(compiled_bytes.count, where="branch", memory_format=torch.contiguous_format)
+    assert sum(count(sd.ProbDropBlock(0.1))) <= 1.02 * sum(count(None))

@@ -52,16 +52,16 @@ ARMS = {"roberta": ("none", "default", "paper", "dropout"), "resnet": ("none", "
 
 
 def attach(model: nn.Module, arm: str) -> None:
-    """RoBERTa keeps its own dropout in every arm, so that the arms differ in the layer alone."""
-    if arm in ("default", "block"):
+    """The default replaces the dropout on RoBERTa's branches. Its other two arms add their layer to that."""
+    if arm in ("default", "branch"):
         sd.attach(model, sd.ProbDropBlock(P, BLOCK_SIZE))
-    elif arm == "branch":
-        sd.attach(model, sd.ProbDropBlock(P, BLOCK_SIZE), where="branch")
+    elif arm == "block":
+        sd.attach(model, sd.ProbDropBlock(P, BLOCK_SIZE), where="block")
     elif arm == "paper":
         layer = sd.ProbDropBlock(P, BLOCK_SIZE, causal=False, max_saliency=math.inf)
-        sd.attach(model, layer, after="**.output.dropout")
+        sd.attach(model, layer, after="**.output.dropout", replace=False)
     elif arm == "dropout":
-        sd.attach(model, sd.Dropout(P))
+        sd.attach(model, sd.Dropout(P), replace=False)
 
 
 def roberta_run(run: Row) -> Row:

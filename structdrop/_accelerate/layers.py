@@ -4,6 +4,7 @@ import warnings
 
 from torch import nn
 
+from .._attach.runtime.hooks import ORIGINALS
 from .._core.checks import full_name
 from .._layers.modules import Dropout, Layer
 from .._layers.rates import rate_name
@@ -28,6 +29,8 @@ def find(model: nn.Module, dropout: bool) -> dict[str, nn.Module]:
     kinds = _TWINS.keys() - (set() if dropout else {_DROPOUT})
     found = {}
     for name, layer in model.named_modules():
+        if "p" in vars(layer).get(ORIGINALS, ()):
+            continue  # `attach` has turned it off, and `detach` will restore that attribute
         if full_name(type(layer)) in kinds:
             found[name] = layer
         elif not isinstance(layer, Layer) and any(full_name(base) in kinds for base in type(layer).__mro__):

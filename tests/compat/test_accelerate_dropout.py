@@ -264,6 +264,26 @@ def test_an_attached_layer_takes_the_attention(name, attach_first):
     assert torch.equal(seeded(model, x), seeded(attached, x))
 
 
+@pytest.mark.parametrize("name", ["torch", "RoBERTa", "GPT-2"])
+@pytest.mark.parametrize("attach_first", [False, True])
+def test_attach_replaces_the_same_dropout_and_detach_restores_it(name, attach_first):
+    def rates(model):
+        layers = ((name, each) for name, each in model.named_modules() if isinstance(each, nn.Dropout))
+        return {name: each.p for name, each in layers if not isinstance(each, sd.DropBlock)}
+
+    stock, _ = pair(name)
+    model, before = copy.deepcopy(stock), rates(stock)
+    steps = [partial(sd.attach, layer=sd.DropBlock(0.3)), partial(sd.accelerate, dropout=True)]
+    steps[0](stock)
+    for step in steps if attach_first else steps[::-1]:
+        step(model)
+    assert rates(model) == rates(stock) != before
+    assert fused_calls(lambda: model(tokens())) == 1
+    sd.detach(model)
+    assert rates(model) == before
+    assert fused_calls(lambda: model(tokens())) == 1
+
+
 @pytest.mark.parametrize("name", ["own", "torch", "GPT-2"])
 def test_it_compiles_to_one_graph(name):
     _, model = pair(name)

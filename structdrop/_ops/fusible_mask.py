@@ -26,9 +26,13 @@ def is_worthwhile(dy: Tensor, ends_a_block: bool) -> bool:
     # On torch 2.11, `is_compiling` is false while backward is traced.
     if dy.device.type not in DEVICES or not is_fake(dy) or is_transforming():
         return False
+    if not _is_for_cpu(dy):
+        return True
     # On a CPU, Inductor's loop is slower than our kernel, and much slower if a map's size is dynamic. It wins
-    # at the end of a residual block, where there are two gradients to sum.
-    return not _is_for_cpu(dy) or (ends_a_block and all(isinstance(side, int) for side in dy.shape[1:]))
+    # at the end of a residual block, where there are two gradients to sum. But it must be written for the
+    # memory format, which for an NCHW map is not yet known: Inductor may choose channels_last.
+    is_static = all(isinstance(side, int) for side in dy.shape[1:])
+    return ends_a_block and is_static and not (dy.dim() == 4 and dy.is_contiguous())
 
 
 def is_fast_on(x: Tensor) -> bool:

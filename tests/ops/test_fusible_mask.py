@@ -116,7 +116,7 @@ def test_between_convolutions_whose_memory_format_inductor_may_change(device):
         torch.testing.assert_close(gradient(compiled), gradient(run), rtol=1e-4, atol=1e-4)
 
 
-def calls_of_the_operator(function, dynamic=False):
+def calls_of_the_operator(function, dynamic=False, arrange=channels_last):
     """How often a compiled backward calls `apply_mask`."""
     steps = []
 
@@ -125,7 +125,7 @@ def calls_of_the_operator(function, dynamic=False):
         return make_boxed_func(graph)
 
     compiled = torch.compile(function, dynamic=dynamic, backend=aot_autograd(fw_compiler=note))
-    compiled(torch.randn(2, 8, 9, 9, requires_grad=True)).sum().backward()
+    compiled(arrange(torch.randn(2, 8, 9, 9)).requires_grad_()).sum().backward()
     assert any("structdrop" in str(step) for step in steps)
     return steps.count(torch.ops.structdrop.apply_mask.default)
 
@@ -136,10 +136,11 @@ def test_backward_calls_our_operator_only_where_fusing_is_off(fusing, calls):
         assert calls_of_the_operator(sd.ProbDropBlock(0.3)) == calls
 
 
-def test_a_cpu_fuses_only_the_end_of_a_residual_block_of_one_size():
+def test_a_cpu_fuses_only_the_end_of_a_residual_block_of_one_size_in_channels_last():
     layer = sd.ProbDropBlock(0.3)
     assert calls_of_the_operator(lambda x: sd.fused.add_relu(layer, x, -x)) == 0
     assert calls_of_the_operator(lambda x: sd.fused.add_relu(layer, x, -x), dynamic=True) == 1
+    assert calls_of_the_operator(lambda x: sd.fused.add_relu(layer, x, -x), arrange=torch.clone) == 1
     assert calls_of_the_operator(lambda x: sd.fused.add_relu(layer, x)) == 1
     assert calls_of_the_operator(layer) == 1
 

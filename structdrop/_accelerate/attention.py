@@ -40,6 +40,9 @@ _MULTIHEAD = MultiheadSite("", reads_padding=False)
 _FEWEST_TOKENS = 8
 _FEWEST_SCORES = 2**16
 
+# In torch 2.11, Dynamo fails on some methods of a tensor while a mode is on, such as `unflatten`.
+COMPILES = torch.__version__ >= "2.14"
+
 
 def find(model: nn.Module) -> dict[str, nn.Module]:
     """The modules that may call torch's attention, by name, unless they have been taken over already."""
@@ -76,6 +79,8 @@ def forward_of(module: Any, other: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`other` is the `forward` that another library had given the module, if any."""
     forward = partial(other or partial(type(module).forward, module), *args, **kwargs)
     if not module.training or not _is_on_a_cpu((*args, *kwargs.values())) or has_attention_site(module):
+        return forward()
+    if not COMPILES and torch.compiler.is_compiling():
         return forward()
 
     def with_our_attention() -> Any:

@@ -89,12 +89,8 @@ def fusing_backward_on(*devices: str) -> Iterator[None]:
 
 
 @contextmanager
-def _as_on_a_gpu() -> Iterator[None]:
-    with (
-        fusing_backward_on("cpu"),
-        patch.object(forward, "NORM_DEVICES", ("cpu",)),
-        torch._inductor.config.patch(cpu_backend="triton"),  # whose rules of fusion are a GPU's
-    ):
+def in_a_gpus_form() -> Iterator[None]:
+    with fusing_backward_on("cpu"), patch.object(forward, "NORM_DEVICES", ("cpu",)):
         yield
 
 
@@ -140,9 +136,9 @@ def _count(model: nn.Module, x: Tensor, sites: int, as_on_a_gpu: bool) -> Bytes:
 
     torch.compiler.reset()
     with (
-        _as_on_a_gpu() if as_on_a_gpu else nullcontext(),
+        in_a_gpus_form() if as_on_a_gpu else nullcontext(),
         patch.object(GraphLowering, "compile_to_module", count_instead_of_compiling),
-        torch._inductor.config.patch(fx_graph_cache=False),
+        torch._inductor.config.patch(fx_graph_cache=False, cpu_backend="triton" if as_on_a_gpu else "cpp"),
         torch._functorch.config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True),
         suppress(_Counted),
     ):

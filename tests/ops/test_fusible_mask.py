@@ -1,5 +1,6 @@
 """A compiled backward applies the mask in torch's own operations, which Inductor can fuse."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
+from torchvision.models.resnet import BasicBlock
 
 import structdrop as sd
 from bench import compiled_bytes
@@ -114,6 +116,23 @@ def test_between_convolutions_whose_memory_format_inductor_may_change(device):
     compiled = torch.compile(run, fullgraph=True, options={"force_layout_optimization": True})
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         torch.testing.assert_close(gradient(compiled), gradient(run), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", [nullcontext, compiled_bytes.in_a_gpus_form], ids=["CPU", "GPU"])
+def test_an_attached_nchw_block_gives_eager_modes_results(form):
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 32, 1), BasicBlock(32, 32), torch.nn.Conv2d(32, 4, 1))
+    sd.attach(model, sd.ProbDropBlock(0.3, 3), where="branch")
+    x = torch.randn(2, 3, 7, 7, requires_grad=True)
+
+    def results(run):
+        torch.manual_seed(1)
+        y = run(x)
+        return y, torch.autograd.grad(y.square().sum(), [x, *model.parameters()])
+
+    with form():
+        actual = results(torch.compile(model, fullgraph=True))
+    torch.testing.assert_close(actual, results(model), rtol=1e-3, atol=1e-3)
 
 
 def calls_of_the_operator(function, dynamic=False, arrange=channels_last):

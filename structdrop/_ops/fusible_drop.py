@@ -56,7 +56,8 @@ class _Masked(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        return _masked(dy, Saved(*ctx.saved_tensors, None), ctx.layout, in_forward=False), None, None, None
+        mask, scale = ctx.saved_tensors
+        return _masked(dy, Saved(mask, scale, None), ctx.layout, in_forward=False), None, None, None
 
 
 def _masked(x: Tensor, saved: Saved, layout: Layout, in_forward: bool) -> Tensor:

@@ -72,8 +72,8 @@ _is_only_zeros = _find("torch", "Tensor._is_zerotensor", _perhaps)
 _without_transforms = _find("torch._C", "_DisableFuncTorch", nullcontext)
 _without_modes = _find("torch.utils._python_dispatch", "_disable_current_modes", nullcontext)
 
-# The name of the method by which DataParallel copies a module, or None.
-REPLICATE = "_replicate_for_data_parallel" if hasattr(nn.Module, "_replicate_for_data_parallel") else None
+# The name of the method by which DataParallel copies a module.
+REPLICATE = "_replicate_for_data_parallel"
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
@@ -119,6 +119,16 @@ def compiler_may_recompute() -> bool:
 def compilation() -> str:
     """A name for the graph that is being compiled. The stand-in gives a new one each time."""
     return str(_compile_id())
+
+
+def stored_as_it_lies(x: Tensor) -> Tensor:
+    """A view that changes nothing, but makes Inductor write `x` to memory with these strides."""
+    return x.as_strided(x.shape, x.stride())
+
+
+def stored(x: Tensor) -> Tensor:
+    """The same, with the strides that Inductor prefers. Only call it while a compiler traces."""
+    return _find("torch._inductor.test_operators", "realize", stored_as_it_lies)(x)
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -1,5 +1,6 @@
 """A compiled backward applies the mask in torch's own operations, which Inductor can fuse."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
+from torchvision.models.resnet import BasicBlock
 
 import structdrop as sd
 from bench import compiled_bytes
@@ -116,7 +118,24 @@ def test_between_convolutions_whose_memory_format_inductor_may_change(device):
         torch.testing.assert_close(gradient(compiled), gradient(run), rtol=1e-4, atol=1e-4)
 
 
-def calls_of_the_operator(function, dynamic=False):
+@pytest.mark.slow
+@pytest.mark.parametrize("form", [nullcontext, compiled_bytes.in_a_gpus_form], ids=["CPU", "GPU"])
+def test_an_attached_nchw_block_gives_eager_modes_results(form):
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 32, 1), BasicBlock(32, 32), torch.nn.Conv2d(32, 4, 1))
+    sd.attach(model, sd.ProbDropBlock(0.3, 3), where="branch")
+    x = torch.randn(2, 3, 7, 7, requires_grad=True)
+
+    def results(run):
+        torch.manual_seed(1)
+        y = run(x)
+        return y, torch.autograd.grad(y.square().sum(), [x, *model.parameters()])
+
+    with form():
+        actual = results(torch.compile(model, fullgraph=True))
+    torch.testing.assert_close(actual, results(model), rtol=1e-3, atol=1e-3)
+
+
+def calls_of_the_operator(function, dynamic=False, arrange=channels_last):
     """How often a compiled backward calls `apply_mask`."""
     steps = []
 
@@ -125,7 +144,7 @@ def calls_of_the_operator(function, dynamic=False):
         return make_boxed_func(graph)
 
     compiled = torch.compile(function, dynamic=dynamic, backend=aot_autograd(fw_compiler=note))
-    compiled(torch.randn(2, 8, 9, 9, requires_grad=True)).sum().backward()
+    compiled(arrange(torch.randn(2, 8, 9, 9)).requires_grad_()).sum().backward()
     assert any("structdrop" in str(step) for step in steps)
     return steps.count(torch.ops.structdrop.apply_mask.default)
 
@@ -136,10 +155,11 @@ def test_backward_calls_our_operator_only_where_fusing_is_off(fusing, calls):
         assert calls_of_the_operator(sd.ProbDropBlock(0.3)) == calls
 
 
-def test_a_cpu_fuses_only_the_end_of_a_residual_block_of_one_size():
+def test_a_cpu_fuses_only_the_end_of_a_residual_block_of_one_size_in_channels_last():
     layer = sd.ProbDropBlock(0.3)
     assert calls_of_the_operator(lambda x: sd.fused.add_relu(layer, x, -x)) == 0
     assert calls_of_the_operator(lambda x: sd.fused.add_relu(layer, x, -x), dynamic=True) == 1
+    assert calls_of_the_operator(lambda x: sd.fused.add_relu(layer, x, -x), arrange=torch.clone) == 1
     assert calls_of_the_operator(lambda x: sd.fused.add_relu(layer, x)) == 1
     assert calls_of_the_operator(layer) == 1
 
@@ -196,3 +216,9 @@ def test_a_compiled_bottleneck_moves_fewer_bytes_than_a_plain_one_or_hardly_more
     assert sum(salient) <= 0.92 * sum(plain)
     assert sum(uniform) <= 1.02 * sum(plain)
     assert sum(compiled_bytes.count(sd.ProbDropBlock(0.1), as_on_a_gpu=False)) <= 1.02 * sum(plain)
+
+
+@pytest.mark.slow
+def test_an_nchw_bottleneck_is_not_transposed_at_its_site():
+    count = partial(compiled_bytes.count, where="branch", memory_format=torch.contiguous_format)
+    assert sum(count(sd.ProbDropBlock(0.1))) <= 1.02 * sum(count(None))

@@ -20,7 +20,7 @@ NAMES = {
 ARMS = {
     "none": "None",
     "default": "Our default",
-    "paper": "The paper's form, added",
+    "paper": "The paper's form",
     "dropout": "Dropout, added",
     "block": "After blocks",
     "branch": "On branches, our default",

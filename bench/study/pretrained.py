@@ -52,14 +52,14 @@ ARMS = {"roberta": ("none", "default", "paper", "dropout"), "resnet": ("none", "
 
 
 def attach(model: nn.Module, arm: str) -> None:
-    """The default replaces the dropout on RoBERTa's branches. Its other two arms add their layer to that."""
+    """ProbDropBlock replaces the dropout on RoBERTa's branches. The control adds a Dropout to that."""
     if arm in ("default", "branch"):
         sd.attach(model, sd.ProbDropBlock(P, BLOCK_SIZE))
     elif arm == "block":
         sd.attach(model, sd.ProbDropBlock(P, BLOCK_SIZE), where="block")
     elif arm == "paper":
         layer = sd.ProbDropBlock(P, BLOCK_SIZE, causal=False, max_saliency=math.inf)
-        sd.attach(model, layer, after="**.output.dropout", replace=False)
+        sd.attach(model, layer, after="**.output.dropout")
     elif arm == "dropout":
         sd.attach(model, sd.Dropout(P), replace=False)
 

@@ -10,12 +10,12 @@ from tests import attach_models as m
 
 
 @pytest.mark.parametrize(("arm", "form"), [("default", (None, None)), ("paper", (False, math.inf))])
-def test_robertas_arms_have_the_same_sites_and_only_the_default_replaces(arm, form):
+def test_robertas_arms_differ_in_the_form_alone(arm, form):
     model = m.transformer("roberta", num_hidden_layers=1, hidden_dropout_prob=0.1)
     study.attach(model, arm)
     assert sd.plan(model).sites == [f"encoder.layer.0.{part}output.dropout" for part in ("attention.", "")]
     assert {(layer.causal, layer.max_saliency) for layer in m.layers(model).values()} == {form}
-    assert model.encoder.layer[0].output.dropout.p == (0 if arm == "default" else 0.1)
+    assert model.encoder.layer[0].output.dropout.p == 0
 
 
 def test_robertas_control_is_plain_dropout_at_the_same_sites():

@@ -138,30 +138,23 @@ def apply_planar_kernel(
     loaded = ()
     for turn in tl.static_range(TURNS):
         loaded += (thread.load(x + turn * THREADS * VECTOR, 4, first + turn * THREADS < vectors),)
-    how, closed = (), ()
+    factors, dropped, closed = (), (), ()
     for turn in tl.static_range(TURNS):
         number = first + turn * THREADS
         _, high = thread.multiply(number * ELEMENTS, reciprocal)
         plane = (high >> shift.to(tl.uint32)).to(tl.int32)
-        start = number * ELEMENTS - plane * size
-        place = (plane, start, size, number < vectors)
-        how += (
-            (
-                planar.scales_at(scales, place, ALIGNMENT, ELEMENTS),
-                planar.bits_at(masks, place, ALIGNMENT, ELEMENTS),
-            ),
-        )
+        place = (plane, number * ELEMENTS - plane * size, size, number < vectors)
+        dropped += (planar.bits_at(masks, place, ALIGNMENT, ELEMENTS),)
+        factors += (planar.scales_at(scales, place, ALIGNMENT, ELEMENTS),)
         if gate_ptr is not None:
             closed += (planar.bits_at((gate_ptr.to(tl.int64),) + masks[1:], place, ALIGNMENT, ELEMENTS),)
     for turn in tl.static_range(TURNS):
-        vector = loaded[turn]
         exists = first + turn * THREADS < vectors
+        vector = loaded[turn] if gate_ptr is None else packed.drop(loaded[turn], closed[turn], DTYPE)
         if gate_ptr is not None:
-            vector = packed.drop(vector, closed[turn], DTYPE)
-            thread.store(
-                (passed_ptr + first * ELEMENTS).to(tl.int64) + turn * THREADS * VECTOR, vector, exists
-            )
-        output = packed.scale_or_drop(vector, how[turn][0], how[turn][1], DTYPE)
+            passed = (passed_ptr + first * ELEMENTS).to(tl.int64)
+            thread.store(passed + turn * THREADS * VECTOR, vector, exists)
+        output = packed.scale_or_drop(vector, factors[turn], dropped[turn], DTYPE)
         thread.store(y + turn * THREADS * VECTOR, output, exists)
 
 

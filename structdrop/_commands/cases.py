@@ -66,6 +66,7 @@ _MAPS = [
     Case("blocks of 1, in place", partial(_UNIFORM, 1, inplace=True), (2, 3, 4, 4)),
     Case("a branch", _PROB, (2, 40, 5, 6), fused="branch"),
     Case("a branch with DropBlock", _UNIFORM, (2, 64, 4, 4), fused="branch"),
+    Case("a branch with a mask for each sample", _SHARED, (2, 64, 4, 4), fused="branch"),
     Case("a branch with Dropout", partial(Dropout, 0.3), (2, 64, 4, 4), fused="branch"),
 ]
 
@@ -84,7 +85,6 @@ _RARE_MAPS = [
     Case("a volume", partial(_BOUNDED, (2, 3, 11)), (2, 4, 3, 4, 12), torch.float32),
     Case("threads to spare", _PROB, (2, 3, 3, 5), torch.float32, fused="add_relu"),
     Case("a branch in float16", _PROB, (3, 24, 23, 25), torch.float16, fused="branch"),
-    Case("a branch with a mask for each sample", _SHARED, (2, 64, 4, 4), fused="branch"),
     Case("a branch of changing sizes", _PROB, (2, 24, 5, 7), fused="branch", varying=True),
     Case("seeds inside the map", partial(DropBlock2d, 0.3, 3), (2, 64, 14, 14)),
 ]

@@ -72,8 +72,8 @@ _is_only_zeros = _find("torch", "Tensor._is_zerotensor", _perhaps)
 _without_transforms = _find("torch._C", "_DisableFuncTorch", nullcontext)
 _without_modes = _find("torch.utils._python_dispatch", "_disable_current_modes", nullcontext)
 
-# The name of the method by which DataParallel copies a module, or None.
-REPLICATE = "_replicate_for_data_parallel" if hasattr(nn.Module, "_replicate_for_data_parallel") else None
+# The name of the method by which DataParallel copies a module.
+REPLICATE = "_replicate_for_data_parallel"
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
@@ -121,6 +121,16 @@ def compilation() -> str:
     return str(_compile_id())
 
 
+def stored_as_it_lies(x: Tensor) -> Tensor:
+    """A view that changes nothing, but makes Inductor write `x` to memory with these strides."""
+    return x.as_strided(x.shape, x.stride())
+
+
+def stored(x: Tensor) -> Tensor:
+    """The same, with the strides that Inductor prefers. Only call it while a compiler traces."""
+    return _find("torch._inductor.test_operators", "realize", stored_as_it_lies)(x)
+
+
 def is_compiled(module: nn.Module) -> bool:
     """Whether it comes from `torch.compile`, or its own `compile` was called."""
     return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
@@ -155,8 +165,8 @@ def first_forward_hook(module: nn.Module) -> Any:
 def remove_forward_hooks(module: nn.Module, is_unwanted: Callable[[Any], bool]) -> None:
     """Remove forward hooks and pre-hooks without their handles, which do not follow a hook that is moved."""
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
-        for key in [key for key, hook in hooks.items() if is_unwanted(hook)]:
-            del hooks[key]
+        for key in [key for key, hook in list(hooks.items()) if is_unwanted(hook)]:
+            hooks.pop(key, None)  # DataParallel's replicas share these, on threads of their own
             module._forward_pre_hooks_with_kwargs.pop(key, None)
             module._forward_hooks_with_kwargs.pop(key, None)
             module._forward_hooks_always_called.pop(key, None)

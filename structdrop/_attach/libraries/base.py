@@ -33,6 +33,8 @@ class Library:
     # Whether it keeps to habits: its lists of modules hold blocks, and a block returns the order it takes.
     is_regular: ClassVar[bool] = True
     is_for_images: ClassVar[bool] = False
+    # The names through which a module's `forward` may reach one of torch's attention functions.
+    attention_calls: ClassVar[set[str]] = {"scaled_dot_product_attention", "multi_head_attention_forward"}
 
     # These hold classes by their full names.
     families: ClassVar[dict[str, Family]] = {}  # blocks whose structure would tell too little
@@ -95,6 +97,9 @@ class Library:
     def attention_site(self, node: Node) -> Site | None:
         """A site on the module's attention probabilities, if it computes any and the site can serve it."""
         return None
+
+    def simplify(self, copy: nn.Module) -> None:
+        """Make a module's scratch copy call only torch's own functions, which can run on stand-ins."""
 
     def other_names(self, model: nn.Module, site: str) -> list[str]:
         """What a plan's site may be called in this model, if the plan was made for a relative of it."""

@@ -5,6 +5,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Mapping
+from copy import copy as shallow_copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,6 +62,7 @@ _FAMILIES = {
 
 class Transformers(Library):
     package = "transformers"
+    attention_calls = Library.attention_calls | {_SHARED}
     families = {name: family for names, family in _FAMILIES.items() for name in _named(names)}
     whole_blocks = set(_named("mobilevit.MobileViTLayer mobilevitv2.MobileViTV2Layer"))
     off_the_grid = set(_named("hiera.HieraLayer vit_mae.ViTMAELayer yolos.YolosLayer"))
@@ -133,8 +135,14 @@ class Transformers(Library):
         is_capped = getattr(config, "attn_logit_softcapping", None) is not None
         if config is None or _SHARED not in names or is_capped or names & _FURTHER_TERMS:
             return None
-        _check_implementation(config.config if isinstance(config, RoutingConfig) else config)
+        _check_implementation(_own_config(config))
         return RoutedAttention(node.name)
+
+    def simplify(self, copy: nn.Module) -> None:
+        config = vars(copy).get("config")
+        if getattr(config, "_attn_implementation", None) not in (None, "sdpa", "eager"):
+            config = vars(copy)["config"] = shallow_copy(_own_config(config))
+            vars(config)["_attn_implementation_internal"] = "sdpa"  # the setter would reach shared parts
 
     def other_names(self, model: Any, site: str) -> list[str]:
         """A model with a head holds the bare one under a prefix, such as "bert"."""
@@ -300,6 +308,10 @@ class RoutingConfig(Stored):
         return _NAME
 
 
+def _own_config(config: Any) -> Any:
+    return config.config if isinstance(config, RoutingConfig) else config
+
+
 def _check_implementation(config: Any) -> None:
     """Raise unless it is sdpa or eager. Others pass windows outside the mask, where `attend` misses them."""
     if config._attn_implementation not in ("sdpa", "eager"):
@@ -322,8 +334,8 @@ def attend(
     **_: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """transformers' attention on `(N, heads, T, C / heads)`, with the layer in the place of its dropout."""
-    site, mask = module.config.site, attention_mask
-    layer = module.get_submodule(site.path)
+    site, config, mask = module.config.site, module.config.config, attention_mask
+    layer = site.layer_in(module)
     site.note_run()
     # With no mask, one query is the last token, and sees all keys. Several are the first tokens.
     causal = (
@@ -336,7 +348,7 @@ def attend(
     inputs = attention.checked_inputs(query, key, value, mask, real, bool(causal), scaling, enable_gqa=True)
     if output_attentions is None and site.flag is not None:
         output_attentions = site.flag.read((), {})
-    if module.config.output_attentions if output_attentions is None else output_attentions:
+    if config.output_attentions if output_attentions is None else output_attentions:
         out, weights = attention.attend_in_steps(layer, inputs)
     else:
         out, weights = attention.attend(layer, inputs), None

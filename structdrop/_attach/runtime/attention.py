@@ -54,7 +54,7 @@ class AttentionSite(Site):
         return (args, kwargs | {CALLED: module}) if self.is_on(module) else None
 
     def run(self, module: nn.Module, forward: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        layer = module.get_submodule(self.path)
+        layer = self.layer_in(module)
         if is_traced(args, kwargs):
             return self.trace(module, partial(forward, *args, **kwargs))
         if not layer.training:
@@ -90,6 +90,10 @@ def forward_of(module: Any, other: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 forward_of.__module__ = "structdrop._attach"  # as pickles name it
+
+
+def has_attention_site(module: nn.Module) -> bool:
+    return getattr(module, _SITE, None) is not None
 
 
 def real_keys(layer: nn.Module, query: Tensor, key: Tensor, mask: Tensor | None) -> Tensor | None:

@@ -26,7 +26,7 @@ from triton.backends.nvidia.driver import CudaDriver
 
 import structdrop as sd
 from structdrop import _backends
-from structdrop._backends import gate
+from structdrop._backends import first_use
 from structdrop._backends.triton.backend import Triton
 from tools.offline.triton_kernels import standing_in
 
@@ -88,7 +88,7 @@ def microseconds(contender: Contender) -> float:
 def main() -> None:
     torch.set_num_threads(1)
     every = contenders()
-    with tempfile.TemporaryDirectory() as folder, standing_in("triton", Triton(0)), gate.opened():
+    with tempfile.TemporaryDirectory() as folder, standing_in("triton", Triton(0)), first_use.unchecked():
         launches = load_stub_driver(folder)
         rounds = [[microseconds(each) for each in every] for _ in range(ROUNDS)]
     on_triton = sum(each.backend == "triton" for each in every)

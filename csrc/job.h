@@ -53,7 +53,7 @@ struct Executor {
   int threads;       // of a CPU
   int device;        // the GPU,
   uintptr_t stream;  // and its stream
-  // The GPU kernels that may run, as cuda/gate.h numbers them, up to a 0. If it is null, all may.
+  // The GPU kernels that may run, as cuda/admission.h numbers them, up to a 0. If it is null, all may.
   const int64_t* admitted;
   bool far;  // whether offsets take 64 bits even where 32 would do
 };

@@ -5,7 +5,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "gate.h"
+#include "admission.h"
 #include "intrinsics.cuh"
 
 namespace structdrop {

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import check_choice
-from .gate import CannotVerify, call_verified
+from .first_use import CannotVerify, call_verified
 from .interface import Backend, Unavailable
 from .reference import Reference
 

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from .. import fused
-from .._backends import gate, use_backend
+from .._backends import first_use, use_backend
 from .._verification.agreement import assert_attention_agrees
 from .attention_cases import AttentionCase
 
 
 def compare_attention(case: AttentionCase, backend: str, device: torch.device) -> None:
     """Raise an AssertionError unless the backend gives the reference's output and gradients."""
-    with gate.opened():
+    with first_use.unchecked():
         actual, expected = (outcome(case, each, device) for each in (backend, "reference"))
     assert_attention_agrees(actual, expected, case.dtype)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from .. import __version__, functional
-from .._backends import PREFERENCE, gate, try_load, use_backend
+from .._backends import PREFERENCE, first_use, try_load, use_backend
 from .._backends.folders import cache_folder
 from .._backends.interface import Unavailable, is_out_of_memory
 from .._backends.native import toolchain
@@ -47,7 +47,7 @@ def _facts() -> Iterator[tuple[str, object]]:
     yield "Triton", next((each.version for each in metadata.distributions(name="triton")), "not installed")
     yield "processor", f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
     for index in range(torch.cuda.device_count()):
-        name, driver = gate.describe(index)
+        name, driver = first_use.describe(index)
         yield (
             f"cuda:{index}",
             f"{name}, {torch.cuda.get_device_capability(index)}, driver {driver}",

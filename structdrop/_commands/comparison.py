@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import functional, fused
-from .._backends import gate, use_backend
+from .._backends import first_use, use_backend
 from .._core.layouts import check_layout
 from .._layers.modules import AttentionDropout, Layer
 from .._ops import fusible_drop
@@ -51,7 +51,7 @@ class Case(NamedTuple):
 
 def compare(case: Case, backend: str, device: torch.device) -> None:
     """Raise an AssertionError unless the backend drops what the reference does, and gives its values."""
-    with gate.opened():
+    with first_use.unchecked():
         actual, expected = (outcome(case, each, device) for each in (backend, "reference"))
     assert_same(actual, {name: expected.pop(name) for name in list(expected) if name in _EXACT})
     assert_sums_agree(actual, expected, case.dtype)  # a layer vector's gradient

@@ -18,6 +18,7 @@ from .._core.tracers import NO_TORCHSCRIPT, as_leaf
 from .._ops.blocks import Request, drop_blocks
 from .._ops.draw import Odds
 from .._ops.token_drop import check_tokens, drop_tokens
+from .modes import is_switching_a_norm
 from .rates import MEMORY
 
 # The devices whose work can be captured in a graph, and replayed without Python.
@@ -63,6 +64,10 @@ class Layer(nn.Dropout):
         vars(self).pop(MEMORY, None)  # the user's new rate, even if a schedule had reached the same
         for copy in self._live_p.values():
             copy.fill_(self._p)
+
+    def train(self, mode: bool = True) -> Any:
+        """A layer that is attached to a BatchNorm follows the model's mode, and not the BatchNorm's own."""
+        return self if is_switching_a_norm(mode) else super().train(mode)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._options)

@@ -1,10 +1,10 @@
-"""The trials that a GPU kernel must pass before its first use. `_backends/gate.py` says when they run.
+"""The trials that a GPU kernel must pass before its first use. `_backends/first_use.py` says when they run.
 
 A trial repeats a call's work on small, generated tensors that select the same kernels, and compares the
 result with the reference's, which runs on the CPU. It uses neither the call's values nor its rate.
 """
 
-from .._backends.gate import TRIALS
+from .._backends.first_use import TRIALS
 from .._ops import add_relu, blocks, drop_add_relu, fusible_drop, gated_mask, mask, norm_add_relu, token_drop
 from .._ops.attention import launch
 from . import attention, planes, tokens

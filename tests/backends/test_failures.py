@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import structdrop as sd
 from structdrop import _backends
 from structdrop._backends import native
-from structdrop._backends.first_launch import try_a_launch
 from structdrop._backends.interface import Backend
 from structdrop._backends.native import recipes
+from structdrop._backends.smoke_test import try_a_launch
 from structdrop._backends.triton import launcher
 from structdrop._backends.triton.general import tuning
 from structdrop._commands.cases import cases

@@ -9,8 +9,8 @@ from torch._subclasses import FakeTensorMode
 
 import structdrop as sd
 from structdrop import _backends
-from structdrop._backends.first_launch import try_a_launch
 from structdrop._backends.native import recipes
+from structdrop._backends.smoke_test import try_a_launch
 from tests.support.processes import python
 from tests.support.targets import standing_in
 

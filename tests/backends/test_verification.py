@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import structdrop as sd
 from structdrop import _backends
-from structdrop._backends import gate
+from structdrop._backends import first_use
 from structdrop._backends.native.binding import Native
 from structdrop._backends.triton.attention import launch as attention_launch
 from structdrop._backends.triton.strips import launch as strips
@@ -35,8 +35,8 @@ CASES = [case for case in cases() if case.name != "64-bit offsets"]
 
 def forget():
     """As a new process would."""
-    gate._passed.clear()
-    gate._faults.clear()
+    first_use._passed.clear()
+    first_use._faults.clear()
     _backends._warned.clear()
     attention_launch._launcher.cache_clear()
 
@@ -44,12 +44,12 @@ def forget():
 @pytest.fixture(autouse=True)
 def trials(monkeypatch, tmp_path):
     """No kernel has been verified. It gives the names of those for which a trial is run."""
-    monkeypatch.setattr(gate, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(first_use, "cache_folder", lambda: tmp_path)
     if not torch.cuda.is_available():
-        monkeypatch.setattr(gate, "describe", lambda device: ("Test GPU", "1.2.3"))
-    names, verify = [], gate._verify
+        monkeypatch.setattr(first_use, "describe", lambda device: ("Test GPU", "1.2.3"))
+    names, verify = [], first_use._verify
     monkeypatch.setattr(
-        gate, "_verify", lambda kernel, rest: names.append(kernel.name) or verify(kernel, rest)
+        first_use, "_verify", lambda kernel, rest: names.append(kernel.name) or verify(kernel, rest)
     )
     forget()
     yield names
@@ -219,7 +219,7 @@ def test_right_attention_kernels_pass(trials):
         warnings.simplefilter("error", UserWarning)
         attention_results()
     assert trials == ["row_attend_kernel", "query_gradient_kernel"]
-    assert len(gate._passed) == 3
+    assert len(first_use._passed) == 3
 
 
 @pytest.mark.slow
@@ -257,7 +257,7 @@ def test_a_pass_is_remembered_for_one_gpu_and_one_driver(trials, monkeypatch):
     def count_in_a_new_process(gpu, driver):
         forget()
         trials.clear()
-        monkeypatch.setattr(gate, "describe", lambda device: (gpu, driver))
+        monkeypatch.setattr(first_use, "describe", lambda device: (gpu, driver))
         with cuda_on_fibers():
             layer_results()
             layer_results(shape=(5, 64, 7, 7))
@@ -269,7 +269,7 @@ def test_a_pass_is_remembered_for_one_gpu_and_one_driver(trials, monkeypatch):
 
 def test_a_cache_that_cannot_be_written_is_no_fault(trials, monkeypatch, tmp_path):
     (tmp_path / "file").touch()
-    monkeypatch.setattr(gate, "cache_folder", lambda: tmp_path / "file")
+    monkeypatch.setattr(first_use, "cache_folder", lambda: tmp_path / "file")
     with cuda_on_fibers():
         layer_results()
         layer_results()
@@ -311,7 +311,7 @@ def test_products_in_tf32_fail_no_kernel(trials, case):
     ):
         run(case, "cuda")
     assert trials
-    assert not gate._faults
+    assert not first_use._faults
 
 
 def test_running_out_of_memory_in_a_trial_is_raised_and_forgotten(trials):
@@ -320,7 +320,7 @@ def test_running_out_of_memory_in_a_trial_is_raised_and_forgotten(trials):
         with full, pytest.raises(torch.OutOfMemoryError):
             layer_results()
         layer_results()
-    assert not gate._faults
+    assert not first_use._faults
 
 
 _PROB, _UNIFORM = partial(sd.ProbDropBlock, 0.3), partial(sd.DropBlock, 0.3)
@@ -368,7 +368,7 @@ def test_right_cuda_kernels_pass(trials, case):
     with cuda_on_fibers():
         run(case, "cuda")
     assert trials
-    assert not gate._faults
+    assert not first_use._faults
 
 
 @pytest.mark.slow
@@ -376,7 +376,7 @@ def test_each_trial_selects_the_triton_kernels_of_its_call_and_no_other():
     """Nothing is compiled or run, so nothing is compared either."""
     with ExitStack() as patches:
         patches.enter_context(mock.patch.object(generated, "_MOST_ROUNDS", 1))
-        patches.enter_context(mock.patch.object(gate, "describe", return_value=("Test GPU", None)))
+        patches.enter_context(mock.patch.object(first_use, "describe", return_value=("Test GPU", None)))
         patches.enter_context(mock.patch.object(torch.testing, "assert_close"))
         patches.enter_context(mock.patch.object(planes, "_assert_all_written"))
         needless = {}
@@ -403,8 +403,8 @@ def test_right_kernels_pass_on_a_gpu(trials, case, backend):
     with standing_in(backend, fresh(*arguments)):
         run(case, backend, device)
     assert trials
-    assert not gate._faults
-    assert gate.describe(0)[1]
+    assert not first_use._faults
+    assert first_use.describe(0)[1]
 
 
 @needs_gpu

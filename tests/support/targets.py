@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import structdrop as sd
-from structdrop._backends import gate
+from structdrop._backends import first_use
 from structdrop._commands.comparison import channels_last as channels_last
 from tools import ptx, shim
 from tools.offline.triton_kernels import standing_in
@@ -74,7 +74,7 @@ def assert_agrees(layer, x, dy=None):
     """The backend in use gives the reference's mask exactly, and its values but for the last bit."""
     dy = torch.randn_like(x) if dy is None else dy
     before = x.clone()
-    with gate.opened():
+    with first_use.unchecked():
         actual = outcome(layer, x, dy)
     torch.testing.assert_close(x, before, rtol=0, atol=0, equal_nan=True)
     with sd.use_backend("reference"):

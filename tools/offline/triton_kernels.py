@@ -13,7 +13,7 @@ import triton
 
 import structdrop as sd
 from structdrop import _backends
-from structdrop._backends import gate
+from structdrop._backends import first_use
 from structdrop._backends.interface import Backend
 from structdrop._backends.triton.backend import Triton
 
@@ -46,7 +46,7 @@ def on_triton(capability: int, on_launch: OnLaunch, verified: bool = False) -> I
     Kernels are admitted with no trial, unless they are to be `verified`.
     """
     with (
-        nullcontext() if verified else gate.opened(),
+        nullcontext() if verified else first_use.unchecked(),
         posing_as(capability, on_launch),
         standing_in("triton", Triton(capability)),
         sd.use_backend("triton"),

@@ -4,7 +4,7 @@
 // SHIM_FAR sets the offset from which dilation counts in 64 bits.
 #include <cstdlib>
 
-#include "cuda/gate.h"
+#include "cuda/admission.h"
 #include "fibers.h"
 
 extern "C" {

@@ -5,6 +5,7 @@ import copy
 from torch import nn
 
 from ..._core.layouts import AttentionMap, LayoutOption, TokenGrid, Tokens, check_layout
+from ..._core.torch_internals import BatchNorm
 from ..._layers.modules import AttentionDropout, BlockLayer, Layer
 from ..anatomy import own_heads
 from ..changes import Changes
@@ -226,8 +227,10 @@ def _end_of(node: Node) -> Node:
 
 
 def _copy(layer: Layer, node: Node) -> Layer:
-    layer = copy.deepcopy(layer).train(node.module.training)
-    layer._settle_beside(holder.module for holder in node.upwards())
+    # A BatchNorm in eval mode may only be frozen.
+    holder = node.parent if node.parent and isinstance(node.module, BatchNorm) else node
+    layer = copy.deepcopy(layer).train(holder.module.training)
+    layer._settle_beside(each.module for each in node.upwards())
     return layer
 
 

@@ -4,8 +4,8 @@ from types import ModuleType
 
 import torch
 
-from ..first_launch import try_a_launch
 from ..interface import Backend, Unavailable
+from ..smoke_test import try_a_launch
 from . import build, recipes
 from .attention import Cpu
 from .binding import Native

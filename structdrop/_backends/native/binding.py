@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..gate import Kernel, admit
+from ..first_use import Kernel, admit
 from ..interface import Backend, Job, Launch, Lottery, Operands, PaddingJob, TokenCopy
 
 _NO_WORKSPACE = 0

@@ -2,8 +2,8 @@
 
 import torch
 
-from ..first_launch import try_a_launch
 from ..interface import Backend, Unavailable
+from ..smoke_test import try_a_launch
 
 
 def load(device: torch.device) -> Backend:

@@ -14,7 +14,7 @@ from triton import knobs
 from triton.runtime import driver
 
 from ..._core.spec import LiveRate, SeedRate, Spec
-from ..gate import Kernel, admit
+from ..first_use import Kernel, admit
 from ..interface import Unavailable, is_out_of_memory
 
 Arguments = dict[str, Any]

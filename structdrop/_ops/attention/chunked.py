@@ -19,7 +19,7 @@ from ..._backends.attention import (
     new_gradients,
     pieces,
 )
-from ..._backends.gate import call_verified
+from ..._backends.first_use import call_verified
 from ..._backends.interface import Backend
 from ..._core.layouts import AttentionMap
 from ..._core.masks import WORD, Saved, count_bits

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._backends.attention import Piece, SalientDraw
-from ..._backends.gate import call_verified
+from ..._backends.first_use import call_verified
 from ..._backends.interface import Backend, Operands
 from ..._backends.reference import causal as reference
 from ..._core.frames import frame_for

@@ -1,4 +1,4 @@
-// Keeps a kernel from running until structdrop/_backends/gate.py has admitted it.
+// Keeps a kernel from running until structdrop/_backends/first_use.py has admitted it.
 #pragma once
 
 #include "../job.h"

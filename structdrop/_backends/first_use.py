@@ -49,12 +49,12 @@ TRIALS: dict[Callable[..., Any], Trial] = {}
 _passed: set[Kernel] = set()
 _faults: dict[Kernel, str] = {}
 _this_thread = threading.local()
-_is_open = False
+_is_unchecked = False
 
 
 def admit(kernel: Kernel) -> bool:
     """Raise unless the kernel may run. Returns False if it may do so only this once, as part of a trial."""
-    if kernel in _passed or _is_open:
+    if kernel in _passed or _is_unchecked:
         return True
     if kernel in _faults:
         raise Unavailable(_faults[kernel])
@@ -97,14 +97,14 @@ def on_trial() -> Iterator[set[Kernel]]:
 
 
 @contextmanager
-def opened() -> Iterator[None]:
+def unchecked() -> Iterator[None]:
     """Within it, every kernel is admitted. It is for callers that compare the results themselves."""
-    global _is_open
-    before, _is_open = _is_open, True
+    global _is_unchecked
+    before, _is_unchecked = _is_unchecked, True
     try:
         yield
     finally:
-        _is_open = before
+        _is_unchecked = before
 
 
 @cache

@@ -7,7 +7,7 @@ from .._core.geometry import geometry_for
 from .._core.masks import Planes
 from .._core.spec import DROPOUT
 from .._core.torch_internals import real_tensors
-from .gate import on_trial
+from .first_use import on_trial
 from .interface import Backend, Job, Operands, Unavailable, is_out_of_memory
 
 

@@ -21,6 +21,10 @@ _CURE = (
     "* Its outputs have another size in eval mode, so a BatchNorm after it learns the wrong statistics.\n"
     "  End training with a cool-down, as LinearSchedule gives ProbDropBlock, or call recalibrate afterwards."
 )
+_ONLY_ZEROS = (
+    "Some layers saw only zeros, as on a branch whose last weights start at zero. ProbDropBlock drops\n"
+    "nothing from those, so monitor again after a step of training."
+)
 
 
 class Effect(NamedTuple):
@@ -64,10 +68,10 @@ class Report(Mapping[str, Effect]):
             rows.append((name or "(the model)", figures))
         width = max(len(name) for name, _ in rows)
         lines = [name.ljust(width) + figures for name, figures in rows]
-        return "\n".join(lines + self._notes_on_rates() + [_CURE] * any_marked)
+        return "\n".join(lines + self._notes() + [_CURE] * any_marked)
 
-    def _notes_on_rates(self) -> list[str]:
-        """Why the layers dropped little or nothing, if their rates are the cause."""
+    def _notes(self) -> list[str]:
+        """Why the layers dropped little or nothing, if their rates or inputs are the cause."""
         meters = [self._meters[name] for name in self]
         if held := [meter for meter in meters if meter.p < meter.target]:
             percent = 100 * held[0].p / held[0].target
@@ -77,6 +81,8 @@ class Report(Mapping[str, Effect]):
             ]
         if meters and not any(meter.p for meter in meters):
             return ["Every layer has p=0, so nothing is dropped."]
+        if any(meter.saw_only_zeros() for meter in meters):
+            return [_ONLY_ZEROS]
         return []
 
     def as_dict(self) -> dict[str, float]:
@@ -142,6 +148,9 @@ class _Meter(Observer):
         masses = x.abs().where(real, 0), x.abs().where(dropped, 0), y.abs().where(real, 0)
         sums = torch.stack([each.sum(dtype=wide_dtype(x.dtype)) for each in (real, dropped, *masses)])
         self.sums[x.device] = self.sums.get(x.device, 0) + sums
+
+    def saw_only_zeros(self) -> bool:
+        return not any(mass for _, _, mass, *_ in self.sums.values())
 
     def effect(self) -> Effect:
         sums = torch.stack([each.cpu() for each in self.sums.values()])

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import structdrop as sd
 from bench.memory import saved_bytes
+from structdrop._commands.cases import unaligned
 from structdrop._core.layouts import layout_from
 from structdrop._ops.method import Method
 from tests.support.every_layer import KINDS
@@ -147,6 +149,13 @@ def test_the_gradient_has_the_inputs_memory_format_as_a_relus_has(
         gradients += torch.autograd.grad(steps(), x, dy)
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
     assert gradients[0].squeeze().stride() == x.squeeze().stride()
+
+
+def test_a_residual_that_is_aligned_otherwise_than_x(on_native_or_gpu, assert_as_plain):
+    for order, shape in product((torch.clone, channels_last), [(1, 8, 4, 6), (1, 8, 7, 7)]):
+        x, residual = (order(on_native_or_gpu.randn(*shape, dtype=torch.bfloat16)) for _ in range(2))
+        assert_as_plain(sd.ProbDropBlock(0.3), x, unaligned(residual))
+        assert_as_plain(sd.ProbDropBlock(0.3), unaligned(x), residual)
 
 
 def test_bad_arguments(add_relu):

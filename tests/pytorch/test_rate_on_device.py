@@ -145,7 +145,7 @@ def test_accelerate(device):
 )
 def test_kernels_work_out_the_seed_rate_of_a_p_in_memory(on_kernels, layer, shape, p):
     """So the key is all that a compiled or captured call launches besides them."""
-    x = on_kernels.randn(*shape, dtype=torch.bfloat16)
+    x = on_kernels.randn(*shape, dtype=torch.float64 if layer.layout == "NCL" else torch.bfloat16)
     live_p = torch.tensor(p, dtype=torch.float64, device=x.device)
 
     def output(odds):

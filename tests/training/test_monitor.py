@@ -168,3 +168,11 @@ def test_padding_is_left_out_where_only_the_site_knows_the_layout():
 def test_a_model_with_no_layer_is_an_error():
     with pytest.raises(ValueError, match="Linear has no structdrop layer"), sd.monitor(nn.Linear(1, 1)):
         pass
+
+
+def test_the_table_says_why_nothing_is_dropped_from_a_branch_that_starts_at_zero():
+    layer = sd.ProbDropBlock(0.3)
+    for x, is_noted in ((torch.zeros(2, 4, 8, 8), True), (torch.ones(2, 4, 8, 8), False)):
+        with sd.monitor(layer) as report:
+            layer(x)
+        assert ("saw only zeros" in repr(report)) == is_noted == (report[""].dropped == 0)

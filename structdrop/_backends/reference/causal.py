@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..._core.geometry import Geometry
 from ..._core.masks import pack
-from ..._core.spec import LEAST_KEPT, has_float64, is_visible
+from ..._core.spec import LEAST_KEPT, Spec, has_float64, is_visible
 from ..interface import Job, Operands
 from .blocks import apply_mask, as_tensor, blocks, saliency
 from .draws import draws, row_draws
@@ -60,10 +60,19 @@ def drop_signals(job: Job, operands: Operands) -> None:
     draw = draws(operands.key, _planes(job, operands), frame.size).view(x.shape)
     dropped = _dropped(draw, saliency(magnitude, mean, geometry.spec), real, geometry, operands)
     operands.mask.copy_(pack(dropped.flatten(2)))
-    # The chance that no seed's block reaches an element.
-    kept = (1 - as_tensor(operands.seed_rate)) ** (geometry.spec.block[0] * geometry.spec.counts_drops)
-    operands.scale.fill_(1 / kept.where(kept > LEAST_KEPT, 1))
+    operands.scale.fill_(_signal_scale(as_tensor(operands.seed_rate), geometry.spec))
     apply_mask(job, operands)
+
+
+def _signal_scale(seed_rate: Tensor, spec: Spec) -> Tensor:
+    """One over the chance that no seed's block reaches an element.
+
+    Every backend takes the rate in float32, as draws do, and the power by squaring, so that all round alike.
+    """
+    power, kept = 1 - seed_rate.float().double(), torch.ones_like(seed_rate)
+    for bit in reversed(f"{spec.block[0] * spec.counts_drops:b}"):
+        kept, power = kept * power if bit == "1" else kept, power * power
+    return 1 / kept.where(kept > LEAST_KEPT, 1)
 
 
 def _planes(job: Job, operands: Operands) -> range:

@@ -1,16 +1,12 @@
 """The CUDA backend's own branches against the reference, on GPUs with each amount of shared memory."""
 
-from itertools import product
-
 import pytest
 import torch
 
 import structdrop as sd
-from structdrop._commands.cases import unaligned
 from structdrop._commands.comparison import compare
 from tests.backends.native.cuda_cases import cases
-from tests.ops.test_add_relu import assert_as_plain
-from tests.support.targets import ALL, assert_agrees, channels_last, parameter
+from tests.support.targets import ALL, assert_agrees, parameter
 
 on_cuda = pytest.mark.parametrize("on", [parameter("cuda-on-fibers"), parameter("cuda-gpu")], indirect=True)
 CPU = torch.device("cpu")
@@ -22,14 +18,6 @@ def test_each_case(on, name):
     for case in cases():
         if case.name == name:
             compare(case, "cuda", torch.device(on.device))
-
-
-@on_cuda
-def test_a_residual_that_is_aligned_otherwise_than_x(on):
-    for order, shape in product((torch.clone, channels_last), [(1, 8, 4, 6), (1, 8, 7, 7)]):
-        x, residual = (order(on.randn(*shape, dtype=torch.bfloat16)) for _ in range(2))
-        assert_as_plain(sd.ProbDropBlock(0.3), x, unaligned(residual))
-        assert_as_plain(sd.ProbDropBlock(0.3), unaligned(x), residual)
 
 
 @on_cuda

@@ -61,7 +61,10 @@ def signal_kernel(
     masks = tiles.mask_view(mask_ptr, sample, channel, channels, size, TILING)
     plane = bits.unsigned(first_plane + sample * channels + channel)
     seed_rate, key = steps.read_chance(chance_bits, chance_ptr), tl.load(key_ptr)
-    kept = tl.exp(tl.log(1 - seed_rate) * rescaled_for)
+    power, kept = 1 - seed_rate.to(tl.float32).to(tl.float64), tl.full((), 1, tl.float64)
+    while rescaled_for > 0:
+        kept, power = tl.where(rescaled_for & 1 == 1, kept * power, kept), power * power
+        rescaled_for >>= 1
     scale = (1 / tl.where(kept > _LEAST_KEPT, kept, 1.0)).to(scale_ptr.dtype.element_ty)
     tl.store(scale_ptr, scale, tl.program_id(0) == 0)
 

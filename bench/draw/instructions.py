@@ -36,14 +36,14 @@ def _tails(rows: list[Row]) -> str:
     return pivot((row["workload"], title, row[name]) for row in tails for name, title in columns.items())
 
 
-def _sequences(rows: list[Row]) -> str:
+def _totals(rows: list[Row], workloads: str) -> str:
     columns = {
         "launches": "Launches",
         "instructions_an_element": "Instructions",
         "bytes_an_element": "Bytes",
         "waves": "Waves",
     }
-    chosen = (row for row in rows if re.search(r"(tokens|attention|x64) bfloat16", row["workload"]))
+    chosen = (row for row in rows if re.search(workloads, row["workload"]))
     return pivot(
         (f"{row['workload'].removesuffix(' B=5')}, {row['backend']}, {row['direction']}", title, row[name])
         for row in chosen
@@ -58,6 +58,10 @@ def tables() -> dict[str, str]:
         "compilers": "; ".join(dict.fromkeys(row["compiler"] for row in rows))
         + f". The most that any kernel spills is {max(int(row['spilled_bytes']) for row in rows)} bytes.",
         "instructions": _table(shown),
-        "sequences": _sequences(rows),
+        "sequences": _totals(rows, "(tokens|attention|x64) bfloat16"),
+        "large planes": _totals(
+            [row for row in rows if (row["backend"], row["direction"]) == ("triton", "forward")],
+            r"x(80|160|512|64x64) (NC|channels_last)\w* bfloat16",
+        ),
         "counted tails": _tails(shown),
     }

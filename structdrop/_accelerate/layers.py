@@ -4,10 +4,9 @@ import warnings
 
 from torch import nn
 
-from .._attach.runtime.hooks import ORIGINALS
 from .._core.checks import full_name
 from .._layers.modules import Dropout, Layer
-from .._layers.rates import rate_name
+from .._layers.rates import is_replaced, rate_name
 from ..compat import dropblock, timm, torchvision
 
 _DROPOUT = full_name(nn.Dropout)
@@ -29,7 +28,7 @@ def find(model: nn.Module, dropout: bool) -> dict[str, nn.Module]:
     kinds = _TWINS.keys() - (set() if dropout else {_DROPOUT})
     found = {}
     for name, layer in model.named_modules():
-        if "p" in vars(layer).get(ORIGINALS, ()):
+        if is_replaced(layer):
             continue  # `attach` has turned it off, and `detach` will restore that attribute
         if full_name(type(layer)) in kinds:
             found[name] = layer
@@ -48,6 +47,8 @@ def swap(layers: dict[str, nn.Module], model: nn.Module) -> None:
     twins = [_twin(name, layer) for name, layer in layers.items()]
     for layer, twin in zip(layers.values(), twins, strict=True):
         twin._settle_beside([model])
+        if isinstance(twin, Dropout):
+            twin._is_models_own = True
         delattr(layer, rate_name(layer))
         layer.__class__ = type(twin)
         vars(layer).update(vars(twin) | vars(layer))

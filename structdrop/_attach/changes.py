@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from .._layers.modules import Layer
+from .._layers.modules import Layer, is_our_layer
 from .anatomy import runs_its_children
 from .runtime.hooks import replace
 
@@ -31,11 +31,15 @@ class Changes:
     def add_layer(self, module: nn.Module, layer: Layer) -> str:
         """Put the layer under the module, so that modes and schedules reach it. Returns its path."""
         for path, host in module.named_modules():
-            if not runs_its_children(host) and not isinstance(host, Layer):
-                name = "structdrop"
-                while hasattr(host, name) or (host, name) in self._names:
-                    name += "_"
-                self._names.add((host, name))
-                self.add(replace, host, name, layer)
-                return f"{path}.{name}" if path else name
+            if not runs_its_children(host) and not is_our_layer(host):
+                return f"{path}.{self.add_child(host, layer)}".lstrip(".")
         raise ValueError(f"an empty {type(module).__name__} cannot hold a layer; leave it out with exclude=")
+
+    def add_child(self, host: nn.Module, layer: Layer) -> str:
+        """Returns its name."""
+        name = "structdrop"
+        while hasattr(host, name) or (host, name) in self._names:
+            name += "_"
+        self._names.add((host, name))
+        self.add(replace, host, name, layer)
+        return name

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from .._layers.modules import Layer
+from .._layers.modules import is_our_layer
 from .anatomy import Weights, own_heads
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Node:
         self.children = [
             Node(child, library_of, f"{name}.{key}" if name else key, self)
             for key, child in module.named_children()
-            if not isinstance(child, Layer)
+            if not is_our_layer(child)
         ]
 
     def __str__(self) -> str:

@@ -9,7 +9,6 @@ import ctypes
 import hashlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -82,8 +81,8 @@ def call_verified(
                 "before the capture."
             )
         # A new thread has none of the caller's modes, transforms, autocast, stream or memory pool.
-        with ThreadPoolExecutor(1) as thread, _allowing_synchronisation(arguments[0].device):
-            thread.submit(_verify, kernel, TRIALS[work](work, backend, *arguments)).result()
+        with _allowing_synchronisation(arguments[0].device):
+            _on_a_new_thread(_verify, kernel, TRIALS[work](work, backend, *arguments))
 
 
 @contextmanager
@@ -117,6 +116,23 @@ def describe(device: int) -> tuple[str, str | None]:
             library.nvmlSystemGetDriverVersion(version, len(version))
             library.nvmlShutdown()
     return name, version.value.decode() or None
+
+
+def _on_a_new_thread(function: Callable[..., None], *arguments: Any) -> None:
+    """An executor would refuse this once the main thread has ended, though another may still be training."""
+    errors = []
+
+    def run() -> None:
+        try:
+            function(*arguments)
+        except BaseException as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    thread.join()
+    if errors:
+        raise errors.pop()
 
 
 def _verify(kernel: Kernel, comparisons: Iterable[Callable[[], None]]) -> None:

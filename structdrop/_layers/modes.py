@@ -13,7 +13,7 @@ from .._core.torch_internals import BatchNorm
 
 
 def is_switching_a_norm(mode: bool) -> bool:
-    """Whether the caller's `train(mode)` comes from a BatchNorm, which did not get it from a module above."""
+    """Whether the caller's `train(mode)` comes from a BatchNorm, which did not get it from its parent."""
     frame = inspect.currentframe()
     for _ in range(2):  # past this function and the layer's `train`
         frame = frame.f_back if frame else None
@@ -24,4 +24,4 @@ def is_switching_a_norm(mode: bool) -> bool:
         frame = frame.f_back
         caller = frame.f_locals.get("self") if frame else None
     # A module sets its own mode before its children's.
-    return not (isinstance(caller, nn.Module) and caller.training == mode)
+    return not (isinstance(caller, nn.Module) and caller.training == mode and norm in caller.children())

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterable
 from itertools import chain
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -44,6 +44,7 @@ class Layer(nn.Dropout):
     """
 
     _options: tuple[str, ...] = ("p", "inplace")
+    _is_models_own = False  # see `is_our_layer`
 
     def __init__(self, p: float, inplace: bool = False) -> None:
         # Copies of p on each GPU, for CUDA graphs to read. A buffer would not do: `.bfloat16()` rounds
@@ -128,6 +129,11 @@ class Layer(nn.Dropout):
         if x.device not in self._live_p:
             raise RuntimeError("run the model once in training mode before capturing it in a CUDA graph")
         return Odds(self._p, self._live_p[x.device])
+
+
+def is_our_layer(module: object) -> TypeGuard[Layer]:
+    """Whether it is a `Layer`, other than an `nn.Dropout` of the model's that `accelerate` has swapped."""
+    return isinstance(module, Layer) and not module._is_models_own
 
 
 class Dropout(Layer):

@@ -10,6 +10,14 @@ from .._core.checks import check_p
 # schedule's). It is on the layer, so that it goes into copies and pickles. A tuple unpickles anywhere.
 MEMORY = "_structdrop_rates"
 
+# The attribute in which a module lists those that `attach` set: each as `(original,)`, or `()` if new.
+ORIGINALS = "_structdrop_changes"
+
+
+def is_replaced(layer: nn.Module) -> bool:
+    """Whether it is a model's own dropout that `attach` has turned off."""
+    return not {"p", "_p"}.isdisjoint(vars(layer).get(ORIGINALS, ()))
+
 
 def rate_name(layer: nn.Module) -> str:
     """The attribute that holds a layer's rate."""

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from .._core.checks import check_model, is_number
 from .._core.torch_internals import BatchNorm
-from .._layers.modules import Layer
+from .._layers.modules import Layer, is_our_layer
 from .._layers.rates import move_rate, users_rate
 from .monte_carlo import dropping
 from .rate_search import MOST_DRAWS, largest_rate
@@ -86,7 +86,7 @@ def probe(model: nn.Module, loss: Loss, *, tolerance: float = 0.05) -> Report:
         >>> report.clean_loss, round(report.suggested_p, 1)
         (1.0, 0.2)
     """
-    layers = {name: each for name, each in check_model(model).named_modules() if isinstance(each, Layer)}
+    layers = {name: each for name, each in check_model(model).named_modules() if is_our_layer(each)}
     if not layers:
         raise ValueError(f"{type(model).__name__} has no structdrop layer to probe; attach one first")
     if not callable(loss):

@@ -8,7 +8,7 @@ from torch import nn
 
 from .._core.checks import check_model, check_p
 from .._layers.modules import Dropout, Layer
-from .._layers.rates import move_rate, users_rate
+from .._layers.rates import is_replaced, move_rate, users_rate
 
 Classes = type[nn.Module] | Iterable[type[nn.Module]]
 Share = Callable[[int], float]
@@ -39,6 +39,8 @@ class Schedule:
         >>> layer.p
         0.05
     """
+
+    _replaced: Sequence[nn.Module] = ()
 
     def __init__(self, model: nn.Module, share: Share, *, include: Classes = ()) -> None:
         self._share = check_share(share)
@@ -80,6 +82,7 @@ class Schedule:
 
     def _take_over(self, model: nn.Module, include: Classes) -> None:
         self._layers = _find_layers(check_model(model), check_classes(include))
+        self._replaced = [layer for layer in self._layers if is_replaced(layer)]
         self._move_to(0, [users_rate(layer) for layer in self._layers])
         # A compiled graph that is captured can follow only a p that is on the GPU before it is compiled.
         for device in {weight.device for weight in model.parameters()}:
@@ -91,7 +94,9 @@ class Schedule:
         share = self._share_at(step)  # first, so that an error in it changes nothing
         self._step, self._targets = step, targets
         for layer, target in zip(self._layers, targets, strict=True):
-            move_rate(layer, target * share, users=target)
+            # Dropout that `attach` has replaced stays off, and gets its own rate back from `detach`.
+            if not (is_replaced(layer) or layer in self._replaced):
+                move_rate(layer, target * share, users=target)
 
     def _fitted(self, saved: Sequence[float]) -> list[float]:
         """A target for each layer. One rate for all also fits a model that has gained sites."""

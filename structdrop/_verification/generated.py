@@ -15,10 +15,14 @@ _P = 0.3
 _ENOUGH_ELEMENTS = 2**12
 _MOST_ROUNDS = 16
 _MOST_FAILURES = 2
+_PASSES_FOR_A_FAILURE = 5
 
 
 def compare_in_rounds(compare: Callable[[Generator], None], elements: int, description: str) -> None:
-    """A few rounds may fail, since backends can differ on a draw that is within rounding of its threshold."""
+    """A few rounds may fail, since backends can differ on a draw that is within rounding of its threshold.
+
+    That is rare, so each failure must be outweighed by further passes. A race would fail again among those.
+    """
     failures = 0
     passes_needed = min(-(-_ENOUGH_ELEMENTS // elements), _MOST_ROUNDS)
     generator = Generator().manual_seed(0)
@@ -28,6 +32,7 @@ def compare_in_rounds(compare: Callable[[Generator], None], elements: int, descr
             passes_needed -= 1
         except AssertionError as error:
             failures += 1
+            passes_needed += _PASSES_FOR_A_FAILURE
             if failures > _MOST_FAILURES:
                 raise AssertionError(f"on {description}: {error}") from None
 

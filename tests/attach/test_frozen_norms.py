@@ -32,6 +32,23 @@ def attached(model=None, **options):
     return model
 
 
+class AlwaysFrozen(nn.BatchNorm2d):
+    def train(self, mode=True):
+        return super().train(False)
+
+
+class Deaf(nn.BatchNorm2d):
+    def train(self, mode=True):
+        return self
+
+
+def with_last_norm(kind):
+    block = BasicBlock(8, 8)
+    block.bn2 = kind(8)
+    block.bn2.training = False
+    return attached(nn.Sequential(block))
+
+
 def drops(model):
     x = torch.randn(2, 8, 12, 12)
     return not torch.equal(model(x), model(x))
@@ -42,6 +59,8 @@ FROZEN = {
     "unfused": lambda: switch_norms(attached(fuse=False), False),
     "before attach": lambda: attached(switch_norms(nn.Sequential(BasicBlock(8, 8)), False)),
     "by the model's train": lambda: attached(Freezing(BasicBlock(8, 8))).train(),
+    "by its own class": lambda: with_last_norm(AlwaysFrozen),
+    "by a train that does nothing": lambda: with_last_norm(Deaf),
     "synchronised": lambda: switch_norms(nn.SyncBatchNorm.convert_sync_batchnorm(attached()), False),
     "traced": lambda: switch_norms(torch.fx.symbolic_trace(attached()), False),
 }
@@ -57,6 +76,13 @@ def test_freezing_batch_norms_leaves_the_layer_on(make):
 
 def test_estimating_statistics_in_eval_mode_leaves_the_layer_off():
     assert not drops(switch_norms(attached().eval(), True))
+
+    class Adapting(nn.Module):
+        def adapt(self, model):
+            model.eval()[0].bn2.train()
+            return model
+
+    assert not drops(Adapting().adapt(attached()))
 
 
 def test_the_layer_and_its_block_can_still_be_switched_off():

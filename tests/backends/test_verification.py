@@ -4,7 +4,7 @@ import math
 import re
 import sys
 import warnings
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from unittest import mock
 
@@ -265,6 +265,14 @@ def test_a_pass_is_remembered_for_one_gpu_and_one_driver(trials, monkeypatch):
 
     machines = [("A", "1"), ("A", "1"), ("A", "2"), ("B", "1"), ("A", None), ("A", None)]
     assert [count_in_a_new_process(*each) for each in machines] == [2, 0, 2, 2, 2, 2]
+
+
+@pytest.mark.parametrize(("rounds", "passes"), [("-++++++", True), ("--+-", False), ("-++-+++-", False)])
+def test_a_failure_is_forgiven_only_if_it_is_rare(rounds, passes):
+    compare = mock.Mock(side_effect=[None if each == "+" else AssertionError("wrong") for each in rounds])
+    with nullcontext() if passes else pytest.raises(AssertionError, match="on this input: wrong"):
+        generated.compare_in_rounds(compare, 2**20, "this input")
+    assert compare.call_count == len(rounds)
 
 
 def test_a_cache_that_cannot_be_written_is_no_fault(trials, monkeypatch, tmp_path):

@@ -7,7 +7,7 @@ setting its rate to 0, which is right only if nothing else uses that rate.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -40,8 +40,29 @@ class Found(NamedTuple):
     others: list[str]  # such as DropPath, and Dropout2d
 
 
+def rate_of(dropout: nn.Module) -> Rate:
+    return Rate(dropout, "_p" if isinstance(dropout, Layer) else "p")
+
+
 class _TaggedRate(float):
+    """A rate, or a number that was computed from one, as in `dropout_p=self.dropout * self.training`."""
+
     rate: Rate
+
+
+def _keeping_the_tag(name: str) -> Callable[..., Any]:
+    def compute(self: _TaggedRate, *other: Any) -> Any:
+        result = getattr(float, name)(self, *other)
+        if isinstance(result, float):
+            result = _TaggedRate(result)
+            result.rate = self.rate
+        return result
+
+    return compute
+
+
+for _name in ("mul", "rmul", "truediv", "add", "radd", "sub", "rsub", "pow"):
+    setattr(_TaggedRate, f"__{_name}__", _keeping_the_tag(f"__{_name}__"))
 
 
 def find_dropouts(sites: dict[Node, bool]) -> dict[Node, Found]:
@@ -51,7 +72,8 @@ def find_dropouts(sites: dict[Node, bool]) -> dict[Node, Found]:
     for node, is_branch in sites.items():
         scopes[_scope(node, is_branch)].append(node)
         if isinstance(node.module, nn.Dropout) and node.module.p:  # each of its calls runs the layer
-            found[node].replaceable[_label(node, node.module, "p")] = Rate(node.module, "p")
+            rate = rate_of(node.module)
+            found[node].replaceable[_label(node, *rate)] = rate
     for scope, nodes in scopes.items():
         if any(_may_drop(module) for module in scope.module.modules()):
             run = _DropoutRun(scope)
@@ -120,6 +142,10 @@ class _DropoutRun(Run):
         steps = (step for group in users.values() for step in group.values() if id(step) not in inside)
         taken = {each.rate for step in steps for each in within(step.call, _TaggedRate)}
         uses = self._block.root.uses
+        for found in sites.values():  # so far, the rates of the sites' own modules
+            for label in [label for label, rate in found.replaceable.items() if rate in taken]:
+                del found.replaceable[label]
+                found.fixed.append(label)
         for node, step in at_sites:
             if not _DROPS.fullmatch(step.name) or not step.call or not (given := step.call[0]):
                 continue
@@ -133,7 +159,7 @@ class _DropoutRun(Run):
                 found.others.append(label)
             elif rate and rate not in taken and uses[rate.module] == uses[self._block.module]:
                 found.replaceable[label] = rate
-            elif label not in found.replaceable:
+            elif label not in (*found.replaceable, *found.fixed):
                 found.fixed.append(label)
 
     def _prepare(self) -> None:

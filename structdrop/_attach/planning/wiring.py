@@ -7,7 +7,7 @@ from torch import nn
 from ..._core.layouts import AttentionMap, LayoutOption, TokenGrid, Tokens, check_layout
 from ..._core.torch_internals import BatchNorm
 from ..._layers.modules import AttentionDropout, BlockLayer, Layer
-from ..anatomy import own_heads
+from ..anatomy import own_heads, runs_its_children
 from ..changes import Changes
 from ..libraries import all_libraries
 from ..libraries.base import PATCHES, SEQUENCE
@@ -19,7 +19,7 @@ from ..runtime.site import OutputSite, Site, sites_on
 from ..table import Choice
 from ..tail.fusing import Fusing
 from .blocks import is_like_a_head
-from .dropouts import find_dropouts
+from .dropouts import Rate, find_dropouts, rate_of
 from .leaks import Leaks
 from .outputs import Output, is_unclear, output_of, output_of_branch
 from .selection import why_idle
@@ -68,6 +68,11 @@ class Wiring:
             self._connect(site, node, layer, output)
         self._leaks.check(node, layer, site.reading)
         site.path = self.changes.add_layer(node.module, layer)
+        if isinstance(node.module, BatchNorm):
+            # Here too, since a frozen BatchNorm may not hand the model's mode on to its children.
+            above = (each.module for each in node.upwards() if each is not node)
+            if (host := next((each for each in above if not runs_its_children(each)), None)) is not None:
+                self.changes.add_child(host, layer)
         fuses = choice.fuse and self._fusing.add(node, site, layer)
         self._add(site, node, layer, choice, fuses, is_expected=not named.is_block and not choice.note)
         self._outputs[node] = site
@@ -102,7 +107,7 @@ class Wiring:
                 self._connect(helper, dropout, layer, Output())
             site.path = f"{site.dropout}.{helper.path}"
             self.changes.add(helper.put_on, dropout.module)
-            self.changes.add(replace, dropout.module, "p", 0.0)
+            self._turn_off(rate_of(dropout.module))
         else:
             site.path = self.changes.add_layer(node.module, layer)
         self._add(site, node, layer, choice, True, is_expected=is_own and not dropout)
@@ -123,10 +128,13 @@ class Wiring:
             rates |= {replaceable[name] for name in site.replaced}
             if left and site.replace:
                 self.unreplaced.append((node, left[0]))
-        for module, attribute in rates:
-            self.changes.add(replace, module, attribute, 0.0)
-            if isinstance(module, Layer):
-                self.changes.add(replace, module, "_live_p", {})
+        for rate in rates:
+            self._turn_off(rate)
+
+    def _turn_off(self, rate: Rate) -> None:
+        self.changes.add(replace, *rate, 0.0)
+        if isinstance(rate.module, Layer):
+            self.changes.add(replace, rate.module, "_live_p", {})
 
     def _add(
         self, site: Site, node: Node, layer: Layer, choice: Choice, fuses: bool, is_expected: bool

@@ -9,11 +9,9 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from ..._core.torch_internals import forward_hooks, remove_forward_hooks
+from ..._layers.rates import ORIGINALS as ORIGINALS
 
 FORMAT = 4
-
-# The attribute in which a module lists those that were replaced: each as `(original,)`, or `()` if it is new.
-ORIGINALS = "_structdrop_changes"
 
 
 class Stored:

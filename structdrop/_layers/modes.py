@@ -24,4 +24,5 @@ def is_switching_a_norm(mode: bool) -> bool:
         frame = frame.f_back
         caller = frame.f_locals.get("self") if frame else None
     # A module sets its own mode before its children's.
-    return not (isinstance(caller, nn.Module) and caller.training == mode and norm in caller.children())
+    is_parent = isinstance(caller, nn.Module) and any(child is norm for child in caller.children())
+    return not (is_parent and getattr(caller, "training", None) == mode)

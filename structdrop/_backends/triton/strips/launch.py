@@ -99,9 +99,10 @@ def in_bands(job: Job, gpu: Gpu) -> list[Step] | None:
         **_method(job, reads=spec.salient),
         **dict.fromkeys(unused),
     }
-    # An interleaved thread holds a group's 8 pixels of each input.
-    inputs = 1 + (job.source == "relu(x + residual)") * spec.salient * frame.interleaved
-    grid = (gpu.device, strips * bands, band.threads // WARP, 1, inputs * plan.TUNING.band_registers)
+    # An interleaved thread holds 8 pixels of each input. Only one 16-bit input fits the usual registers.
+    held = spec.salient * frame.interleaved * job.dtype.itemsize * (1 + (job.source == "relu(x + residual)"))
+    registers = plan.TUNING.band_registers * (1 + (held > 2))
+    grid = (gpu.device, strips * bands, band.threads // WARP, 1, registers)
     draw_mask = _launcher("bands.band_mask_kernel", *grid, **fixed)
     if not spec.salient:
         return [start_counting] * spec.counts_drops + [draw_mask]

@@ -52,7 +52,7 @@ def _targets() -> Iterator[Target]:
     yield "float32 on ResNet-50, over the floor", 1.5, _cases(_over_floor, of("float32"), salient, resnet)
     yield "bfloat16 at 7x7, over the floor", 2.5, _cases(_over_floor, of("bfloat16", "x7x7"), salient, resnet)
     blocks = (*LAYERS, "BatchDropBlock")
-    for dtype, limit in (("float32", 1.8), ("bfloat16", 2.6)):
+    for dtype, limit in (("float32", 1.35), ("bfloat16", 1.9)):
         yield (
             f"Block layers on tokens in {dtype}, over the floor",
             limit,

@@ -2,10 +2,9 @@
 
 import inspect
 import re
-from collections.abc import Callable
 from functools import cache
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -16,13 +15,6 @@ CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 _HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "nhead", "heads")
 _MOVES_AXES = {"einsum", "mT", "moveaxis", "movedim", "permute", "rearrange", "swapaxes", "transpose"}
-
-_Found = TypeVar("_Found")
-
-
-def once_a_class(function: Callable[[Any], _Found]) -> Callable[[type], _Found]:
-    """`functools.cache`, whose own annotations refuse a class as a key."""
-    return cache(function)
 
 
 class Weights(NamedTuple):
@@ -65,7 +57,7 @@ def own_heads(module: object) -> int | None:
     return next((count for count in counts if type(count) is int and count > 0), None)
 
 
-@once_a_class
+@cache
 def class_names(kind: type) -> list[str]:
     """The full names of the class, and then of its bases."""
     return [full_name(base) for base in kind.__mro__]
@@ -81,7 +73,7 @@ def runs_its_children(module: nn.Module) -> bool:
     return isinstance(module, CONTAINERS) or bool(walks)
 
 
-@once_a_class
+@cache
 def names_in_forward(kind: Any) -> set[str]:
     """The functions, attributes, keywords and strings that the class's `forward` names."""
     code = getattr(inspect.unwrap(kind.forward), "__code__", None)
@@ -96,14 +88,15 @@ def moves_axes(module: nn.Module, helpers: bool = False) -> bool:
     With `helpers`, the functions and methods that those name are read too.
     """
     bare = [child for child in module.children() if next(child.parameters(), None) is None]
-    names = _names_with_helpers if helpers else names_in_forward
+    names = names_with_helpers if helpers else names_in_forward
     return any(_MOVES_AXES & names(type(each)) for each in (module, *bare) if not weights_of(each))
 
 
-@once_a_class
-def _names_with_helpers(kind: Any) -> set[str]:
+@cache
+def names_with_helpers(kind: Any, method: str = "forward") -> set[str]:
+    """The names in the method, and in the functions and methods that it names, other than torch's."""
     names: set[str] = set()
-    waiting, seen = [kind.forward], set()
+    waiting, seen = [getattr(kind, method)], set()
     while waiting:
         function = inspect.unwrap(waiting.pop())
         if (
@@ -124,7 +117,7 @@ def _names_with_helpers(kind: Any) -> set[str]:
     return names
 
 
-@once_a_class
+@cache
 def parameters(kind: Any) -> dict[str, inspect.Parameter]:
     """The named parameters of the class's `forward`. One with `*args` is taken to hand them to its base's."""
     found: dict[str, inspect.Parameter] = {}

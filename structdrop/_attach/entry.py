@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from .._core.checks import check_choice, check_flag, check_model, full_name
-from .._core.torch_internals import is_compiled
+from .._core.torch_internals import forget_compiled_graphs, is_compiled
 from .._layers.modules import Layer
 from .install import install, uninstall
 from .libraries import library_of
@@ -81,6 +81,7 @@ def attach(
     with torch.set_grad_enabled(torch.is_grad_enabled()):
         wiring = _prepare(model, layer, options)
     names = [name for name, *_ in wiring.sites]
+    forget_compiled_graphs()
     install(model, wiring.changes)
     return names
 
@@ -140,6 +141,7 @@ def detach(model: nn.Module) -> None:
         raise ValueError(
             f"nothing is attached to this {type(model).__name__}; pass the model given to attach"
         )
+    forget_compiled_graphs()
 
 
 def _prepare(model: nn.Module, layer: Any, options: _Options) -> Wiring:

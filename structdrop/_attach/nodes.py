@@ -3,23 +3,21 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
 from .._layers.modules import is_our_layer
 from .anatomy import Weights, own_heads
 
-if TYPE_CHECKING:
-    from .libraries.base import Library
-
 
 class Node:
     """A module, and where it lies in the model. structdrop's own layers are no nodes."""
 
     def __init__(
-        self, module: Any, library_of: Callable[[type], "Library"], name: str = "", parent: Any = None
+        self, module: Any, library_of: Callable[[type], Any], name: str = "", parent: Any = None
     ) -> None:
+        """`library_of` gives the `Library` of a module's class."""
         self.module = module
         self.name = name
         self.parent: Node | None = parent
@@ -113,6 +111,29 @@ class Node:
     @cached_property
     def class_tokens(self) -> int:
         return self.library.class_tokens(self)
+
+    @cached_property
+    def is_stock(self) -> bool:
+        """Whether all the code that mixes its positions is its library's own, or torch's."""
+        mixing = (each for each in self.downwards if each.map_axes or not each.own_weights)
+        packages = {type(each.module).__module__.partition(".")[0] for each in mixing}
+        return packages <= {self.library.package, "torch", "peft"}
+
+    @cached_property
+    def has_patches(self) -> bool:
+        """Whether it is part of a library's image model, in which tokens are patches that see each other."""
+        of_images = self.library.is_for_images or (self.library.cuts_patches and self.root.map_axes - {1})
+        return bool(of_images) and self.is_stock and not self.tower.is_for_text
+
+    @cached_property
+    def is_causal(self) -> bool:
+        """Whether flags call it causal. The nearest decide, so that an encoder beside a decoder is served."""
+        nearest = next((each._flags for each in self.upwards() if each._flags), ())
+        return bool(self.tower.library.is_causal(self.tower)) or any(nearest)
+
+    @cached_property
+    def _flags(self) -> set[bool]:
+        return {self.library.is_causal(self)}.union(*(child._flags for child in self.children)) - {None}
 
     @cached_property
     def blocks(self) -> list["Node"]:

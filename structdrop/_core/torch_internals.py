@@ -4,6 +4,7 @@ Each is looked up with a stand-in, for a release that lacks it. A stand-in gives
 down a slower way, which needs only public names. Where there is no such way, it says what is missing.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
@@ -134,6 +135,12 @@ def stored(x: Tensor) -> Tensor:
 def is_compiled(module: nn.Module) -> bool:
     """Whether it comes from `torch.compile`, or its own `compile` was called."""
     return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
+
+
+def forget_compiled_graphs() -> None:
+    """Make compiled models compile again on their next call. Their guards do not notice new hooks."""
+    if "torch._dynamo" in sys.modules:
+        _find("torch._dynamo", "reset_code_caches", torch.compiler.reset)()
 
 
 def running_node_notes() -> dict[Any, Any] | None:

@@ -43,12 +43,16 @@ class _Axes:
     knows_batch, ends = True, ()
 
 
-def _reading_3(in_chunks: bool = False, **same: Any) -> dict[str, Any]:
+def _reading_3(in_chunks: bool = False, expects_grid: bool = False, **same: Any) -> dict[str, Any]:
     return same
 
 
+def _watch_3(token_axes: tuple[int, ...], calls: int, **same: Any) -> dict[str, Any]:
+    return same | {"channels": 1 if token_axes == (2,) else -1 if token_axes else None}
+
+
 def _reading(site: str, axes: Any = None, of_images: bool = False, **same: Any) -> dict[str, Any]:
-    found = _reading_3(site=site, expects_grid=of_images, **same)
+    found = _reading_3(site=site, **same)
     if axes is None:
         return found
     found |= {"finds_layout": True, "channels_last": axes.usually_last, "heads": axes.heads}
@@ -194,7 +198,9 @@ class Relay(Stored):
         return self.source.read(args, kwargs)
 
 
-Stored.earlier["Reading", 3] = _turning_into(Reading, _reading_3)
+for _format in (3, 4):
+    Stored.earlier["Reading", _format] = _turning_into(Reading, _reading_3)
+    Stored.earlier["CausalWatch", _format] = _turning_into(CausalWatch, _watch_3)
 
 _GUARD = _turning_into(CausalWatch, _guard)
 _TIMM = OldTimmAttention("", "attn_drop.structdrop")

@@ -117,11 +117,12 @@ def test_samples_stay_apart_whichever_axis_holds_them(attention):
 
 
 def test_a_block_that_turns_its_tokens_for_torchs_attention():
-    for layout, sites in [(None, 4), (sd.TokenGrid((3, 3), 1), 2)]:  # a grid needs the order of the axes
-        model = nn.Sequential(TurningBlock(TorchAttention), TurningBlock(TorchAttention))
-        sd.attach(model, sd.DropBlock(0.3, 2, layout=layout))
-        calls = m.calls_in(model, lambda model: model(m.tokens()))
-        assert [call.x.shape for call in calls] == [(3, 10, WIDTH)] * sites
+    model = nn.Sequential(TurningBlock(TorchAttention), TurningBlock(TorchAttention))
+    with pytest.raises(ValueError, match=r"batch second.*after="):  # a grid needs the order of the axes
+        sd.attach(model, sd.DropBlock(0.3, 2, layout=sd.TokenGrid((3, 3), 1)))
+    sd.attach(model, sd.DropBlock(0.3, 2))
+    calls = m.calls_in(model, lambda model: model(m.tokens()))
+    assert [call.x.shape for call in calls] == [(3, 10, WIDTH)] * 4
 
 
 # Outputs of two axes
@@ -241,8 +242,8 @@ NAMED_MASKS = pytest.mark.parametrize(
 def test_masks_may_have_any_name(block, arguments, layer):
     blocks = nn.ModuleList([block(), block()])
     sd.attach(blocks, layer)
-    assert not blocks[0]._forward_pre_hooks
     assert_trains(blocks, lambda blocks: blocks[0](m.tokens(), *arguments))
+    assert not blocks[0]._forward_pre_hooks
 
 
 @WITH_PADDING
@@ -280,7 +281,7 @@ def test_no_hook_is_put_around_a_site(build, layer):
     model = build()
     sd.attach(model, layer)
     hooks = [hook for module in model.modules() for hook in module._forward_pre_hooks.values()]
-    assert {hook.__qualname__ for hook in hooks} == {"Keeper.before"}
+    assert {hook.__qualname__ for hook in hooks} == {"Keeper.before", "Keeper.start"}
 
 
 @WITHOUT_PADDING
@@ -288,8 +289,7 @@ def test_no_hook_is_put_around_a_site(build, layer):
 def test_patches_without_a_grid_are_a_sequence(why, layer):
     model = m.timm_vit(patch_drop_rate=0.2 if why == "patches are dropped" else 0.0)
     sd.attach(model if why == "patches are dropped" else model.blocks, layer)
-    with pytest.warns(UserWarning, match="no grid"):
-        calls = m.calls_in(model, m.on_images)
+    calls = m.calls_in(model, m.on_images)
     assert [call.layout for call in calls] == [sd.Tokens(HEADS)] * 4
     assert share_dropped(calls) > 0.1
 

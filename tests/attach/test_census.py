@@ -1,4 +1,4 @@
-"""One call of attach, with no `after=`, on sixty much used models. Weights are random."""
+"""One call of attach, with no `after=`, on widely used models. Weights are random."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,6 +8,7 @@ import torch
 
 import structdrop as sd
 from tests import attach_models as m
+from tests.attach import test_diffusers
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:(attach|site) ")]
 
@@ -23,7 +24,7 @@ class Entry(NamedTuple):
 
 
 def image(side=64):
-    return lambda: {"x": torch.randn(2, 3, side, side)}
+    return lambda: (torch.randn(2, 3, side, side),)
 
 
 def text():
@@ -72,6 +73,11 @@ def from_transformers(name, inputs, layouts, causal=False, **options):
     return pytest.param(Entry(build, inputs, set(layouts), causal), id=name)
 
 
+def from_diffusers(name, layouts):
+    arguments = test_diffusers.MODELS[name][1]
+    return pytest.param(Entry(lambda: test_diffusers.build(name), arguments, set(layouts)), id=name)
+
+
 ENCODER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
 TEXT = ENCODER | {"vocab_size": 100}
 VISION = ENCODER | {"image_size": 64, "patch_size": 8}
@@ -92,7 +98,7 @@ CENSUS = [
     from_torchvision("vgg11_bn", init_weights=False),
     from_torchvision("googlenet", aux_logits=False, init_weights=False),
     from_torchvision("vit_b_32", grids(2, prefix=1), image_size=64),
-    from_torchvision("r3d_18", ["NCDHW"], lambda: {"x": torch.randn(2, 3, 4, 32, 32)}),
+    from_torchvision("r3d_18", ["NCDHW"], lambda: (torch.randn(2, 3, 4, 32, 32),)),
     *map(from_timm, ("resnet50", "resnetv2_50", "seresnext26d_32x4d", "convnext_atto", "convnextv2_atto")),
     *map(from_timm, ("efficientnet_b0", "tf_efficientnetv2_b0", "mobilenetv3_small_100", "regnety_002")),
     *map(from_timm, ("mobilenetv4_conv_small", "densenet121", "cspdarknet53", "mobilevit_xxs")),
@@ -173,6 +179,19 @@ CENSUS = [
         layerdrop=0.0,
         mask_time_prob=0.0,
     ),
+    from_transformers(
+        "LlavaModel",
+        lambda: {"input_ids": torch.tensor([[5, *[3] * 64, 6, 7]] * 2)} | pixels(),
+        [HEADS, *grids(8, prefix=1)],
+        True,
+        text_config=TEXT | {"model_type": "llama"},
+        vision_config=VISION | {"model_type": "clip_vision_model"},
+        image_token_index=3,
+        vision_feature_layer=-1,
+    ),
+    from_diffusers("UNet2DModel", ["NCHW", sd.Tokens(32)]),
+    from_diffusers("UNet2DConditionModel", ["NCHW", sd.Tokens(2)]),
+    *(from_diffusers(f"{name}Transformer2DModel", [sd.Tokens(2)]) for name in ("DiT", "SD3", "Flux")),
 ]
 
 
@@ -181,7 +200,7 @@ def test_one_call_is_enough(entry):
     model, inputs = entry.build(), entry.inputs()
 
     def run(model):
-        output = model(inputs["x"]) if "x" in inputs else model(**inputs)
+        output = model(**inputs) if isinstance(inputs, dict) else model(*inputs)
         return output if torch.is_tensor(output) else output[0]
 
     with torch.no_grad():

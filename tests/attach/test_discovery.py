@@ -144,10 +144,10 @@ def test_channels_last_video():
     assert {axis for axis in (1, 2, 3, 4) if runs_along(m.Call("", y, y, None, None), axis)} == {1, 2, 3}
 
 
-def test_a_users_transformer_gets_its_grid_or_its_padding():
+def test_a_users_transformer_gets_no_grid_but_its_padding():
     model = m.Patches()
     assert sd.attach(model, BLOCK) == ["blocks.0.feed", "blocks.1.feed"]
-    assert layouts(model, m.on_images) == [sd.TokenGrid((4, 6), 1)] * 2
+    assert layouts(model, m.on_images) == [sd.Tokens(HEADS)] * 2
 
     blocks = nn.ModuleList([m.Mixer(), m.Mixer()])
     sd.attach(blocks, m.PAPERS_FORM)
@@ -155,15 +155,12 @@ def test_a_users_transformer_gets_its_grid_or_its_padding():
     assert (call.layout, call.mask.tolist()) == (sd.Tokens(HEADS), MASK.bool().tolist())
 
 
-def test_tokens_that_are_off_the_grid_are_warned_of():
-    class Halved(m.Patches):
-        def forward(self, images):
-            return self.blocks(self.cut(images).flatten(2).mT[:, ::2])
-
-    model = Halved()
-    sd.attach(model, BLOCK)
-    with pytest.warns(UserWarning, match=r"no grid.*layout=Tokens"):
-        assert layouts(model, m.on_images) == [sd.Tokens(HEADS)] * 2
+def test_a_librarys_block_with_other_code_in_it_gets_no_grid():
+    model = m.timm_vit()
+    model.blocks[0].attn = m.Mixer()  # code of the user's own
+    sd.attach(model, BLOCK, after="blocks.0")
+    model.blocks[0].forward = model.blocks[0].attn.forward
+    assert layouts(model, m.on_images) == [sd.Tokens(HEADS)]
 
 
 @pytest.mark.parametrize(("form", "mask"), [("real", MASK), ("padded", MASK == 0)])
@@ -244,8 +241,8 @@ def test_stages_get_layers_of_their_own():
 
 
 def test_a_second_attach_shares_masks_and_grids_with_the_first():
-    model = m.Patches()
-    for site in ("blocks.0", "blocks.1"):
+    model = m.transformer("vit")
+    for site in ("layers.0", "layers.1"):
         sd.attach(model, BLOCK, after=site)
     assert layouts(model, m.on_images) == [sd.TokenGrid((4, 6), 1)] * 2
 
@@ -307,11 +304,13 @@ def test_the_papers_form_needs_a_layout_in_a_block_that_may_turn_its_tokens():
             return super().forward(x.transpose(0, 1)).transpose(0, 1)
 
     model = nn.Sequential(Turned(), Turned())
-    sd.attach(model, m.PAPERS_FORM)
+    with pytest.raises(ValueError, match=r'batch second.*where="block"'):
+        sd.attach(model, m.PAPERS_FORM)
+    sd.attach(model, m.PAPERS_FORM, where="block")
     with pytest.raises(ValueError, match=r"\(N, T, C\) or \(T, N, C\).*layout=Tokens"):
         model(m.tokens())
     sd.detach(model)
-    sd.attach(model, sd.ProbDropBlock(0.3, layout=sd.Tokens(), causal=False))
+    sd.attach(model, sd.ProbDropBlock(0.3, layout=sd.Tokens(), causal=False), where="block")
     assert [call.x.shape for call in m.calls_in(model, lambda model: model(m.tokens()))] == [
         (3, 10, WIDTH)
     ] * 2

@@ -214,7 +214,8 @@ def test_a_block_that_cannot_be_followed_runs_unfused(kind):
 def test_source_that_was_edited_since_its_import_is_not_run(tmp_path):
     path = tmp_path / "edited.py"
     path.write_text(
-        "import torch\nclass B(torch.nn.Conv2d):\n def forward(self, x): return (x + x * x).relu()"
+        "import torch\nclass B(torch.nn.Conv2d):\n"
+        " def forward(self, x): return (x + x * x.roll(8, 2).roll(8, 3)).relu()"
     )
     spec = importlib.util.spec_from_file_location("edited", path)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))

@@ -219,3 +219,24 @@ def test_a_static_cache_is_aligned_top_left(layer):
         assert_no_leak(model, run)
         if layer.p == 0:
             torch.testing.assert_close(run(model, ids), clean)
+
+
+@pytest.mark.parametrize("layer", [sd.ProbDropBlock(0.3, causal=False), sd.AttentionDropout(WIDTH)], ids=repr)
+@pytest.mark.parametrize("how", ["mask", "positions", "hand-written"])
+def test_layers_that_mix_tokens_refuse_packed_rows(how, layer):
+    class Packed(Block):
+        def forward(self, x, documents):
+            same = documents[:, None] == documents
+            return x + self.mlp(F.scaled_dot_product_attention(*self.attn.qkv(x).chunk(3, 2), same))
+
+    ids, documents = two_texts()[0], STEPS // 6
+    model = nn.ModuleList([Packed(""), Packed("")]) if how == "hand-written" else transformer("bert")
+    run = {
+        "mask": lambda documents: model(ids, (documents[:, None] == documents).expand(3, 1, -1, -1)),
+        "positions": lambda documents: model(ids, position_ids=(STEPS - 6 * documents)[None]),
+        "hand-written": lambda documents: model[0](torch.randn(3, LENGTH, WIDTH), documents),
+    }[how]
+    sd.attach(model, layer)
+    with pytest.raises(ValueError, match="packs several sequences"):
+        run(documents)
+    assert calls_in(model, lambda _: run(0 * documents))

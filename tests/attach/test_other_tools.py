@@ -130,7 +130,7 @@ class Denoiser(nn.Module):
     def __init__(self):
         super().__init__()
         self.time = nn.Sequential(nn.Linear(1, 4), nn.Dropout(0.0))
-        self.body = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Dropout(0.0))
+        self.body = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.Dropout(0.0))
         self.out = nn.Conv2d(4, 3, 1)
 
     def forward(self, x):
@@ -377,3 +377,33 @@ def test_an_interrupted_attach_leaves_the_model_as_it_was(build, attention):
         assert fingerprint(model) == before, moment
         assert torch.is_grad_enabled()
     assert interrupted > 30
+
+
+@pytest.mark.parametrize("kept", [slice(1), slice(1, None)])
+def test_blocks_may_be_removed_after_attach(kept):
+    model = transformer("llama", num_key_value_heads=HEADS)
+    sd.attach(model, sd.ProbDropBlock(0.3), attention=True)
+    model.layers = model.layers[kept]
+    assert len(calls_in(model, lambda model: model(IDS, use_cache=False))) == 3
+    assert not calls_in(model.eval(), lambda model: model(IDS, use_cache=False))
+
+
+def test_the_papers_recipe_runs_on_a_vit_and_on_bart():
+    layer = sd.ProbDropBlock(0.3, causal=False, max_saliency=torch.inf)
+    model = timm_vit()
+    sites = sd.attach(model, layer, after=nn.Dropout, attention=True)
+    assert {"pos_drop", "head_drop", "blocks.0.attn"} <= set(sites)
+    assert len(calls_in(model, on_images)) == len(sites)
+
+    model = bart(head="AutoModelForSequenceClassification", eos_token_id=2)
+    with pytest.warns(UserWarning, match="causal attention keeps its own dropout"):
+        sites = sd.attach(model, layer, after=nn.Dropout, attention=True)
+    assert sites == ["classification_head.dropout", *(f"model.encoder.layers.{i}.self_attn" for i in (0, 1))]
+    ids = IDS.index_fill(1, torch.tensor(9), 2)
+    assert {call.name.rpartition(".")[0] for call in calls_in(model, lambda model: model(ids))} == set(sites)
+
+
+@pytest.mark.parametrize("option", ["add_bias_kv", "add_zero_attn"])
+def test_an_attention_with_further_keys_is_refused_by_their_name(option):
+    with pytest.raises(ValueError, match=option):
+        sd.attach(nn.MultiheadAttention(8, 2, **{option: True}), sd.DropBlock(), after=[], attention=True)

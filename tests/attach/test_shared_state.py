@@ -217,3 +217,25 @@ def test_a_stand_in_that_is_out_of_reach_raises_when_used(use):
     sd.plan(nn.Sequential(Block(record=latest.set), Block(record=latest.set)), sd.DropBlock())
     with pytest.raises(RuntimeError, match=r"stand-in that '1' \(Block\) stored"):
         use(latest.get())
+
+
+@LAYERS
+def test_an_actnorm_is_not_initialised_by_a_trial(layer):
+    class Flow(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shift, self.is_set = nn.Parameter(torch.ones(8, 1, 1)), False
+            self.first, self.second, norm = nn.Conv2d(8, 8, 3), nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8)
+            self.norm, self.normalise = norm, lambda x: norm(x) * random.random()
+
+        def forward(self, x):
+            if not self.is_set:
+                self.shift.data.copy_(x.mean())
+                self.is_set = True
+            return x + self.second(self.normalise(self.first(nn.functional.pad(x - self.shift, [1] * 4))))
+
+    model, generator = nn.Sequential(Flow(), Flow()), random.getstate()
+    before = {key: value.clone() for key, value in model.state_dict().items()}
+    assert sd.plan(model, layer).sites == ["0.second", "1.second"]
+    torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
+    assert (model[0].is_set, random.getstate()) == (False, generator)

@@ -4,9 +4,9 @@ The files are found by themselves. They know classes by name, so that no library
 """
 
 import pkgutil
+from functools import cache
 from importlib import import_module
 
-from ..anatomy import once_a_class
 from .base import Library
 
 for _file in pkgutil.iter_modules(__path__):
@@ -17,7 +17,7 @@ def all_libraries() -> list[Library]:
     return [kind() for kind in Library.__subclasses__()]
 
 
-@once_a_class
+@cache
 def library_of(kind: type) -> Library:
     """That of the class, or of its nearest base that has one. A user's own classes come to torch's."""
     by_package = {library.package: library for library in all_libraries()}

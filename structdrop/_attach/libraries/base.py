@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 from torch import nn
 
 from ..._layers.modules import Layer
-from ..anatomy import Weights, class_names, moves_axes, weights_of
+from ..anatomy import Weights, class_names, moves_axes, parameters, weights_of
 from ..changes import Changes
 from ..nodes import Node
 from ..runtime.arguments import Padding, Source
@@ -32,7 +32,9 @@ class Library:
     package: ClassVar[str]  # as it is imported
     # Whether it keeps to habits: its lists of modules hold blocks, and a block returns the order it takes.
     is_regular: ClassVar[bool] = True
-    is_for_images: ClassVar[bool] = False
+    is_for_images: ClassVar[bool] = False  # whether all its models are, and none of them is causal
+    cuts_patches: ClassVar[bool] = False  # whether a convolution before a block gives it its grid
+    block_padding: ClassVar[str | None] = None  # the argument that marks the padding of its blocks
     # The names through which a module's `forward` may reach one of torch's attention functions.
     attention_calls: ClassVar[set[str]] = {"scaled_dot_product_attention", "multi_head_attention_forward"}
 
@@ -81,7 +83,9 @@ class Library:
 
     def padding(self, holder: Node, site: Node) -> Padding | None:
         """The argument of `holder` that marks the padding of a site in it. Not asked about a `Family`."""
-        return None
+        name = self.block_padding
+        takes_it = holder.is_block and name in parameters(type(holder.module))
+        return Padding.of(holder.module, name) if name and takes_it else None
 
     def carrier(self, node: Node) -> Any:
         """If the module checkpoints itself: the class of a pre-hook that brings masks into its reruns."""

@@ -8,7 +8,7 @@ from torch import nn
 
 from ..anatomy import moves_axes, names_in_forward, parameters
 from ..nodes import Node
-from ..runtime.arguments import Args, Kwargs, Padding
+from ..runtime.arguments import Args, Kwargs
 from ..runtime.attention import AttentionSite
 from ..runtime.hooks import Stored
 from .base import PATCHES, Family, Library
@@ -29,6 +29,7 @@ _VITS = _named("vision_transformer.Block vision_transformer.ResPostBlock")
 class Timm(Library):
     package = "timm"
     is_for_images = True
+    block_padding = "attn_mask"
     families = {
         **dict.fromkeys(_RESNETS, Family()),
         **dict.fromkeys(_SWINS, Family("NHWC", mixed=True, idle="attn.attn_drop")),
@@ -44,10 +45,6 @@ class Timm(Library):
 
     def is_model(self, module: nn.Module) -> bool:
         return hasattr(type(module), "forward_features")
-
-    def padding(self, holder: Node, site: Node) -> Padding | None:
-        takes_it = holder.is_block and "attn_mask" in parameters(type(holder.module))
-        return Padding.of(holder.module, "attn_mask") if takes_it else None
 
     def fixed_grid(self, embedding: Any) -> "FixedGrid | None":
         is_strict = getattr(embedding, "strict_img_size", False) and embedding.img_size is not None

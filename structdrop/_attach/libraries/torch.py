@@ -49,8 +49,12 @@ class Torch(Library):
     def attention_site(self, node: Node) -> AttentionSite | None:
         module = node.module
         if isinstance(module, nn.MultiheadAttention):
-            adds_keys = module.bias_k is not None or module.add_zero_attn
-            return None if adds_keys else MultiheadSite(node.name)
+            if module.bias_k is not None or module.add_zero_attn:
+                raise ValueError(
+                    f"attention=True cannot serve {node}, which has add_bias_kv or add_zero_attn; "
+                    "leave its block out with exclude="
+                )
+            return MultiheadSite(node.name)
         calls_torchs = "scaled_dot_product_attention" in names_in_forward(type(module))
         return AttentionSite(node.name) if calls_torchs else None
 

@@ -21,11 +21,12 @@ from ..runtime.arguments import Args, Kwargs, Padding
 from ..runtime.attention import real_keys
 from ..runtime.calls import in_open_calls
 from ..runtime.hooks import OfModule, Stored, original, replace
+from ..runtime.keeper import descend
 from ..runtime.site import Site
 from ..table import with_vectors
 from .base import PATCHES, SEQUENCE, Family, Library
 
-LEAST_VERSION = (5, 13)
+LEAST_VERSION = "5.13"
 
 _NAME = "structdrop"
 # The table of the library's attention functions, and the arguments to them that `attend` does not take.
@@ -62,6 +63,7 @@ _FAMILIES = {
 
 class Transformers(Library):
     package = "transformers"
+    cuts_patches = True
     attention_calls = Library.attention_calls | {_SHARED}
     families = {name: family for names, family in _FAMILIES.items() for name in _named(names)}
     whole_blocks = set(_named("mobilevit.MobileViTLayer mobilevitv2.MobileViTV2Layer"))
@@ -69,12 +71,13 @@ class Transformers(Library):
     batch_second = set(_named("xlnet.XLNetLayer"))
 
     def check_version(self) -> None:
+        from packaging.version import Version
+
         version = sys.modules["transformers"].__version__
-        if tuple(map(int, re.findall(r"\d+", version)[:2])) < LEAST_VERSION:
-            least = ".".join(map(str, LEAST_VERSION))
+        if Version(version) < Version(LEAST_VERSION):
             raise ValueError(
-                f"attach needs transformers {least} or later, but {version} is installed; "
-                f"run pip install 'transformers>={least}'"
+                f"attach needs transformers {LEAST_VERSION} or later, but {version} is installed; "
+                f"run pip install 'transformers>={LEAST_VERSION}'"
             )
 
     def weights_of(self, module: Any) -> Weights | None:
@@ -246,8 +249,8 @@ class CarryIntoCheckpoints(Stored):
     def __call__(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         if torch.compiler.is_compiling():
             return  # a graph that is run again has its inputs
-        for layer in map(module.get_submodule, self.paths):
-            checkpoint = vars(layer).get(_CHECKPOINT)
+        for layer in (descend(module, path) for path in self.paths):  # None for one that has been removed
+            checkpoint = getattr(layer, "__dict__", {}).get(_CHECKPOINT)
             if checkpoint is not None and not isinstance(checkpoint, Carrying):
                 replace(layer, _CHECKPOINT, Carrying(checkpoint))
 

@@ -38,7 +38,9 @@ def find_blocks(root: Node) -> list[Node]:
         if sites := [node for node in found if not gives_predictions(node)]:
             return sites
     # Attention and feed-forward parts may take turns in one module, with no class for a block.
-    stacks = list(_outermost(root, lambda n: n is not root and is_transformer(n) and bool(find_branches(n))))
+    stacks = list(
+        _outermost(root, lambda n: n is not root and is_transformer(n) and bool(find_branches(n).ends))
+    )
     for stack in stacks:
         stack.is_block = True
     return stacks
@@ -84,6 +86,10 @@ def gives_predictions(node: Node) -> bool:
     return lacks_norms or root.weights[-1].gives < root.weights[0].gives
 
 
+def is_in_a_head(node: Node) -> bool:
+    return not node.block and any(_HEAD.search(each.key) for each in node.upwards())
+
+
 def is_like_a_head(node: Node) -> bool:
     """Whether it narrows its input and ends in no norm, so that it would be a head if it ended the model."""
     layers = node.weights
@@ -108,7 +114,7 @@ class _BlockFinder:
         ):
             return False
         # A user's block may be named after one of its parts, as ResBlockSE is.
-        return self._may_be_block(node) or "Block" in node.kind or bool(find_branches(node))
+        return self._may_be_block(node) or "Block" in node.kind or bool(find_branches(node).ends)
 
     def _may_be_block(self, node: Node, whatever_its_name: bool = False) -> bool:
         module = node.module
@@ -145,7 +151,7 @@ class _BlockFinder:
     def _is_member(self, node: Node) -> bool:
         """Whether a list of such modules is a stage. A list of a hand-written attention's heads is not."""
         is_head = not node.library.is_regular and not node.map_axes and node.depth == len(node.weights)
-        return self._may_be_block(node) and not (is_head and not node.family and not find_branches(node))
+        return self._may_be_block(node) and not (is_head and not node.family and not find_branches(node).ends)
 
 
 def _outermost(node: Node, is_wanted: Callable[[Node], bool]) -> Iterator[Node]:

@@ -1,56 +1,145 @@
 """Finds a block's residual branches: the modules whose outputs it adds to its input.
 
-A copy of the block runs on stand-ins for tensors. The residual stream is then the path from the output back
-to the input that passes the fewest weights.
+A copy of the block runs on stand-ins for tensors. A residual stream is then the path from an output back
+to an input that passes the fewest weights.
 """
 
 import re
 from collections import Counter
-from typing import Any
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from ..nodes import Node
+from ..operations import ADDS, ALTERS, GATES, SCALES, WEIGHS, within
 from .stand_ins import DROPS_PATHS, Run, StandIn, Step, first_step
 
-_ADDS = re.compile(r"_*[ri]?add(cmul)?_*")
-_KEEPS_THE_SHAPE = re.compile(r"_*[ri]?(mul|truediv|div|getitem|dropout|to|type|type_as|contiguous|call)_*")
+_JOINS = re.compile("cat|concat|stack|setitem")  # as an add does, these put parallel branches together
+# The modules after a branch's last weight, last first, each with whether a reshape follows it.
+_Chain = list[tuple[nn.Module, bool]]
+
+
+class Branches(NamedTuple):
+    ends: dict[Node, bool]  # the module that ends each, in the model's order, and whether every call runs it
+    is_complete: bool = True  # False if the block may have another branch, which ends in no module
+
+
+def find_branches(block: Node) -> Branches:
+    """Cross-attention, for one, may run only when the block is given the encoder's tokens."""
+    run = _BranchRun(block)
+    with run.on_a_copy():
+        calls = [found for names in run.arguments() if (found := list(run.branches(names)))] or [[]]
+    ends = sorted({node for found in calls for node in found if node}, key=lambda node: node.order)
+    is_complete = None not in calls[-1] if calls[-1] else run.has_run and not run.adds
+    return Branches({node: node in calls[0] for node in ends}, is_complete)
 
 
 class _BranchRun(Run):
-    """The block's children do not run, unless the residual stream turns out to pass through them."""
+    """A child of the block runs only if the stream passes through it, or if its last steps matter."""
+
+    def __init__(self, block: Node) -> None:
+        super().__init__(block)
+        self.has_run = False
+        self.adds = False  # whether anything is added to a stream
+        self._output_of = cache(lambda step: self._enter(*step.call))
+
+    def make(self, name: str, sources: Any, call: Any = None, weights: int = 0) -> StandIn:
+        return super().make(name, sources, call, weights or bool(WEIGHS.fullmatch(name)))
 
     def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> StandIn:
         self._calls.append(module)
         node = self._nodes[module]
         weights = node and (node.depth or any(each.dim() > 1 for each in node.module.parameters()) * 1)
-        return self.make("call", (args, kwargs), (module, args, kwargs), weights or 0)
+        # The block may go on to change these in place.
+        given = tuple(StandIn(self, each._step) if isinstance(each, StandIn) else each for each in args)
+        return self.make("call", (args, kwargs), (module, given, kwargs), weights or 0)
 
-    def branches(self, keywords: list[str]) -> list[Node]:
-        """The branches of a call that is given these arguments after the first."""
+    def branches(self, names: list[str]) -> Iterator[Node | None]:
+        """The end of each branch in a call with these arguments, or None where that is no module.
+
+        The first output continues the first argument, unless it is another one's stream.
+        """
+        outputs = self._outputs(names, names[0])
+        streams = dict.fromkeys(range(len(outputs))[:1], names[0])
+        for name in reversed(names) if len(outputs) > 1 else ():
+            streams |= {
+                i: name for i, step in enumerate(self._outputs(names, name)) if step and not step.weights
+            }
+        for index, name in streams.items():
+            chains = list(self._along_the_stream(self._outputs(names, name)[index]))
+            ends = Counter(module for chain in chains for module in {module for module, _ in chain})
+            # In a reversible block, each stream's branch starts at the other stream.
+            is_crossed = len(set(streams.values())) > 1 and self.adds and not chains
+            yield from [self._best(chain, ends) for chain in chains] + [None] * is_crossed
+
+    def _outputs(self, names: list[str], stream: str) -> list[Step | None]:
         self._calls.clear()
-        given = {name: StandIn(self) for name in keywords}
-        step = first_step(self._enter(self._copy, (StandIn(self, Step("input", (), 0)),), given))
-        chains: list[list[tuple[nn.Module, bool]]] = []
+        first, *rest = (StandIn(self, Step("input") if name == stream else None) for name in names)
+        output = self._enter(self._copy, (first,), dict(zip(names[1:], rest, strict=True)))
+        self.has_run |= output is not None
+        return [each._step for each in within(output, StandIn)]
+
+    def _along_the_stream(self, step: Step | None) -> Iterator[_Chain]:
         while step and step.inputs:
-            node = step.call and self._nodes[step.call[0]]
-            if (
-                step.call
-                and node
-                and node.depth
-                and not node.own_weights
-                and (inner := first_step(self._enter(*step.call)))
-            ):
+            skip, *others = step.inputs
+            if ADDS.fullmatch(step.name):
+                self.adds = True
+                term = self._ungated(others or [skip])
+                if term.weights > skip.weights or skip in term.sources():
+                    yield from self._chains(term, [], False, skip.sources())
+            step = (self._inside(step) if step.weights > skip.weights or step.item else None) or skip
+
+    def _chains(self, step: Step, chain: _Chain, is_reshaped: bool, seen: set[Step]) -> Iterator[_Chain]:
+        """Those of the branches in a term. `seen` starts as the steps that made the other term."""
+        while step not in seen:
+            if step.item:  # a site takes only the first of a module's outputs
+                if (inner := self._inside(step)) is None:
+                    return (yield chain)
                 step = inner
                 continue
-            skip, *others = step.inputs
-            for other in others if _ADDS.fullmatch(step.name) else ():
-                chains += _chains(other, skip.weights)
-            step = skip
-        ends = Counter(module for chain in chains for module in {module for module, _ in chain})
-        return [node for chain in chains if (node := self._best(chain, ends))]
+            if step.call:
+                chain = [*chain, (step.call[0], is_reshaped)]
+            if self._last_change(step) is not self._last_change(step.inputs[0]):
+                return (yield chain)
+            if len(step.inputs) > 1 and (ADDS.fullmatch(step.name) or _JOINS.fullmatch(step.name)):
+                seen.add(step)
+                for term in step.inputs:
+                    yield from self._chains(term, chain, is_reshaped or "add" not in step.name, seen)
+                return
+            is_reshaped |= not (step.call or SCALES.fullmatch(step.name) or step.name == "dropout")
+            step = self._ungated(step.inputs)
 
-    def _best(self, chain: list[tuple[nn.Module, bool]], ends: Counter[nn.Module]) -> Node | None:
+    def _ungated(self, factors: Any) -> Step:
+        """`f` in `gate * f`. A gate ends in a sigmoid or a softmax, is computed from `f`, or is shallower."""
+
+        def rank(step: Step) -> tuple[bool, bool, int]:
+            last = self._last_change(step)  # an adaptive norm returns its gates after its output
+            is_later = len(step.sources().intersection(factors)) > 1
+            return bool(last.item or GATES.fullmatch(last.name)), is_later, -step.weights
+
+        return min(factors, key=rank) if len(factors) > 1 else factors[0]
+
+    def _last_change(self, step: Step) -> Step:
+        """The last weight, norm or nonlinearity that made the step."""
+        while step.inputs and not ALTERS.fullmatch(step.name):
+            inner, node = self._inside(step), step.call and self._nodes[step.call[0]]
+            if not inner and (step.item or step.weights > step.inputs[0].weights or (node and node.weights)):
+                break
+            step = inner or step.inputs[0]
+        return step
+
+    def _inside(self, step: Step) -> Step | None:
+        """If a module's own code made the step: the last step of that code."""
+        made = step.inputs[0] if step.item else step
+        node = made.call and self._nodes[made.call[0]]
+        if not node or node.own_weights:
+            return None
+        output = self._output_of(made)
+        return first_step(output[step.item :][:1] if isinstance(output, (tuple, list)) else output)
+
+    def _best(self, chain: _Chain, ends: Counter[nn.Module]) -> Node | None:
         """The last module of a branch that serves only branches.
 
         One whose output is reshaped, that ends other branches too, or that may do nothing, is second best.
@@ -59,33 +148,7 @@ class _BranchRun(Run):
         found: list[tuple[bool, bool, bool, int, Node]] = []
         for module, is_reshaped in chain:
             node = self._nodes[module]
-            if node and calls[module] == ends[module] and uses[node.module] == uses[self._block.module]:
+            if node and calls[module] <= ends[module] and uses[node.module] == uses[self._block.module]:
                 is_idle = isinstance(module, nn.Identity) or DROPS_PATHS.search(node.kind)
                 found.append((is_reshaped, ends[module] > 1, bool(is_idle), len(found), node))
         return min(found)[-1] if found else None
-
-
-def _chains(step: Step, skip_weights: int) -> list[list[tuple[nn.Module, bool]]]:
-    """For each branch in a term: its modules, last first, and whether a reshape follows each one."""
-    chain, is_reshaped = [], False
-    while step.weights > skip_weights:
-        if step.call:
-            chain.append((step.call[0], is_reshaped))
-        elif _ADDS.fullmatch(step.name) and len(step.inputs) > 1:  # parallel branches
-            return [chain + rest for term in step.inputs for rest in _chains(term, skip_weights)]
-        elif not _KEEPS_THE_SHAPE.fullmatch(step.name):
-            is_reshaped = True
-        step = step.inputs[0]
-    return [chain]
-
-
-def find_branches(block: Node) -> dict[Node, bool]:
-    """The module that ends each branch, in the model's order, and whether every call runs it.
-
-    Cross-attention, for one, may run only when the block is given the encoder's tokens.
-    """
-    run = _BranchRun(block)
-    with run.on_a_copy():
-        always, *others = map(run.branches, run.keywords())
-    found = set(always).union(*others)
-    return {node: node in always for node in sorted(found, key=lambda node: node.order)}

@@ -1,6 +1,7 @@
 """Turns the arguments of `attach` into a list of sites."""
 
 import copy
+import warnings
 from collections.abc import Iterator
 
 from ..._core.layouts import TokenGrid, Tokens
@@ -11,8 +12,8 @@ from ..nodes import Node
 from ..runtime.reading import needs_padding
 from ..table import Choice
 from .blocks import is_transformer
-from .branches import find_branches
-from .outputs import output_of_branch
+from .branches import Branches, find_branches
+from .outputs import layout_for, output_of, output_of_branch
 from .selection import Selectors, list_repeated, select
 
 
@@ -44,7 +45,14 @@ def choose(
         on_branches = where == "branch" or (is_free and node.depth > 0)
         found += _on_branches(node, layer, is_free) if on_branches else [(node, "output", "")]
     if attention and (kept or not named):
-        found += [(node, "attention", "") for node in _attentions(kept or [root], excluded)]
+        in_blocks = any(node.block or node.blocks for node in kept) or not root.blocks
+        served = list(_attentions(kept if kept and in_blocks else [root], excluded))
+        if kept and not in_blocks and needs_padding(layer, Tokens()) and any(n.is_causal for n in served):
+            warnings.warn(
+                "causal attention keeps its own dropout, since this layer would leak there", stacklevel=4
+            )
+            served = [node for node in served if not node.is_causal]
+        found += [(node, "attention", "") for node in served]
     # A module that the model holds twice is one site.
     first = {(node.module, at == "attention"): (node, at, note) for node, at, note in reversed(found)}
     found = [each for each in dict.fromkeys(found) if first[each[0].module, each[1] == "attention"] == each]
@@ -58,23 +66,30 @@ def choose(
 
 def _on_branches(block: Node, layer: Layer, is_free: bool) -> list[tuple[Node, str, str]]:
     """Each site, with what it is at and its note."""
-    branches = {} if is_among(block, block.library.whole_blocks) else find_branches(block)
-    outputs = [output_of_branch(node) for node in branches]
-    layout = getattr(layer, "layout", None)
+    is_whole = is_among(block, block.library.whole_blocks)
+    ends, is_complete = Branches({}) if is_whole else find_branches(block)
+    outputs, layout = [output_of_branch(node) for node in ends], getattr(layer, "layout", None)
     needs_the_batch = isinstance(layout, TokenGrid) or needs_padding(layer, Tokens())
-    if not branches and is_free and not is_transformer(block):
-        return [(block, "output", "")]
-    if not branches:
-        note = "no branch was found"
+    if not ends:
+        doubt = "no branch was found"
     elif needs_the_batch and not all(output.knows_batch for output in outputs):
-        note = "its branches may have the batch second"
+        doubt = "its branches may have the batch second"
     elif is_free and isinstance(layout, str) and any(output.kind != layout for output in outputs):
-        note = "its branches may not have the layer's layout"
+        layout_for(block, output_of(block), layout, False)  # which raises if it misreads the block too
+        doubt = "its branches may not have the layer's layout"
     else:
+        note = "" if is_complete else "another branch of the block ends in no module, and has no site"
         return [
-            (node, "branch", "" if always else "not every call runs it") for node, always in branches.items()
+            (node, "branch", note if always else "not every call runs it") for node, always in ends.items()
         ]
-    return [(block, "output", f"on the block's output, since {note}")]
+    has_none = is_complete and not ends  # and so no residual stream either
+    if not has_none and is_transformer(block):
+        raise ValueError(
+            f"attach cannot put the layer on the branches of {block}, since {doubt}; name the last module of "
+            'each branch in after=, leave the block out with exclude=, or pass where="block"'
+        )
+    is_usual = is_free and has_none and not is_transformer(block)
+    return [(block, "output", "" if is_usual else f"on the block's output, since {doubt}")]
 
 
 def _attentions(sites: list[Node], excluded: set[object]) -> Iterator[Node]:

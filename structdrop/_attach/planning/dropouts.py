@@ -15,14 +15,11 @@ from torch import nn
 from ..._layers.modules import Dropout, Layer
 from ..anatomy import CONTAINERS, names_in_forward
 from ..nodes import Node
-from .stand_ins import DROPS_PATHS, Run, StandIn, Step, first_step, within
+from ..operations import RESHAPES, SCALES, within
+from .stand_ins import DROPS_PATHS, Run, StandIn, Step, first_step
 
 _ELEMENTWISE = re.compile("dropout_?")
 _DROPS = re.compile(r"\w*dropout([123]d)?_?")
-_SCALES_OR_RESHAPES = re.compile(
-    r"_*[ri]?(mul|truediv|div|getitem|to|type|float|contiguous|clone|view|reshape|(un)?flatten|(un)?squeeze"
-    r"|transpose|permute|movedim|mT|roll)(_as)?_*"
-)
 
 
 class Rate(NamedTuple):
@@ -138,8 +135,7 @@ class _DropoutRun(Run):
         at_sites = [
             (n, s) for n, output in self._calls if n in sites and output for s in _line(output, users)
         ]
-        inside = {id(step) for _, step in at_sites}
-        steps = (step for group in users.values() for step in group.values() if id(step) not in inside)
+        steps = set().union(*users.values()) - {step for _, step in at_sites}
         taken = {each.rate for step in steps for each in within(step.call, _TaggedRate)}
         uses = self._block.root.uses
         for found in sites.values():  # so far, the rates of the sites' own modules
@@ -171,34 +167,34 @@ class _DropoutRun(Run):
                 tagged = vars(copy)[name] = _TaggedRate(value)
                 tagged.rate = Rate(original, name)
 
-    def _run(self) -> dict[int, dict[int, Step]]:
-        """Returns the steps that use each step, by their ids. Only those that reach the output count."""
-        ends = []
-        for keywords in self.keywords():
-            first, *rest = (StandIn(self, Step("input", (), 0)) for _ in range(len(keywords) + 1))
-            ends.append(first_step(self._call(self._copy, first, **dict(zip(keywords, rest, strict=True)))))
-        users: dict[int, dict[int, Step]] = defaultdict(dict)
-        waiting = list(filter(None, ends))
+    def _run(self) -> dict[Step, set[Step]]:
+        """Returns the steps that use each step. Only those that reach the output count."""
+        waiting = []
+        for _, *names in self.arguments():
+            given = {name: StandIn(self, Step("input")) for name in names}
+            output = self._call(self._copy, StandIn(self, Step("input")), **given)
+            waiting += [each._step for each in within(output, StandIn) if each._step]
+        users: dict[Step, set[Step]] = defaultdict(set)
         while waiting:
             step = waiting.pop()
             for source in step.inputs:
-                if id(source) not in users:
+                if source not in users:
                     waiting.append(source)
-                users[id(source)][id(step)] = step
+                users[source].add(step)
         return users
 
 
-def _line(output: Step, users: dict[int, dict[int, Step]]) -> Iterator[Step]:
+def _line(output: Step, users: dict[Step, set[Step]]) -> Iterator[Step]:
     """The scales, reshapes and dropouts just before and after a step, as far as nothing else uses them."""
     waiting = [output]
     while waiting:
         if _passes_on(step := waiting.pop()):
             yield step
-            waiting += [source for source in step.inputs if len(users.get(id(source), ())) == 1]
+            waiting += [source for source in step.inputs if len(users.get(source, ())) == 1]
     step = output
-    while len(after := users.get(id(step), {})) == 1 and _passes_on(step := next(iter(after.values()))):
+    while len(after := users.get(step, ())) == 1 and _passes_on(step := next(iter(after))):
         yield step
 
 
 def _passes_on(step: Step) -> bool:
-    return bool(_DROPS.fullmatch(step.name) or _SCALES_OR_RESHAPES.fullmatch(step.name))
+    return any(names.fullmatch(step.name) for names in (_DROPS, SCALES, RESHAPES))

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from ..._core.layouts import LayoutOption, TokenGrid, Tokens
 from .. import anatomy
 from ..libraries.base import PATCHES, SEQUENCE, is_among
 from ..nodes import Node
@@ -59,12 +60,28 @@ def output_of_branch(node: Node) -> Output:
     return own
 
 
-def is_unclear(node: Node) -> Node | None:
-    """The family's block near this node, if tensors of more than one order pass around that block."""
-    block = node.nearest_block
-    if block is None or block.family is None or _by_family(node):
-        return None
-    return block if block.family.mixed or block.family.output == PATCHES else None
+def layout_for(node: Node, output: Output, given: LayoutOption, is_branch: bool) -> LayoutOption:
+    """The site's layout, or None where only each call can tell it, as for a grid of patches."""
+    if given is None:
+        block = node.nearest_block
+        if not is_branch and block and block.family and block.family.mixed and not _by_family(node):
+            raise ValueError(
+                f"attach cannot tell the order of the axes that {node} returns; give the layer a layout=, "
+                f"or name blocks such as {block.name!r} in after="
+            )
+        return Tokens(output.heads) if output.kind == SEQUENCE else output.kind if output.is_map else None
+    # Only a library's block is sure to return what attach has found. Elsewhere the user knows best.
+    block = node.block if is_branch else node
+    if output.kind is None or not (block and block.is_block and (block.family or block.library.is_regular)):
+        return given
+    if not (given == output.kind if output.is_map else isinstance(given, (Tokens, TokenGrid))):
+        returns = output.kind if output.is_map else "(N, T, C)"
+        raise ValueError(f"layout={given!r} would misread {node}, which returns {returns}; leave layout= out")
+    if isinstance(given, Tokens) and (block.width or 0) % given.heads:
+        raise ValueError(
+            f"layout={given!r} cannot split the {block.width} channels of {node}; pass heads that divide them"
+        )
+    return given
 
 
 def _by_family(node: Node) -> Output | None:

@@ -4,9 +4,11 @@ import dis
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -14,6 +16,7 @@ from torch import nn
 from ..._core.torch_internals import replace_call
 from ..anatomy import parameters
 from ..nodes import Node
+from ..operations import within
 from ..scratch import scratch_copy
 
 DROPS_PATHS = re.compile("Drop_?Path|Stochastic")  # the classes that drop a whole branch
@@ -21,22 +24,31 @@ DROPS_PATHS = re.compile("Drop_?Path|Stochastic")  # the classes that drop a who
 _NO_VALUES = re.compile(r"shape|size|n?dim|numel|device|is_\w+|requires_grad|new_\w+|\w+_like")
 _MOST_QUESTIONS = 1000
 
-_Found = TypeVar("_Found")
 
-
-class Step(NamedTuple):
+@dataclass(eq=False, repr=False)
+class Step:
     """How a tensor was made from the block's input."""
 
     name: str
-    inputs: tuple["Step", ...]  # the one nearest to the block's input comes first
-    weights: int  # how many layers with weights lie on the shortest path to it
-    call: tuple[Any, ...] | None = None  # a module and its arguments
+    inputs: tuple["Step", ...] = ()  # the one nearest to the block's input comes first
+    weights: int = 0  # how many layers with weights lie on the shortest path to it
+    call: Any = None  # a module and its arguments
+    item: int = 0  # which of a module's several outputs this is, if not the first
+
+    def sources(self) -> set["Step"]:
+        """This step, and all that it comes from."""
+        seen, waiting = {self}, [self]
+        while waiting:
+            waiting += (new := set(waiting.pop().inputs) - seen)
+            seen |= new
+        return seen
 
 
 class StandIn:
     """Stands in for a tensor, or for anything else. `step` is None unless it comes from the input."""
 
     dtype = torch.float32  # many blocks take another way in float16
+    _truth: bool | None = None  # of `==` and `!=`, which mostly check sizes
 
     def __init__(self, run: "Run", step: Step | None = None, method_of: Any = None) -> None:
         vars(self).update(_run=run, _step=step, _method_of=method_of)
@@ -63,19 +75,29 @@ class StandIn:
         frame = sys._getframe(1)
         operation, count = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
         is_unpacked = dis.opname[operation] == "UNPACK_SEQUENCE"
-        return iter([self._run.make("getitem", self) for _ in range(count if is_unpacked else 2)])
+        return iter([self[index] for index in range(count if is_unpacked else 2 + self._run.answer())])
+
+    def __getitem__(self, index: Any) -> Any:
+        made = self._run.make("getitem", (self, index))
+        if type(index) is int and self._step and self._step.name == "call":
+            made._step.item = index
+        return made
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._step = self._run.make("setitem", (self, value))._step
 
     def __radd__(self, other: Any) -> Any:
         return [*other, self] if isinstance(other, (tuple, list)) else self._run.make("add", (other, self))
 
     def __bool__(self) -> bool:
         self._run.make("bool", self)  # which raises once the run is over
-        return self._run.answer()
+        return self._run.answer() if self._truth is None else self._truth
 
 
 def _add_operator(name: str, result: Any = None) -> None:
     def method(self: StandIn, *others: Any) -> Any:
         made = self._run.make(name, (self, others))
+        made._truth = {"eq": True, "ne": False}.get(name)
         return made if result is None else result
 
     setattr(StandIn, f"__{name}__", method)
@@ -84,19 +106,10 @@ def _add_operator(name: str, result: Any = None) -> None:
 for _name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "matmul", "pow", "and", "or"]:
     for _prefix in {"", "r"} - ({"r"} if _name == "add" else set()):
         _add_operator(_prefix + _name)
-for _name in ["getitem", "setitem", "neg", "invert", "abs", "lt", "le", "gt", "ge"]:
+for _name in ["neg", "invert", "abs", "eq", "ne", "lt", "le", "gt", "ge"]:
     _add_operator(_name)
-for _name, _result in {"eq": True, "ne": False, "len": 2, "index": 1, "int": 1, "float": 1.0}.items():
+for _name, _result in {"len": 2, "index": 1, "int": 1, "float": 1.0}.items():
     _add_operator(_name, _result)
-
-
-def within(value: Any, kind: type[_Found]) -> Iterator[_Found]:
-    """The objects of that kind in nested tuples, lists and dicts."""
-    if isinstance(value, kind):
-        yield value
-    elif isinstance(value, (tuple, list, dict)):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from within(each, kind)
 
 
 def first_step(output: Any) -> Step | None:
@@ -119,7 +132,13 @@ class Run:
             self._nodes = {copy: nodes.get(original) for copy, original in self._originals.items()}
             for copy in self._nodes:
                 replace_call(copy, partial(self._call, copy))
-            yield
+            einops = sys.modules.get("einops.einops")
+            with (
+                patch.object(einops, "reduce", partial(self._reduce, einops.reduce))
+                if einops
+                else nullcontext()
+            ):
+                yield
         self._is_over = True
 
     def make(self, name: str, sources: Any, call: Any = None, weights: int = 0) -> StandIn:
@@ -141,15 +160,20 @@ class Run:
             raise RecursionError
         return self._guess
 
+    def _reduce(self, original: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        """einops' `rearrange`, `repeat` and `reduce` all call this, and take only tensors of known shape."""
+        return self.make("rearrange", x) if list(within(x, StandIn)) else original(x, *args, **kwargs)
+
     def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
-    def keywords(self) -> Iterator[list[str]]:
-        """The block's arguments after the first: the required ones, and then the optional ones too."""
+    def arguments(self) -> Iterator[list[str]]:
+        """The names of the block's arguments: the required ones, and then the optional tensors too."""
         listed = parameters(type(self._copy))
-        required = [name for name in list(listed)[1:] if listed[name].default is listed[name].empty]
+        first, *rest = listed or ["input"]
+        required = [first, *(name for name in rest if listed[name].default is listed[name].empty)]
         yield required
-        if optional := [name for name in list(listed)[1:] if listed[name].default is None]:
+        if optional := [name for name in rest if listed[name].default is None and "kwargs" not in name]:
             yield required + optional
 
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:

@@ -4,9 +4,9 @@ import copy
 
 from torch import nn
 
-from ..._core.layouts import AttentionMap, LayoutOption, TokenGrid, Tokens, check_layout
+from ..._core.layouts import AttentionMap, TokenGrid, Tokens, check_layout
 from ..._core.torch_internals import BatchNorm
-from ..._layers.modules import AttentionDropout, BlockLayer, Layer
+from ..._layers.modules import AttentionDropout, BlockLayer, Layer, ProbDropBlock
 from ..anatomy import own_heads, runs_its_children
 from ..changes import Changes
 from ..libraries import all_libraries
@@ -21,7 +21,7 @@ from ..tail.fusing import Fusing
 from .blocks import is_like_a_head
 from .dropouts import Rate, find_dropouts, rate_of
 from .leaks import Leaks
-from .outputs import Output, is_unclear, output_of, output_of_branch
+from .outputs import Output, layout_for, output_of, output_of_branch
 from .selection import why_idle
 from .sources import Sources
 
@@ -59,14 +59,17 @@ class Wiring:
         site.levels_up = len(list(node.upwards(named))) - 1
         if isinstance(layer, BlockLayer):
             site.chose_layout = layer.layout is None
-            layer.layout = _layout_for(node, output, layer.layout, is_branch)
+            layer.layout = layout_for(node, output, layer.layout, is_branch)
             if layer.layout is not None or output.kind == PATCHES:
                 check_layout(layer.layout or "NCHW", layer._spec(layer.layout).block)
         elif isinstance(layer, AttentionDropout):
             _fit_vector(layer, node, output, node.block if is_branch else node)
         if _needs_reading(layer, output):
             self._connect(site, node, layer, output)
+        if isinstance(layer, ProbDropBlock) and site.chose_layout:
+            self._leaks.check_maps(node, layer, site.reading)
         self._leaks.check(node, layer, site.reading)
+        site.is_checked = not is_branch
         site.path = self.changes.add_layer(node.module, layer)
         if isinstance(node.module, BatchNorm):
             # Here too, since a frozen BatchNorm may not hand the model's mode on to its children.
@@ -146,8 +149,8 @@ class Wiring:
         self._layers.setdefault(node, layer)
         if node.parent:
             self._keeper(node.parent.tower).sites.append((node.path_from(node.parent.tower), site))
-            if is_expected:
-                self._keeper(node.parent.block or node.root).expected.append(site)
+            near = self._keeper(node.parent.block or node.root)
+            near.expected += [site] if is_expected else []
 
     def _claim(self, node: Node, in_attention: bool) -> None:
         there = any((site.at == "attention") == in_attention for site in sites_on(node.module))
@@ -160,7 +163,7 @@ class Wiring:
 
     def _keeper(self, node: Node) -> Keeper:
         if node not in self._keepers:
-            self._keepers[node] = Keeper([], [], [])
+            self._keepers[node] = Keeper([], [], [], is_new=True)
             self.changes.add(self._keepers[node].put_on, node.module)
         return self._keepers[node]
 
@@ -214,14 +217,11 @@ class Wiring:
     def _find_grid(
         self, site: OutputSite, reading: Reading, node: Node, output: Output, causal: bool
     ) -> None:
-        tower = node.tower
+        tower, block = node.tower, node.block or node
         drops_patches = any(each.library.drops_patches(each.module) for each in node.upwards(tower))
-        if not drops_patches and not causal and output.knows_batch and (node.block or node).width:
+        if block.has_patches and block.width and output.knows_batch and not (drops_patches or causal):
             site.grid = self._sources.grid(node, site.at == "branch")
-        has_patches = site.grid is not None or output.kind == PATCHES
-        reading.finds_layout |= has_patches and site.grid is None
-        of_images = has_patches or bool(tower.map_axes - {1}) or tower.library.is_for_images
-        reading.expects_grid = of_images and not causal
+        reading.finds_layout |= output.kind == PATCHES and site.grid is None
         reading.spared = tower.class_tokens if site.grid is None else 0
 
 
@@ -249,29 +249,6 @@ def _needs_reading(layer: Layer, output: Output) -> bool:
     if layer.layout is None:
         return output.kind == PATCHES or output.widths is not None
     return needs_padding(layer) if layer.layout == "NCL" else not isinstance(layer.layout, str)
-
-
-def _layout_for(node: Node, output: Output, given: LayoutOption, is_branch: bool) -> LayoutOption:
-    """The site's layout, or None where only each call can tell it, as for a grid of patches."""
-    if given is None:
-        if not is_branch and (block := is_unclear(node)):
-            raise ValueError(
-                f"attach cannot tell the order of the axes that {node} returns; give the layer a layout=, "
-                f"or name blocks such as {block.name!r} in after="
-            )
-        return Tokens(output.heads) if output.kind == SEQUENCE else output.kind if output.is_map else None
-    # Only a library's block is sure to return what attach has found. Elsewhere the user knows best.
-    block = node.block if is_branch else node
-    if output.kind is None or not (block and block.is_block and (block.family or block.library.is_regular)):
-        return given
-    if not (given == output.kind if output.is_map else isinstance(given, (Tokens, TokenGrid))):
-        returns = output.kind if output.is_map else "(N, T, C)"
-        raise ValueError(f"layout={given!r} would misread {node}, which returns {returns}; leave layout= out")
-    if isinstance(given, Tokens) and (block.width or 0) % given.heads:
-        raise ValueError(
-            f"layout={given!r} cannot split the {block.width} channels of {node}; pass heads that divide them"
-        )
-    return given
 
 
 def _fit_vector(layer: AttentionDropout, node: Node, output: Output, as_wide: Node | None) -> None:

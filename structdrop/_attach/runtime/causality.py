@@ -10,27 +10,21 @@ from torch import Tensor, nn
 
 from ..._core.torch_internals import assert_without_waiting
 from ..._layers.modules import AttentionDropout
-from ..scratch import scratch_copy
 from .arguments import HIDDEN, Args, Argument, Kwargs, can_look
 from .calls import is_traced
 from .hooks import Stored
 from .reading import Reading
-from .site import first_tensor
-
-# A module that mixes no tokens yet, as one with zeros for weights, is tried again in these of its calls.
-_TRIED_CALLS = {2**power for power in range(12)}
-
-_ENOUGH_CHANGES = 12  # of one token's outputs, to show that another token reaches it
+from .trial import on_sequences, try_module
 
 
-def leak(layer: nn.Module, where: object) -> str:
+def leak(layer: nn.Module, where: object, fault: str = "is causal") -> str:
     if isinstance(layer, AttentionDropout):
-        cure = "use ProbDropBlock, DropBlock, BatchDropBlock or Dropout"
+        fix = "use ProbDropBlock, DropBlock, BatchDropBlock or Dropout"
     else:
-        cure = "leave out causal=False and any layout of maps"
+        fix = "leave out causal=False and any layout of maps"
     return (
         f"this {type(layer).__name__} looks at every token, so it would leak later tokens to earlier ones in "
-        f"{where}, which is causal; {cure}"
+        f"{where}, which {fault}; {fix}"
     )
 
 
@@ -42,9 +36,8 @@ class CausalWatch(Stored):
     grids: list[tuple[nn.Module, Reading]]  # layers that can, if their patches are read as a sequence
     flags: list[Argument]
     masks: list[Argument]
-    token_axes: tuple[int, ...] = ()  # of the input, if the module's own behaviour is to be tried
-    is_untried: bool = False  # whether not even the plan could try it
-    calls: int = 0
+    channels: int | None = None  # the input's axis of channels, if the module's behaviour is to be tried
+    is_untried: bool = False  # whether it must be, and the plan could not try it
 
     def __post_init__(self) -> None:
         self._cleared: Callable[[], Any] = lambda: None  # the mask that was last found not to be causal
@@ -54,7 +47,8 @@ class CausalWatch(Stored):
         layers = [*self.layers[:1], *(layer for layer, _ in self.grids[:1])]
         if not any(layer.training for layer in layers) or is_traced(args, kwargs):
             return
-        message = leak(layers[0], f"this call of {type(module).__name__}")
+        call = f"this call of {type(module).__name__}"
+        message = leak(layers[0], call, "is causal or packs several sequences in a row")
         if self._is_causal(module, args, kwargs, message):
             if self.layers or torch.compiler.is_compiling():
                 raise ValueError(message)
@@ -67,6 +61,11 @@ class CausalWatch(Stored):
             return True
         for argument in self.masks:
             mask = argument.given(args, kwargs)
+            if argument.name == "position_ids":  # they start again at each document of a packed row
+                is_packed = isinstance(mask, Tensor) and self.masks[0].given(args, kwargs) is None
+                if is_packed and can_look() and (mask[..., 1:] < mask[..., :-1]).any():
+                    return True
+                continue
             least = 3 if argument.name == "attention_mask" else 2  # with fewer axes it is padding alone
             if not isinstance(mask, Tensor) or mask.dim() < least or mask.shape[-2] != mask.shape[-1]:
                 continue
@@ -83,18 +82,16 @@ class CausalWatch(Stored):
                     "in training mode before compiling or capturing the model"
                 )
             return False
-        self.is_untried = False
-        if not self.token_axes or (kind := _kind_of_call(args, kwargs)) in self._tried:
+        if self.channels is None or (kind := _kind_of_call(args, kwargs)) in self._tried:
             return False
-        self.calls += 1
-        found = (
-            behaves_causally(module, args, kwargs, self.token_axes) if self.calls in _TRIED_CALLS else None
-        )
-        if found is not None:
-            self.calls = 0
-        if found is False:
-            self._tried.add(kind)
-        return bool(found)
+        verdicts = try_module(module, args, kwargs, self.channels, on_sequences)
+        if verdicts is None and self.is_untried:
+            raise ValueError(f"a copy of the block does not run, so attach must assume that {message}")
+        if verdicts and not all(verdicts.values()):
+            return True
+        self.is_untried = False
+        self._tried.add(kind)
+        return False
 
 
 def _kind_of_call(args: Args, kwargs: Kwargs) -> tuple[Any, ...]:
@@ -106,7 +103,7 @@ def _kind_of_call(args: Args, kwargs: Kwargs) -> tuple[Any, ...]:
 
 
 def _hides_later_tokens(mask: Tensor) -> Tensor:
-    """Whether some token sees an earlier one that may not see it in turn, and neither is padding.
+    """Whether a real token is hidden from an earlier one that it sees, or from its neighbour.
 
     It holds whichever value marks a hidden key. Padding is a key that all other queries treat alike.
     """
@@ -117,79 +114,5 @@ def _hides_later_tokens(mask: Tensor) -> Tensor:
     others = marked.sum(-2) - own.long()
     varies = (others > 0) & (others < mask.shape[-1] - 1)
     sees_earlier = varies[..., None, :] | (marked == own[..., None])
-    return ((marked != marked.mT).tril(-1) & varies[..., None] & sees_earlier).any()
-
-
-def behaves_causally(module: nn.Module, args: Args, kwargs: Kwargs, axes: tuple[int, ...]) -> bool | None:
-    """Runs a copy of the module with parts of its input changed, and sees which tokens' outputs change.
-
-    Returns None if that does not tell: the module mixes no tokens, or its copy does not run.
-    """
-    args, kwargs = (args, kwargs) if args or not kwargs else _first_by_position(kwargs)
-    if not args or not isinstance(x := args[0], Tensor) or x.dim() != 2 + x.is_floating_point():
-        return None
-    # Any other object, such as a cache of keys, might be changed by a run.
-    rest = [each if _is_plain(each) else None for each in args[1:]]
-    kwargs = {name: each if _is_plain(each) else None for name, each in kwargs.items()}
-
-    def run(x: Tensor) -> Tensor:
-        with (
-            torch.no_grad(),
-            torch.random.fork_rng([] if x.is_cpu else [x.device], device_type=x.device.type),
-        ):
-            return first_tensor(copy.forward(x.clone(), *rest, **kwargs))
-
-    try:
-        with scratch_copy(
-            module, lambda each: each if isinstance(each, nn.Parameter) else each.clone()
-        ) as copy:
-            verdicts = {flows_one_way(run, x.detach(), axis) for axis in axes}
-    except Exception:  # whatever the module's own code makes of these inputs
-        return None
-    return True if True in verdicts else False if False in verdicts else None
-
-
-def _is_plain(value: Any) -> bool:
-    return (
-        all(map(_is_plain, value))
-        if isinstance(value, tuple)
-        else isinstance(value, (Tensor, int, float, str))
-    )
-
-
-def _first_by_position(kwargs: Kwargs) -> tuple[Args, Kwargs]:
-    first, *rest = kwargs
-    return (kwargs[first],), {name: kwargs[name] for name in rest}
-
-
-def flows_one_way(run: Callable[[Tensor], Tensor], x: Tensor, axis: int) -> bool | None:
-    """Whether, in some sample, there is a cut that influence crosses from earlier to later tokens only."""
-    clean, length, batch_axis = run(x), x.shape[axis], int(axis == 0)
-    if length < 3 or clean.shape[axis] != length or clean.shape[batch_axis] != x.shape[batch_axis]:
-        return None
-    other = x + x.flip(-1).roll(1, axis).sin() + 0.5 if x.is_floating_point() else (x + 1) % (x.max() + 1)
-
-    # A branch that is scaled down to the last bit changes a few elements by chance, which shows no direction.
-    enough = min(clean.numel() // (x.shape[batch_axis] * length * 4), _ENOUGH_CHANGES)
-
-    def changed_by(start: int, end: int, more_than: int = 0) -> Tensor:
-        """`(N, T)`: the tokens of which over `more_than` outputs change with those from `start` to `end`."""
-        y = run(x.slice_scatter(other.narrow(axis, start, end - start), axis, start, end))
-        differs = (y != clean) & ~clean.isnan()
-        by_token = differs.movedim((batch_axis, axis), (0, 1)).reshape(x.shape[batch_axis], length, -1)
-        return by_token.sum(2) > more_than
-
-    verdict = None
-    for cut in sorted({1, length // 2, length - 2}):
-        backward = changed_by(cut, length)
-        if 0 < (start := int(backward.any(0).int().argmax())) < cut:  # move to the start of a chunk
-            cut, backward = start, changed_by(start, length)
-        looks_ahead = backward[:, :cut].any(1)
-        verdict = False if looks_ahead.any() else verdict
-        if looks_ahead.all():
-            continue
-        # Influence does not come back from padding either, but padding reaches no other token at all.
-        is_real = changed_by(cut, cut + 1, enough)[:, cut + 1 :].any(1)
-        if (~looks_ahead & is_real & changed_by(0, cut, enough)[:, cut:].any(1)).any():
-            return True
-    return verdict
+    is_parted = (marked.diagonal(1, -2, -1) != own[..., 1:]) & varies[..., 1:] & varies[..., :-1]
+    return ((marked != marked.mT).tril(-1) & varies[..., None] & sees_earlier).any() | is_parted.any()

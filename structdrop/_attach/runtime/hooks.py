@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from ..._core.torch_internals import forward_hooks, remove_forward_hooks
 from ..._layers.rates import ORIGINALS as ORIGINALS
 
-FORMAT = 4
+FORMAT = 5
 
 
 class Stored:

@@ -1,5 +1,6 @@
 """Checks, as the model trains, that its sites are still there and do what the plan says."""
 
+import sys
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,8 @@ from torch import nn
 
 from ..._core.torch_internals import is_compiled, remove_forward_hooks
 from ..._layers.modules import Layer
+from .calls import is_traced
+from .first_call import THREAD, FirstCall
 from .hooks import Stored, replace
 from .site import OutputSite, Site, first_tensor
 
@@ -20,12 +23,13 @@ class Keeper(Stored):
     sites: list[tuple[str, Site]]  # each with the path from this module to its own
     expected: list[Site]  # those that each call should run
     like_heads: list[OutputSite]  # sites of attach's own choice, whose output may be the predictions
+    is_new: bool = False  # whether its module has yet to run eagerly in training
 
     def put_on(self, module: nn.Module) -> None:
         if self.sites:
             module.register_forward_pre_hook(self.before)
-        if self.expected or self.like_heads:
-            module.register_forward_hook(self.after)
+        module.register_forward_pre_hook(self.start)
+        module.register_forward_hook(self.after, always_call=True)
 
     def before(self, module: nn.Module, *call: Any) -> None:
         """A forward pre-hook."""
@@ -36,12 +40,28 @@ class Keeper(Stored):
             if found is not None and not site.is_on(found) and not site.is_detached:
                 _mend(site, found)
 
+    def start(self, module: nn.Module, args: Any) -> None:
+        """A forward pre-hook. The outermost keeper follows the call for all."""
+        if torch.compiler.is_compiling() or not module.training or is_traced(args, {}):
+            return
+        if (call := getattr(THREAD, "call", None)) and call.is_over():
+            call.stop()
+        if self.is_new and not getattr(THREAD, "call", None) and not any(map(is_compiled, module.modules())):
+            FirstCall(self).start(sys._getframe(1))
+
     def after(self, module: nn.Module, args: Any, *rest: Any) -> None:
-        """A forward hook. It compares the plan with the first eager call in training."""
-        if torch.compiler.is_compiling() or not module.training or not (self.expected or self.like_heads):
+        """A forward hook, which also runs after an error. It compares the plan with the first call."""
+        if torch.compiler.is_compiling():
             return
-        if isinstance(output := first_tensor(rest[-1]), torch.fx.Proxy):
+        call, output = getattr(THREAD, "call", None), first_tensor(rest[-1])
+        if is_its_own := call is not None and call.owner is self:
+            call.stop()
+        has_failed = rest[-1] is None and sys.exc_info()[0] is not None
+        if not module.training or has_failed or isinstance(output, torch.fx.Proxy):
             return
+        if call and is_its_own:
+            call.check(rest[-1])
+            self._check_none_is_bypassed(module, call.modules)
         for head in self.like_heads:
             if head.seen and head.seen[0] == getattr(output, "shape", None) and not head.is_detached:
                 raise ValueError(
@@ -49,8 +69,8 @@ class Keeper(Stored):
                     f"call detach(model), and attach again with exclude={head.name!r}"
                 )
         idle = [site for site in self.expected if not site.has_run and not site.is_detached]
-        self.expected, self.like_heads = [], []
-        remove_forward_hooks(module, lambda hook: hook == self.after)  # a hook slows every call
+        self.expected, self.like_heads, self.is_new = [], [], False
+        remove_forward_hooks(module, lambda hook: hook in (self.start, self.after))  # a hook slows every call
         # Compiled code keeps no record of having run.
         for site in idle if idle and not any(map(is_compiled, module.modules())) else ():
             warnings.warn(
@@ -58,6 +78,16 @@ class Keeper(Stored):
                 "if it never does, leave it out with exclude=",
                 stacklevel=1,
             )
+
+    def _check_none_is_bypassed(self, module: nn.Module, running: set[int]) -> None:
+        for path, site in self.sites:
+            found = descend(module, path)
+            is_idle = isinstance(site, OutputSite) and not site.has_run and id(found) in running
+            if is_idle and getattr(descend(found, site.path), "training", False):
+                raise RuntimeError(
+                    f"site {site.name!r} dropped nothing, since its module ran without its hooks; call it as "
+                    "module(x) and not as module.forward(x), or leave it out with exclude="
+                )
 
 
 def descend(module: Any, path: str) -> Any:

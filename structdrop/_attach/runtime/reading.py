@@ -1,7 +1,6 @@
 """How a site's output is shown to its layer on each call: the order of its axes, its layout, its padding."""
 
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -25,6 +24,13 @@ def needs_padding(layer: nn.Module, layout: LayoutOption = None) -> bool:
     if isinstance(layer, ProbDropBlock):
         return layer.causal is False or not isinstance(layout or layer.layout, (Tokens, AttentionMap))
     return not isinstance(layer, (BlockLayer, Dropout))
+
+
+def no_evidence(where: object) -> str:
+    return (
+        f"ProbDropBlock looks at a whole map, but {where} does not look both ways along each axis, so the "
+        "model may be causal; use DropBlock, or if the model is not causal, give the layer a layout="
+    )
 
 
 class View(NamedTuple):
@@ -51,14 +57,17 @@ class Reading(Stored):
     missing_axis: int | None = None  # which of N and T an output of two axes lacks
     heads: int = 1
     on_grid: bool = False  # whether tokens are patches, whose grid cannot hold padding
-    expects_grid: bool = False  # whether a warning is due if they turn out to have none
     spared: int = 0  # class tokens, at the start of a sequence of patches that has no grid
     attention_heads: int | None = None  # of a module that may return attention probabilities
+    # For ProbDropBlock, which must not mix positions that the model keeps apart.
+    per_token: bool = False  # whether a channels-last output of any number of axes is read as tokens
+    map_axes: int = 3  # a map may have this many, since the model looks both ways along them
+    takes_only_pooled: bool = False  # for the paper's form in the head of a causal model
 
     @property
     def has_plain_tokens(self) -> bool:
         """Whether an output of three axes is `(N, T, C)`, just as the layer's own layout reads it."""
-        is_settled = not (self.finds_layout or self.widths or self.spared)
+        is_settled = not (self.finds_layout or self.widths or self.spared or self.takes_only_pooled)
         return is_settled and bool(self.channels_last and self.batch_first)
 
     def is_map(self, x: Tensor) -> bool:
@@ -67,7 +76,7 @@ class Reading(Stored):
 
     def leave_the_grid(self) -> None:
         """From now on, read patches as a sequence."""
-        self.on_grid, self.expects_grid, self.finds_layout = False, False, True
+        self.on_grid, self.finds_layout, self.per_token = False, True, True
 
     def view(self, x: Tensor, grid: Any) -> View:
         if self._is_attention(x):
@@ -77,14 +86,19 @@ class Reading(Stored):
             return View(x, None, self._sequence(x) if self.finds_layout else None)
         if self.finds_layout and x.dim() not in CHANNELS_FIRST:
             raise self._unfit(x, "which is neither a map nor a sequence")
-        if not self._is_channels_last(x):
+        if self.takes_only_pooled:
+            raise self._unfit(x, "whose tokens this layer would mix, in a causal model")
+        is_last = self._is_channels_last(x)
+        if self.finds_layout and x.dim() > 3 and is_last and self.per_token:
+            return View(x, None, self._sequence(x))
+        if self.finds_layout and x.dim() > self.map_axes + 2:
+            raise ValueError(no_evidence(f"the code around site {self.site!r}"))
+        if not is_last:
             return View(x, None, CHANNELS_FIRST[x.dim()] if self.finds_layout else None)
-        if self.finds_layout and x.dim() > 3:
-            return (
-                View(x, None, "NHWC")
-                if x.dim() == 4
-                else View(x.movedim(4, 1), None, "NCDHW", (0, 2, 3, 4, 1))
-            )
+        if self.finds_layout and x.dim() == 4:
+            return View(x, None, "NHWC")
+        if self.finds_layout and x.dim() == 5:
+            return View(x.movedim(4, 1), None, "NCDHW", (0, 2, 3, 4, 1))
         if self.batch_first is None:
             raise ValueError(
                 f"attach cannot tell whether site {self.site!r} returns (N, T, C) or (T, N, C); "
@@ -144,19 +158,10 @@ class Reading(Stored):
         real = None
         if self.spared:  # the layer leaves padding as it is
             real = torch.arange(x.shape[1], device=x.device).expand(x.shape[0], -1) >= self.spared
-        if not self.finds_layout:
-            return View(x, real, None, back)
-        if not torch.compiler.is_compiling() and self.expects_grid:
-            self.expects_grid = False  # once is enough
-            warnings.warn(
-                "attach found no grid for some of this image model's tokens, so blocks lie along their "
-                "sequence; to choose, give the layer layout=TokenGrid(size, prefix) or layout=Tokens(heads)",
-                stacklevel=1,
-            )
-        return View(x, real, self._sequence(x), back)
+        return View(x, real, self._sequence(x) if self.finds_layout else None, back)
 
     def _sequence(self, x: Tensor) -> Tokens:
-        return Tokens(1 if x.shape[2] % self.heads else self.heads)
+        return Tokens(1 if x.shape[-1] % self.heads else self.heads)
 
     def _grid_layout(self, x: Tensor, grid: tuple[int, ...]) -> TokenGrid | None:
         """The tokens' layout on the grid. One of four sides is the shape of a map before it was flattened."""

@@ -16,6 +16,7 @@ from ..._ops.add_relu import plain_add_relu
 from ..._ops.norm_add_relu import Norm
 from .arguments import Args, Argument, Kwargs, Mask, Source
 from .calls import Enclosing
+from .first_call import THREAD
 from .hooks import Stored, left_on, replace
 from .reading import Reading, View, needs_padding, restore
 
@@ -75,6 +76,7 @@ class OutputSite(Site):
     reading: Reading | None = None  # None if the layer takes the output as it is
     grid: Source | None = None
     seen: tuple[tuple[int, ...], LayoutOption] | None = None  # the shape and layout in the latest eager call
+    is_checked: bool = True  # False for a branch's site, until a call has shown it to lie before the add
 
     def put_on(self, module: nn.Module) -> None:
         # First, so that hooks that collect outputs see what the next module does.
@@ -105,7 +107,7 @@ class OutputSite(Site):
 
     def _needs_no_view(self, x: Tensor) -> bool:
         """Whether the layer takes `x` as it is, with no other argument."""
-        if self.padding or self.grid or x.is_nested:
+        if self.padding or self.grid or x.is_nested or not self.is_checked:
             return False
         return self.reading is None or (self.reading.has_plain_tokens and x.dim() == 3)
 
@@ -118,6 +120,8 @@ class OutputSite(Site):
             y = self._trace(module, layer, x, args, kwargs)
         elif layer.training:
             y = self._drop(layer, x, args, kwargs, _returned_grid(output))
+            if not (torch.compiler.is_compiling() or self.is_checked) and getattr(THREAD, "call", None):
+                THREAD.call.follow(self, y)
         else:
             return output
         return y if key is None else _replaced(output, key, y)

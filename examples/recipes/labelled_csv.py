@@ -11,9 +11,10 @@ from .text_files import folded, tidy
 
 SEPARATORS = ",;\t|"
 # What spreadsheets and data frames write for a missing value.
-NO_VALUE = re.compile(r"|n/a|nan|null|#.*[!?]|#n/a")
+NO_VALUE = re.compile(r"|n/a|<na>|nan|null|\\n|#.*[!?]|#n/a")
 # 1.0, 1,00 and 1.5E+03. Three zeros may be thousands, so 1,000 and 1.000 are not read as numbers.
 RESPELLED_NUMBER = re.compile(r"-?\d+([.,](?!000$)0+|(\.\d+)?e\+\d{1,2})")
+NUMBER = re.compile(r"[-+]?\d+([.,]\d+)*")
 QUOTING = 'quote the whole text, and write a quote in it as ""'
 
 csv.field_size_limit(2**31 - 1)
@@ -126,12 +127,19 @@ def class_of(label: str) -> str:
 def check_labels(examples: list[Example], allowed: list[str] | None) -> list[str]:
     """Returns the classes."""
     counts = Counter(example.label for example in examples)
+    are_numbers = sum(bool(NUMBER.fullmatch(label)) for label in counts) >= 2
     for line, _, label in examples:
         if allowed and label not in map(class_of, allowed):
             raise ValueError(f"line {line} has the label {label!r}; use one of {allowed}")
         if counts[label] == 1:
             raise ValueError(
                 f"only line {line} has the label {label!r}; correct it, or add more texts with it"
+            )
+        # R writes NA for a missing value, and other programs a dot or a word. Each may also be a class.
+        if not allowed and (label == "na" or (are_numbers and not re.search(r"\d", label))):
+            raise ValueError(
+                f"line {line} has the label {label!r}, which may mark a missing value; fill it in or remove "
+                "the row, or list all the classes with --labels"
             )
     if len(counts) < 2:
         raise ValueError(f"its labels are {sorted(counts)}; give it texts of two classes or more")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .options import Options
-from .text_files import folded, is_held_out, read_lines, tidy
+from .text_files import folded, is_held_out, read_aligned_lines, tidy
 
 HELD_OUT = 0.05
 
@@ -54,9 +54,7 @@ def read_pairs(source: Path, target: Path, encoding: str | None) -> list[Pair]:
 
 
 def _sentences(path: Path, encoding: str | None) -> list[str]:
-    lines = read_lines(path, encoding)
-    while lines and not lines[-1].strip():
-        lines.pop()
+    lines = read_aligned_lines(path, encoding)
     segments = [html.unescape(found[1]) for line in lines if (found := SEGMENT.fullmatch(line.strip()))]
     sentences = segments or [line for line in lines if not ABOUT_A_TALK.match(line)]
     return [tidy(SUBWORD_JOINT.sub("", sentence)) for sentence in sentences]

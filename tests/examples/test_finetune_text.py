@@ -214,6 +214,14 @@ def test_labels_are_one_class_only_if_they_are_surely_one_number(labels, classes
     assert len({label for _, label in rows}) == classes
 
 
+@pytest.mark.parametrize(
+    ("labels", "allowed"), [("na eu", ["NA", "EU"]), ("0 1 other", ["0", "1", "other"]), ("1 2 3+", None)]
+)
+def test_a_label_that_might_be_missing_is_a_class_if_it_is_listed(labels, allowed):
+    examples = [labelled_csv.Example(2, "Fine", label) for label in labels.split() * 2]
+    assert labelled_csv.check_labels(examples, allowed) == sorted(labels.split())
+
+
 def test_a_terminal_that_lacks_a_letter_gets_an_escape():
     with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as terminal:
         ranks.say("café")
@@ -306,6 +314,15 @@ def test_no_model_is_saved_over_another(files, tmp_path):
         (CLEAN.replace("label", "label,Label"), [], "column 'label' is there twice"),
         (CLEAN + "Fine,\n", [], "line 6 has the label ''"),
         (CLEAN + "Fine,N/A\nFair,N/A\n", [], "line 6 has the label 'N/A'"),
+        *(
+            (
+                CLEAN + f"Fine,{missing}\nFair,{missing}\n",
+                [],
+                f"line 6 has the label '(?i:{re.escape(missing)})'",
+            )
+            for missing in ("NA", "<NA>", ".", "-", "None", "?")
+        ),
+        ("text,label\na,yes\nb,NA\nc,no\nd,NA\ne,yes\nf,no\n", [], "line 3 has the label 'na'.*--labels"),
         (CLEAN + "Fine,postive\n", [], "only line 6 has the label 'postive'"),
         (CLEAN, ["--labels", "1", "2"], r"line 3 has the label '0'; use one of \['1', '2'\]"),
         (CLEAN + ",1\n", [], "line 6 has no text"),

@@ -132,6 +132,22 @@ def test_files_as_they_come(content, tmp_path):
     assert pairs == [("Tee & Kaffee", '"Tea and coffee'), ("Schöne Grüße", 'Kind regards"')]
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r\r\n"])
+def test_a_stray_cr_shifts_no_pair(end, tmp_path):
+    (tmp_path / "a.de").write_bytes(end.join(["guten\rTag", "ja", "gute Nacht", ""]).encode())
+    (tmp_path / "a.en").write_bytes(end.join(["good day", "yes", "good\rnight", ""]).encode())
+    pairs = parallel_text.read_pairs(tmp_path / "a.de", tmp_path / "a.en", None)
+    assert pairs == [("guten Tag", "good day"), ("ja", "yes"), ("gute Nacht", "good night")]
+
+
+def test_lines_may_all_end_in_cr_but_then_an_lf_is_named(tmp_path):
+    (path := tmp_path / "a").write_bytes(b"a\rb c\rd\r")
+    assert parallel_text.read_pairs(path, path, None) == [("a", "a"), ("b c", "b c"), ("d", "d")]
+    path.write_bytes(b"a\rb\nc\rd\r")
+    with pytest.raises(ValueError, match="line 2 has an LF"):
+        parallel_text.read_pairs(path, path, None)
+
+
 def test_without_test_files_a_sources_side_depends_on_it_alone(tmp_path):
     def load(pairs):
         return parallel_text.load(translate.parse_arguments(write(tmp_path, "a", pairs)))

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cfloat>
+#include <type_traits>
 
 #include "job.h"
 
@@ -53,11 +54,13 @@ SD_INLINE W scale_of(Rescale rescale, Index count, Index dropped, double seed_ra
 }
 
 // One over the chance that no seed's block reaches an element of a signal, unless that could overflow.
-template <class W> SD_INLINE W signal_scale(const CausalJob& job, const Method& method, const Odds& odds) {
+template <class T>
+SD_INLINE Wide<T> signal_scale(const CausalJob& job, const Method& method, const Odds& odds) {
+  constexpr double kLeastKept = std::is_same_v<T, Float16> ? 0x1p-8 : 1e-30;
   double power = 1 - static_cast<double>(static_cast<float>(odds.seed_rate)), kept = 1;
   for (int block = static_cast<int>(job.later_rows) + 1; block; block >>= 1, power *= power)
     if (block & 1) kept *= power;
-  return is_counted(method.rescale) && kept > 1e-30 ? static_cast<W>(1 / kept) : 1;
+  return is_counted(method.rescale) && kept > kLeastKept ? static_cast<Wide<T>>(1 / kept) : 1;
 }
 
 }  // namespace structdrop

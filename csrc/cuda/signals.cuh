@@ -57,7 +57,7 @@ signals_kernel(const CausalJob job, const Method method, const LineTiling tiling
   const int64_t reach = lesser(job.later_rows, job.rows);
   const Odds odds(method);
   const uint64_t key = *method.key;
-  const W scale = signal_scale<W>(job, method, odds);
+  const W scale = signal_scale<T>(job, method, odds);
   if (block == 0 && threadIdx.x == 0) *job.scale.at<W>(0, 0) = scale;
   Slot<T>& slot = lines.slots[lines.member];
 

@@ -39,6 +39,7 @@ LEAST_VISIBLE = 2.0**-100
 
 # Below this chance of being kept, a causal "NCL" signal is not rescaled, since the scale could overflow.
 LEAST_KEPT = 1e-30
+LEAST_KEPT_IN_FLOAT16 = 2.0**-8
 
 _SHARES: tuple[Share, ...] = ("channels", "batch")
 _RESCALES: tuple[Rescale, ...] = ("plane", "batch", "none")

@@ -143,6 +143,14 @@ def test_a_signal_has_a_running_mean_and_a_constant_scale(on_hardware):
     torch.testing.assert_close(y[y != 0], x[y != 0] / 0.9)
 
 
+@pytest.mark.parametrize(("block", "scale"), [(7, 128), (8, 1), (14, 1), (20, 1)])
+def test_a_signals_scale_does_not_overflow_float16(on, block, scale):
+    x = torch.full((4, 16, 64), 100.0, dtype=torch.float16, device=on.device, requires_grad=True)
+    y = prob_drop_block(x, 0.5, block, layout="NCL", rate="seed")
+    assert y.unique().tolist() == [0, 100 * scale]
+    assert torch.equal(torch.autograd.grad(y, x, x.detach())[0], y)
+
+
 @pytest.mark.parametrize(
     ("options", "chance"),
     [

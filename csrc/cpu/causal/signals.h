@@ -16,7 +16,7 @@ template <class T> class SignalSweep {
   using W = Wide<T>;
 
   SignalSweep(const CausalJob& job, const Method& method, int) : job_(job), method_(method), odds_(method) {
-    *job.scale.at<W>(0, 0) = signal_scale<W>(job, method, odds_);
+    *job.scale.at<W>(0, 0) = signal_scale<T>(job, method, odds_);
     for (int lane = 0; lane < kLanes; ++lane) lane_groups_[lane] = group_of_lane(lane);
     // Each shift doubles the blocks, and the last one only completes them.
     const int within_word = static_cast<int>(std::min<int64_t>(job.later_rows, kWord - 1));

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..._core.geometry import Geometry
 from ..._core.masks import pack
-from ..._core.spec import LEAST_KEPT, Spec, has_float64, is_visible
+from ..._core.spec import LEAST_KEPT, LEAST_KEPT_IN_FLOAT16, Spec, has_float64, is_visible
 from ..interface import Job, Operands
 from .blocks import apply_mask, as_tensor, blocks, saliency
 from .draws import draws, row_draws
@@ -60,11 +60,11 @@ def drop_signals(job: Job, operands: Operands) -> None:
     draw = draws(operands.key, _planes(job, operands), frame.size).view(x.shape)
     dropped = _dropped(draw, saliency(magnitude, mean, geometry.spec), real, geometry, operands)
     operands.mask.copy_(pack(dropped.flatten(2)))
-    operands.scale.fill_(_signal_scale(as_tensor(operands.seed_rate), geometry.spec))
+    operands.scale.fill_(_signal_scale(as_tensor(operands.seed_rate), geometry.spec, x.dtype))
     apply_mask(job, operands)
 
 
-def _signal_scale(seed_rate: Tensor, spec: Spec) -> Tensor:
+def _signal_scale(seed_rate: Tensor, spec: Spec, dtype: torch.dtype) -> Tensor:
     """One over the chance that no seed's block reaches an element.
 
     Every backend takes the rate in float32, as draws do, and the power by squaring, so that all round alike.
@@ -72,7 +72,8 @@ def _signal_scale(seed_rate: Tensor, spec: Spec) -> Tensor:
     power, kept = 1 - seed_rate.float().double(), torch.ones_like(seed_rate)
     for bit in reversed(f"{spec.block[0] * spec.counts_drops:b}"):
         kept, power = kept * power if bit == "1" else kept, power * power
-    return 1 / kept.where(kept > LEAST_KEPT, 1)
+    least = LEAST_KEPT_IN_FLOAT16 if dtype == torch.float16 else LEAST_KEPT
+    return 1 / kept.where(kept > least, 1)
 
 
 def _planes(job: Job, operands: Operands) -> range:

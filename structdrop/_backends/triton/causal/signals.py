@@ -9,10 +9,11 @@ Sums are float64, and of an eighth of each value, so that a group's own cannot o
 import triton
 import triton.language as tl
 
-from ...._core.spec import LEAST_KEPT
+from ...._core.spec import LEAST_KEPT, LEAST_KEPT_IN_FLOAT16
 from ..general import bits, steps, tiles
 
 _LEAST_KEPT = tl.constexpr(LEAST_KEPT)
+_LEAST_KEPT_IN_FLOAT16 = tl.constexpr(LEAST_KEPT_IN_FLOAT16)
 _INFINITY = tl.constexpr(float("inf"))
 _CUT = ("segments", "span", "lead")
 
@@ -65,7 +66,8 @@ def signal_kernel(
     while rescaled_for > 0:
         kept, power = tl.where(rescaled_for & 1 == 1, kept * power, kept), power * power
         rescaled_for >>= 1
-    scale = (1 / tl.where(kept > _LEAST_KEPT, kept, 1.0)).to(scale_ptr.dtype.element_ty)
+    least: tl.constexpr = _LEAST_KEPT_IN_FLOAT16 if x_ptr.dtype.element_ty == tl.float16 else _LEAST_KEPT
+    scale = (1 / tl.where(kept > least, kept, 1.0)).to(scale_ptr.dtype.element_ty)
     tl.store(scale_ptr, scale, tl.program_id(0) == 0)
 
     # Of all that lies before a chunk: the sum, the count, and the position at which the last block ends.

@@ -1,11 +1,11 @@
 """Which modules `after=` and `exclude=` name."""
 
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 
 from torch import nn
 
-from ..anatomy import class_names, has_forward
+from ..._core.names import fits, is_a
+from ..anatomy import has_forward
 from ..nodes import Node
 from .blocks import repeated_classes
 
@@ -48,8 +48,8 @@ def why_idle(node: Node) -> str | None:
 
 def _matches(root: Node, selector: object, keyword: str) -> list[Node]:
     if isinstance(selector, str):
-        found = [node for node in root.downwards[1:] if _fits(node.name.split("."), selector.split("."))]
-        found = found or [node for node in root.downwards if _is_a(node, selector)]
+        found = [node for node in root.downwards[1:] if fits(node.name.split("."), selector.split("."))]
+        found = found or [node for node in root.downwards if is_a(node.module, selector)]
     elif isinstance(selector, type) and issubclass(selector, nn.Module):
         found = [node for node in root.downwards if isinstance(node.module, selector)]
     else:
@@ -62,18 +62,3 @@ def _matches(root: Node, selector: object, keyword: str) -> list[Node]:
             "name and ** for any number of parts" + list_repeated(root)
         )
     return found
-
-
-def _is_a(node: Node, class_name: str) -> bool:
-    """The name is a class's own, or has before it any of the packages that hold it, as `nn.ReLU` has."""
-    *packages, name = class_name.split(".")
-    split = (full.split(".") for full in class_names(type(node.module)))
-    return any(name == parts[-1] and set(packages) <= set(parts[:-1]) for parts in split)
-
-
-def _fits(name: list[str], pattern: list[str]) -> bool:
-    if not pattern:
-        return not name
-    if pattern[0] == "**":
-        return any(_fits(name[skipped:], pattern[1:]) for skipped in range(len(name) + 1))
-    return bool(name) and fnmatchcase(name[0], pattern[0]) and _fits(name[1:], pattern[1:])

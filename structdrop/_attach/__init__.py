@@ -9,6 +9,6 @@
 from .entry import attach, detach, plan
 from .runtime.attention import forward_of
 from .runtime.hooks import unpickle
-from .table import Plan
+from .table import Plan, attached_sites
 
-__all__ = ["Plan", "attach", "detach", "forward_of", "plan", "unpickle"]
+__all__ = ["Plan", "attach", "attached_sites", "detach", "forward_of", "plan", "unpickle"]

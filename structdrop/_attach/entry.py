@@ -1,6 +1,7 @@
 """`attach`, `plan` and `detach`."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -33,7 +34,7 @@ class _Options(NamedTuple):
 
 def attach(
     model: nn.Module,
-    layer: nn.Module | Plan | dict[str, Any],
+    layer: nn.Module | Plan | Mapping[str, Any],
     *,
     after: Selectors | None = None,
     where: str | None = None,
@@ -81,13 +82,13 @@ def attach(
     with torch.set_grad_enabled(torch.is_grad_enabled()):
         wiring = _prepare(model, layer, options)
     names = [name for name, *_ in wiring.sites]
-    install(model, wiring.changes)
+    install(model, wiring.changes, layer)
     return names
 
 
 def plan(
     model: nn.Module,
-    layer: nn.Module | Plan | dict[str, Any] | None = None,
+    layer: nn.Module | Plan | Mapping[str, Any] | None = None,
     *,
     after: Selectors | None = None,
     where: str | None = None,
@@ -146,7 +147,7 @@ def _prepare(model: nn.Module, layer: Any, options: _Options) -> Wiring:
     root = Node(check_model(model), library_of)
     _check_model(root)
     blocks = find_blocks(root)  # which also marks them, for sites that are named
-    if isinstance(layer, (Plan, dict)):
+    if isinstance(layer, (Plan, Mapping)):
         _check_no_options(options, "a plan has settled its sites")
         if not (choices := choices_in(layer)):
             raise ValueError("no site found: the plan is empty")

@@ -3,13 +3,15 @@
 from torch import nn
 
 from .._layers.modules import Layer
+from .._layers.rates import COPIED, DETACHED, UNUSED
+from .._layers.vectors import expect_vectors_to_learn
 from .changes import Changes
 from .runtime.hooks import ORIGINALS, left_on, take_off
 from .runtime.keeper import Keeper, descend
 from .runtime.site import sites_on
 
 
-def install(model: nn.Module, changes: Changes) -> None:
+def install(model: nn.Module, changes: Changes, given: object) -> None:
     """After any error, Ctrl-C included, each module has the attributes, children and hooks that it had."""
     tables = []
     for module in model.modules():
@@ -19,6 +21,8 @@ def install(model: nn.Module, changes: Changes) -> None:
     try:
         for step in changes.steps:
             step()
+        expect_vectors_to_learn(model)
+        UNUSED.update({given: COPIED} if isinstance(given, Layer) else {})
     except BaseException:
         for table, entries in before:
             table.clear()
@@ -28,6 +32,7 @@ def install(model: nn.Module, changes: Changes) -> None:
 
 def uninstall(model: nn.Module) -> bool:
     """Returns whether there was anything to undo."""
+    before = set(model.modules())
     changed = [module for module in model.modules() if ORIGINALS in vars(module) or left_on(module)]
     for module in changed:
         kept = [pair for each in left_on(module) if isinstance(each, Keeper) for pair in each.sites]
@@ -39,4 +44,5 @@ def uninstall(model: nn.Module) -> bool:
                 delattr(descend(module, host), name)
     for module in changed:
         take_off(module)
+    UNUSED.update(dict.fromkeys(before - set(model.modules()), DETACHED))
     return bool(changed)

@@ -1,32 +1,21 @@
 """`Plan`: a list of sites, which prints as a table and travels as JSON."""
 
-import base64
 import copy
-import dataclasses
-import math
 import re
-import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from .._core import layouts
-from .._core.checks import check_choice, check_flag
-from .._layers import modules
 from .._layers.modules import AttentionDropout, BlockLayer, Layer
+from .._layers.plan_format import FORMAT, as_data, options_of, read_sites, vector_as_data
 from .._layers.rates import users_rate
 from .runtime.reading import needs_padding
 from .runtime.site import Site, sites_on
 from .tail.fusing import fused_sites
 
-FORMAT = 1
-
-_LAYERS = ("ProbDropBlock", "DropBlock", "BatchDropBlock", "Dropout", "AttentionDropout")
-_CLASSES = {name: getattr(modules, name) for name in _LAYERS} | {
-    name: getattr(layouts, name) for name in ("Tokens", "TokenGrid", "AttentionMap")
-}
+# Marks a layer whose vector must fit its site as it is. A layer that is passed alone gets new ones.
+FROM_A_PLAN = "_is_from_a_plan"
 _UNTOLD = "(a call will tell)"
 # What FSDP, checkpoint wrappers and the compiler add to a module's name.
 _WRAPPER = re.compile(r"_\w+_wrapped_module|_orig_mod")
@@ -56,7 +45,10 @@ class Row(NamedTuple):
 class Plan:
     """The sites that `attach` would make, or has made. `plan` returns one, and `attach` takes one.
 
-    It prints its `rows` as a table. Two plans are equal if they have the same sites with the same settings.
+    It prints as a table, with a row for each site. Two plans are equal if their sites and settings are.
+
+    Args:
+        rows: one for each site. Only `plan` makes these.
 
     Example:
         >>> import torchvision
@@ -82,7 +74,7 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for JSON, which `attach` takes too. It has the layers' settings, but no weights."""
-        sites = [row.choice._replace(layer=_as_data(row.choice.layer))._asdict() for row in self._rows]
+        sites = [row.choice._replace(layer=as_data(row.choice.layer))._asdict() for row in self._rows]
         return {"format": FORMAT, "sites": sites}
 
     def __repr__(self) -> str:
@@ -113,90 +105,52 @@ def row_for(name: str, site: Site, layer: Layer, fused: bool) -> Row:
     return Row(choice, layout, padding, fused, site.replaced, site.staying)
 
 
-def attached_rows(model: nn.Module) -> Iterator[Row]:
+def attached_sites(model: nn.Module) -> Iterator[tuple[str, Site, Layer]]:
+    """Each site, with its name in the plan and its layer. Those of attention come last."""
     found = [(name, module, site) for name, module in model.named_modules() for site in sites_on(module)]
-    in_tails = fused_sites(model)
     for name, module, site in sorted(found, key=lambda each: each[2].at == "attention"):
         if site.at != "probabilities":
-            layer: Any = module.get_submodule(site.path)
-            layer = next(each for each in layer.modules() if isinstance(each, Layer))  # it may be wrapped
-            fused = site.at == "attention" or site in in_tails
-            parts = [part for part in name.split(".") if not _WRAPPER.fullmatch(part)]
-            yield row_for(".".join(parts[: max(len(parts) - site.levels_up, 0)]), site, layer, fused)
+            # A tool may have wrapped the layer, and put after it the copy that is trained.
+            *_, layer = (each for each in site.layer_in(module).modules() if isinstance(each, Layer))
+            parts = _unwrapped(name)
+            yield ".".join(parts[: max(len(parts) - site.levels_up, 0)]), site, layer
+
+
+def attached_rows(model: nn.Module) -> Iterator[Row]:
+    in_tails = fused_sites(model)
+    for name, site, layer in attached_sites(model):
+        yield row_for(name, site, layer, site.at == "attention" or site in in_tails)
+
+
+def _unwrapped(name: str) -> list[str]:
+    return [part for part in name.split(".") if not _WRAPPER.fullmatch(part)]
 
 
 def with_vectors(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Any]:
-    """The model's plan as plain data, with AttentionDropout's vectors as little-endian floats in base64.
+    """The model's plan as plain data, with AttentionDropout's vectors.
 
     Those in `state` come first, since a model that is sharded holds only pieces of its own.
     """
-    rows = list(attached_rows(model))
-    data = Plan(rows).to_dict()
-    for site, row in zip(data["sites"], rows, strict=True):
-        if isinstance(layer := row.choice.layer, AttentionDropout):
-            vector = state.get(f"{row.choice.name}.structdrop.weight", layer.weight)
-            form = f"<{len(vector)}{'d' if vector.dtype == torch.float64 else 'f'}"
-            site["layer"]["vector"] = base64.b64encode(struct.pack(form, *vector.tolist())).decode()
+    data = Plan(list(attached_rows(model))).to_dict()
+    keys = {module: ".".join([*_unwrapped(name), "weight"]) for name, module in model.named_modules()}
+    for site, (_, _, layer) in zip(data["sites"], attached_sites(model), strict=True):
+        if isinstance(layer, AttentionDropout):
+            site["layer"]["vector"] = vector_as_data(state.get(keys[layer], layer.weight))
     return data
 
 
-def choices_in(plan: Plan | dict[str, Any]) -> list[Choice]:
+def choices_in(plan: Plan | Mapping[Any, Any]) -> list[Choice]:
     if isinstance(plan, Plan):
-        return [row.choice for row in plan._rows]
-    if plan.keys() != {"format", "sites"}:
-        raise ValueError(f"a plan has the keys 'format' and 'sites', not {list(plan)}; pass Plan.to_dict()'s")
-    if plan["format"] != FORMAT:
-        raise ValueError(
-            f"the plan has format {plan['format']!r}, and this structdrop reads {FORMAT}; upgrade it"
-        )
-    return [_choice_from(site) for site in plan["sites"]]
-
-
-def _choice_from(site: Any) -> Choice:
-    try:
-        choice = Choice(**site | {"layer": _from_data(site["layer"])})
-        check_choice("at", choice.at, ("output", "branch", "attention"))
-        check_choice("mask", choice.mask or "none", ("real", "padded", "lengths", "none"))
-        check_flag("fuse", choice.fuse)
-        check_flag("replace", choice.replace)
-        if not isinstance(choice.layer, Layer):
-            raise TypeError(f"its layer needs a 'class', one of {', '.join(_LAYERS)}")
-    except (KeyError, TypeError, ValueError, struct.error) as error:
-        raise ValueError(f"cannot read this site of the plan, {site!r}: {error}") from None
-    return choice
-
-
-def _options(layer: Layer) -> dict[str, Any]:
-    names = (*layer._options, "causal", "max_saliency") if hasattr(layer, "causal") else layer._options
-    return {name: getattr(layer, name) for name in names}
+        choices = [copy.deepcopy(row.choice) for row in plan._rows]
+    else:
+        choices = [Choice(**site) for site in read_sites(plan)]
+    for choice in choices:
+        vars(choice.layer)[FROM_A_PLAN] = True
+    return choices
 
 
 def _in_short(layer: Layer) -> str:
     """With its rate and size, and those of its other options that are not the defaults."""
     defaults = (type(layer).__init__.__kwdefaults__ or {}) | {"inplace": False}
-    options = {name: value for name, value in _options(layer).items() if value != defaults.get(name, ...)}
+    options = {key: value for key, value in options_of(layer).items() if value != defaults.get(key, ...)}
     return f"{type(layer).__name__}({', '.join(f'{k}={v!r}' for k, v in options.items() if k != 'layout')})"
-
-
-def _as_data(value: Any) -> Any:
-    if isinstance(value, (Layer, layouts.Layout)):
-        if _CLASSES.get(name := type(value).__name__) is not type(value):
-            raise TypeError(f"JSON cannot hold a {name}, which is not structdrop's; keep the Plan itself")
-        options = _options(value) if isinstance(value, Layer) else dataclasses.asdict(value)  # type: ignore[call-overload]
-        return {"class": name} | {key: _as_data(each) for key, each in options.items()}
-    if isinstance(value, Sequence) and not isinstance(value, str):
-        return [int(each) for each in value]
-    value = value.item() if hasattr(value, "item") else value  # NumPy's numbers
-    return "inf" if value == math.inf else value
-
-
-def _from_data(data: Any) -> Any:
-    if isinstance(data, dict):
-        options = {key: _from_data(each) for key, each in data.items() if key not in ("class", "vector")}
-        made = _CLASSES[check_choice("class", data.get("class"), tuple(_CLASSES))](**options)
-        if "vector" in data:
-            packed, size = base64.b64decode(data["vector"], validate=True), options["hidden_size"]
-            numbers = struct.unpack(f"<{size}{'d' if len(packed) == 8 * size else 'f'}", packed)
-            made.weight.data = torch.tensor(numbers, dtype=torch.float64)
-        return made
-    return tuple(data) if isinstance(data, list) else math.inf if data == "inf" else data

@@ -75,6 +75,9 @@ _without_modes = _find("torch.utils._python_dispatch", "_disable_current_modes",
 # The name of the method by which DataParallel copies a module.
 REPLICATE = "_replicate_for_data_parallel"
 
+# The method by which a module takes its own entries from a state dict, before its children see theirs.
+LOAD_STATE = "_load_from_state_dict"
+
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 

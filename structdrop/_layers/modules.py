@@ -375,7 +375,22 @@ class AttentionDropout(Layer):
 
     def reset_parameters(self) -> None:
         """Tokens of unit variance start with scores of unit variance."""
-        nn.init.normal_(self.weight, std=self.hidden_size**-0.5)
+        if not self.weight.is_meta:
+            nn.init.normal_(self.weight, std=self.hidden_size**-0.5)
+
+    def _new_vector(self, hidden_size: int) -> None:
+        self.hidden_size = hidden_size
+        vector = torch.empty(hidden_size, dtype=self.weight.dtype)
+        self.weight = nn.Parameter(vector, self.weight.requires_grad)
+        self.reset_parameters()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """`to_empty` initialises the vector, since a model's own `init_weights` does not know this layer."""
+        was_meta = self.weight.is_meta
+        super()._apply(fn, recurse)
+        if was_meta:
+            self.reset_parameters()
+        return self
 
     def forward(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """`attention_mask`, `(N, T)`, is nonzero for a real token."""

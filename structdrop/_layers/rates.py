@@ -1,6 +1,7 @@
 """Reads and moves the rate of any dropout layer, and remembers the one that the user set."""
 
 from numbers import Real
+from weakref import WeakKeyDictionary
 
 from torch import nn
 
@@ -12,6 +13,11 @@ MEMORY = "_structdrop_rates"
 
 # The attribute in which a module lists those that `attach` set: each as `(original,)`, or `()` if new.
 ORIGINALS = "_structdrop_changes"
+
+# The layers that no model runs, so that scheduling them is a mistake. Each has one of the two reasons.
+UNUSED: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
+COPIED = "a layer that was passed to attach, which runs only copies of it; make the schedule on the model"
+DETACHED = "layers that detach has taken out of the model; make a new schedule after attach"
 
 
 def is_replaced(layer: nn.Module) -> bool:

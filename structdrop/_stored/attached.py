@@ -4,6 +4,7 @@ A pickle of 0.1.0 or 0.2.0 names classes in `structdrop._attach`. The modules at
 names, each for today's class or for one here that reads the old attributes.
 """
 
+import copy
 import sys
 from dataclasses import dataclass
 from functools import partial
@@ -13,17 +14,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._attach.libraries import library_of, timm, transformers
+from .._attach.libraries import library_of, saving, timm, transformers
 from .._attach.runtime import arguments, calls
 from .._attach.runtime.arguments import Args, Argument, Kwargs, Padding
 from .._attach.runtime.attention import CALLED
 from .._attach.runtime.causality import CausalWatch
 from .._attach.runtime.grids import PatchGrid
-from .._attach.runtime.hooks import Stored
+from .._attach.runtime.hooks import Stored, original
 from .._attach.runtime.keeper import Keeper
 from .._attach.runtime.reading import Reading
 from .._attach.runtime.site import OutputSite
 from .._attach.tail.forward import FusedForward
+from .._layers.vectors import rename_vectors
 
 
 def _turning_into(kind: type, arguments_of: Any) -> type:
@@ -192,6 +194,21 @@ class Relay(Stored):
         if self.argument is None:
             self.source.follow(None, args, kwargs)
         return self.source.read(args, kwargs)
+
+
+class SaveWithThePlan(saving.KeepsThePlan):
+    """Stood in for a model's `save_pretrained` in release 0.3.0."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return original(self.module, "save_pretrained")(*args, **kwargs)
+
+
+class LoadRenamedVectors(saving.KeepsThePlan):
+    """Stood in for a model's `load_state_dict` in release 0.3.0."""
+
+    def __call__(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        rename_vectors(self.module, state := copy.copy(state_dict), "")
+        return original(self.module, "load_state_dict")(state, *args, **kwargs)
 
 
 Stored.earlier["Reading", 3] = _turning_into(Reading, _reading_3)

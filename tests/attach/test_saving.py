@@ -3,6 +3,7 @@
 import copy
 import gc
 import json
+import pickle
 import weakref
 
 import pytest
@@ -76,6 +77,29 @@ def test_vectors_whose_keys_the_file_has_renamed_still_load(name, tmp_path):
     again = ranked(lambda: transformers.AutoModel.from_pretrained(tmp_path))
     again.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
     torch.testing.assert_close(vectors(again), vectors(model))
+
+
+@pytest.mark.parametrize(("name", "part"), [("bert", "bert"), ("bert", "bert.encoder"), ("vit", "vit")])
+def test_a_model_saves_the_trained_vectors_of_a_part_that_was_given_to_attach(name, part, tmp_path):
+    model = m.transformer(name, CLASSIFIER if name == "bert" else "AutoModelForImageClassification")
+    sd.attach(model.get_submodule(part), sd.AttentionDropout(WIDTH, 0.3))
+    model.save_pretrained(tmp_path / "first")
+
+    resumed = type(model).from_pretrained(tmp_path / "first")
+    sd.attach(resumed.base_model, resumed.config.structdrop)
+    torch.testing.assert_close(vectors(resumed), vectors(model))
+    for vector in vectors(resumed):
+        vector.detach().normal_()
+    pickle.loads(pickle.dumps(resumed)).save_pretrained(tmp_path / "second")
+    torch.testing.assert_close(vectors(reopened(type(model), tmp_path / "second")), vectors(resumed))
+    model.load_state_dict(load_file(tmp_path / "second/model.safetensors"), strict=False)
+    torch.testing.assert_close(vectors(model), vectors(resumed))
+
+
+def test_a_model_with_no_site_saves_no_plan_though_it_shares_its_config(tmp_path):
+    model = ranked(MODELS["bert"].build)
+    type(model)(model.config).save_pretrained(tmp_path)
+    assert "structdrop" not in json.loads((tmp_path / "config.json").read_text())
 
 
 def test_a_vector_with_no_place_is_an_error():

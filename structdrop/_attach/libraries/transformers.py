@@ -3,8 +3,7 @@
 import inspect
 import re
 import sys
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from copy import copy as shallow_copy
 from dataclasses import dataclass
 from typing import Any
@@ -12,18 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._core.torch_internals import LOAD_STATE
 from ..._layers import attention
-from ..._layers.modules import AttentionDropout, Layer
+from ..._layers.modules import Layer
 from ..anatomy import Weights, class_names, names_in_forward, parameters
 from ..changes import Changes
 from ..nodes import Node
 from ..runtime.arguments import Args, Kwargs, Padding
 from ..runtime.attention import real_keys
 from ..runtime.calls import in_open_calls
-from ..runtime.hooks import OfModule, Stored, original, replace
+from ..runtime.hooks import Stored, replace
 from ..runtime.site import Site
-from ..table import with_vectors
 from .base import PATCHES, SEQUENCE, Family, Library
+from .saving import KeepsThePlan
 
 LEAST_VERSION = (5, 13)
 
@@ -150,62 +150,8 @@ class Transformers(Library):
         return [f"{prefix}.{site}", site.removeprefix(f"{prefix}.")]
 
     def guard(self, root: Node, sites: dict[Node, Layer], changes: Changes) -> None:
-        has_vectors = any(isinstance(layer, AttentionDropout) for layer in sites.values())
-        for model in {holder.module for node in sites for holder in node.upwards()}:
-            if self.is_model(model):
-                changes.add(replace, model, "save_pretrained", SaveWithThePlan(model))
-                if has_vectors:
-                    changes.add(replace, model, "load_state_dict", LoadRenamedVectors(model))
-
-
-class SaveWithThePlan(OfModule):
-    """Stands in for `save_pretrained`, and puts the plan in the saved config, as `structdrop`.
-
-    The vectors go there too, since `from_pretrained` passes over weights for which the model has no place.
-    """
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model, config = self.module, vars(self.module.config)
-        before = {name: config.pop(name) for name in [_NAME] if name in config}
-        try:
-            config[_NAME] = with_vectors(model, kwargs.get("state_dict") or {})
-        except TypeError as error:  # a layer of the user's own class
-            warnings.warn(f"the saved config will lack structdrop's plan: {error}", stacklevel=2)
-        try:
-            return original(model, "save_pretrained")(*args, **kwargs)
-        finally:
-            config.pop(_NAME, None)
-            config.update(before)
-
-    def taken_off(self, module: Any) -> None:
-        vars(module.config).pop(_NAME, None)  # that of the folder from which the model came
-
-
-class LoadRenamedVectors(OfModule):
-    """Stands in for `load_state_dict`. A saved file may name the blocks otherwise than the model does."""
-
-    def __call__(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        model = self.module
-        layers = (name for name, each in model.named_modules() if isinstance(each, AttentionDropout))
-        own = {f"{name}.weight" for name in layers}
-        strays = [key for key in state_dict if key.endswith(f".{_NAME}.weight") and key not in own]
-        if strays and (missing := own - state_dict.keys()):
-            names = {key: _renamed(key, missing) for key in strays}
-            state_dict = {names.get(key, key): value for key, value in state_dict.items()}
-        return original(model, "load_state_dict")(state_dict, *args, **kwargs)
-
-
-def _renamed(key: str, names: set[str]) -> str:
-    """Of the names with the key's block numbers, the one that shares the most parts with it."""
-    alike = [name for name in names if re.findall(r"\.\d+", name) == re.findall(r"\.\d+", key)]
-    shared = {name: len({*name.split(".")} & {*key.split(".")}) for name in alike}
-    best = [name for name in alike if shared[name] == max(shared.values())]
-    if len(best) != 1:
-        raise RuntimeError(
-            f"cannot tell which site the saved vector {key!r} is for; attach as when it was saved, "
-            "as by attach(model, model.config.structdrop)"
-        )
-    return best[0]
+        if any(node.library.package in ("transformers", "peft") for node in root.downwards):
+            changes.add(lambda: replace(root.module, LOAD_STATE, KeepsThePlan(root.module)))
 
 
 def _globals_of(module: nn.Module) -> dict[str, Any]:
@@ -275,7 +221,7 @@ class RoutedAttention(Site):
         replace(module, "config", RoutingConfig(module.config, module.get_submodule(self.path), self))
 
     def is_on(self, module: nn.Module) -> bool:
-        return isinstance(getattr(module, "config", None), RoutingConfig)
+        return isinstance(vars(module).get("config"), RoutingConfig)
 
 
 @dataclass(eq=False)

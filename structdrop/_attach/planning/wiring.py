@@ -16,7 +16,7 @@ from ..runtime.hooks import replace
 from ..runtime.keeper import Keeper
 from ..runtime.reading import Reading, needs_padding
 from ..runtime.site import OutputSite, Site, sites_on
-from ..table import Choice
+from ..table import FROM_A_PLAN, Choice
 from ..tail.fusing import Fusing
 from .blocks import is_like_a_head
 from .dropouts import Rate, find_dropouts, rate_of
@@ -282,10 +282,11 @@ def _fit_vector(layer: AttentionDropout, node: Node, output: Output, as_wide: No
         raise ValueError(
             f"AttentionDropout drops tokens of (N, T, C), but {node} returns {returns}; use a block layer"
         )
-    if as_wide and as_wide.is_block and as_wide.width and as_wide.width != layer.hidden_size:
-        layer.hidden_size = as_wide.width
-        layer.weight = nn.Parameter(layer.weight.new_empty(as_wide.width), layer.weight.requires_grad)
-        layer.reset_parameters()
+    width = (as_wide and as_wide.is_block and as_wide.width) or layer.hidden_size
+    if vars(layer).pop(FROM_A_PLAN, False) and width != layer.hidden_size:
+        raise ValueError(f"the plan has hidden_size={layer.hidden_size} at {node}, which is {width} wide")
+    if width != layer.hidden_size or layer.weight.is_meta:
+        layer._new_vector(width)
     # Quantized weights, in integers or 8-bit floats, say nothing of the activations' dtype.
     weights = (weight for holder in node.upwards() for weight in holder.module.parameters())
     like = next((weight for weight in weights if weight.is_floating_point() and weight.itemsize > 1), None)

@@ -10,7 +10,7 @@ from torch import nn
 from ..._core.torch_internals import is_compiled, remove_forward_hooks
 from ..._layers.modules import Layer
 from .hooks import Stored, replace
-from .site import OutputSite, Site, first_tensor
+from .site import OutputSite, Site, first_tensor, sites_on
 
 
 @dataclass(eq=False)
@@ -71,6 +71,8 @@ def _mend(site: Site, module: nn.Module) -> None:
     """Put the site on the module that now stands in the place of its own, or raise."""
     paths = [site.path, site.path.partition(".")[2]]
     wrapped = [(name, inner) for name, inner in module.named_modules() if name and site.is_on(inner)]
+    if sum((each.name, each.at) == (site.name, site.at) for _, m in wrapped for each in sites_on(m)) > 1:
+        return site.note_run()  # a wrapper runs either the module or a copy of it, and each has the site
     if wrapped:
         name, inner = wrapped[0]
         # A wrapper with weights of its own, such as an adapter, adds to the output. Others hand it on.

@@ -39,6 +39,8 @@ class LinearSchedule(Schedule):
         0.05
     """
 
+    _has_warned = False
+
     def __init__(
         self,
         model: nn.Module,
@@ -59,6 +61,22 @@ class LinearSchedule(Schedule):
         if self._cooldown_steps:
             _warn_if_too_short(check_model(model), self._cooldown, self._cooldown_steps)
         self._take_over(model, include)
+
+    def step(self, step: int | None = None) -> None:
+        """Set the rates for the next step, or for `step`: the number of optimizer steps taken so far."""
+        super().step(step)
+        self._warn_if_off_until(self._step)
+
+    def _warn_if_off_until(self, step: float) -> None:
+        """Warn once if the run goes on to a step that is long after a cool-down, whose rates stay at 0."""
+        is_late = step > self._total + max(self._cooldown_steps, self._total / 10)
+        if is_late and self._cooldown and any(self._targets) and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"the cool-down ends at total_steps={self._total} and p then stays 0, but the run goes on to "
+                f"step {step}; pass the run's whole length as total_steps",
+                stacklevel=3,
+            )
 
     def state_dict(self) -> dict[str, Any]:
         """The step, each layer's target in the order of `model.modules()`, and the ramp."""

@@ -1,15 +1,18 @@
 """Measures what each layer of a model drops."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from .._attach import attached_sites
 from .._core.checks import check_model
 from .._core.layouts import SIGNALS, AttentionMap, Tokens
 from .._core.spec import is_visible, wide_dtype
+from .._core.torch_internals import remove_forward_hooks
 from .._layers.fusion import Observer
 from .._layers.modules import Layer
 from .._layers.rates import users_rate
@@ -17,6 +20,8 @@ from .batch_norm import learning_norms
 
 # In a model whose BatchNorm learns, the table marks a shift that is further than this from 1.
 _SHIFT_TOLERANCE = 0.03
+# How many of a model's layers the trainers' callbacks measure.
+_SAMPLED_LAYERS = 8
 _CURE = (
     "* Its outputs have another size in eval mode, so a BatchNorm after it learns the wrong statistics.\n"
     "  End training with a cool-down, as LinearSchedule gives ProbDropBlock, or call recalibrate afterwards."
@@ -39,13 +44,18 @@ class Effect(NamedTuple):
 
 
 class Report(Mapping[str, Effect]):
-    """The `Effect` of each layer that has run in training mode, by name. It prints as a table."""
+    """The `Effect` of each layer that has run in training mode, by name. It prints as a table.
 
-    def __init__(self, meters: dict[str, "_Meter"], has_batch_norm: bool) -> None:
+    An attached layer is also found by the name of its site.
+    """
+
+    def __init__(self, meters: dict[str, "_Meter"], sites: dict[str, str], has_batch_norm: bool) -> None:
         self._meters = meters
+        self._sites = sites
         self._has_batch_norm = has_batch_norm
 
     def __getitem__(self, name: str) -> Effect:
+        name = name if name in self._meters else self._sites.get(name, name)
         if name in self._meters and not self._meters[name].sums:
             raise KeyError(f"{name!r} has not run in training mode; call model.train(), and then the model")
         return self._meters[name].effect()
@@ -106,6 +116,7 @@ def monitor(model: nn.Module) -> Iterator[Report]:
     Yields:
         A mapping from each layer's name to its `dropped`, `mass_dropped` and `shift`. It prints as a table,
         with each layer's `p`. If the model has BatchNorm, that marks each layer whose shift is far from 1.
+        It can also be indexed by the sites' names that `attach` returns.
 
     Example:
         >>> layer = sd.ProbDropBlock(0.1)
@@ -117,12 +128,40 @@ def monitor(model: nn.Module) -> Iterator[Report]:
     if not layers:
         raise ValueError(f"{type(model).__name__} has no structdrop layer to monitor; add one first")
     meters = {name: _Meter(layer) for name, layer in layers.items()}
+    names = {layer: name for name, layer in layers.items()}
+    # Of two sites with one name, that on the module's output comes first, and keeps the name.
+    sites = {site: names[layer] for site, _, layer in reversed(list(attached_sites(model)))}
     with ExitStack() as stack:
         # A graph that is already compiled would ignore the hooks.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         for name, layer in layers.items():
             stack.enter_context(layer.register_forward_pre_hook(meters[name], with_kwargs=True))
-        yield Report(meters, has_batch_norm=bool(learning_norms(model)))
+        yield Report(meters, sites, has_batch_norm=bool(learning_norms(model)))
+
+
+class Sample:
+    """Measures a few evenly spaced layers of a model until `finish`, which is far cheaper than `monitor`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        # A user's own subclass may not bear being run twice.
+        layers = [each for each in model.modules() if isinstance(each, Layer)]
+        layers = [each for each in layers if type(each).__module__.partition(".")[0] == "structdrop"]
+        count = min(len(layers), _SAMPLED_LAYERS)
+        self._layers = [layers[(2 * index + 1) * len(layers) // (2 * count)] for index in range(count)]
+        self._meters = [_SamplingMeter(layer) for layer in self._layers]
+        for layer, meter in zip(self._layers, self._meters, strict=True):
+            layer.register_forward_pre_hook(meter, with_kwargs=True)
+
+    def finish(self) -> float | None:
+        """The mean of the layers' shares dropped, or None if none of them ran. It synchronises a GPU."""
+        stop_sampling(self._layers)
+        shares = [meter.effect().dropped for meter in self._meters if meter.sums]
+        return fmean(shares) if shares else None
+
+
+def stop_sampling(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        remove_forward_hooks(module, lambda hook: isinstance(hook, _SamplingMeter))
 
 
 class _Meter(Observer):
@@ -158,6 +197,14 @@ class _Meter(Observer):
         return Effect(
             dropped / max(count, 1), mass_dropped / mass if mass else 0.0, mass_after / mass if mass else 1.0
         )
+
+
+class _SamplingMeter(_Meter):
+    """Nobody asked for this measurement, so it skips any call that it might break."""
+
+    def __call__(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not torch.compiler.is_compiling() and args and type(args[0]) is Tensor and not args[0].is_nested:
+            super().__call__(layer, args, kwargs)
 
 
 def _rehearse(layer: nn.Module, x: Tensor, args: list[Any], kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:

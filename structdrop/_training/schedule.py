@@ -1,16 +1,21 @@
 """Moves the rates of a whole model from step to step, in any shape."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any, SupportsFloat
+from weakref import WeakKeyDictionary
 
-from torch import nn
+from torch import Tensor, nn
 
 from .._core.checks import check_model, check_p
+from .._core.names import fits, is_a
+from .._core.optimizer_steps import check_first_steps
 from .._layers.modules import Dropout, Layer
-from .._layers.rates import is_replaced, move_rate, users_rate
+from .._layers.rates import UNUSED, is_replaced, move_rate, rate_name, users_rate
 
-Classes = type[nn.Module] | Iterable[type[nn.Module]]
+Selector = type[nn.Module] | str
+Classes = Selector | Iterable[Selector]
 Share = Callable[[int], float]
 State = Mapping[str, Any]
 
@@ -18,6 +23,12 @@ _FORMAT = 3
 
 # For each earlier format of the state, a function that turns it into the next. `_stored` fills this in.
 UPGRADES: dict[int, Callable[[State], State]] = {}
+
+# A schedule counts as forgotten at this step of an optimizer. A GAN may take several before its first.
+_PATIENCE = 10
+
+# The layers of schedules that have not been stepped yet, with the rates at which those left them.
+_unstepped: WeakKeyDictionary[nn.Module, float] = WeakKeyDictionary()
 
 
 class Schedule:
@@ -31,6 +42,7 @@ class Schedule:
         share: a function from the step to the share of each target, from 0 to 1.
         include: classes of layer to drive besides structdrop's, such as `nn.Dropout`, `nn.Dropout2d`,
             torchvision's `StochasticDepth` or timm's `DropPath`. Each keeps its rate in `p` or `drop_prob`.
+            It also takes names of classes and name patterns, as `after` does in `attach`.
 
     Example:
         >>> layer = sd.DropBlock(p=0.2)
@@ -49,6 +61,8 @@ class Schedule:
     def step(self, step: int | None = None) -> None:
         """Set the rates for the next step, or for `step`: the number of optimizer steps taken so far."""
         self._move_to(self._step + 1 if step is None else check_steps("step", step), self._targets)
+        for layer in self._layers if _unstepped else ():
+            _unstepped.pop(layer, None)
 
     def state_dict(self) -> dict[str, Any]:
         """The step, and each layer's target in the order of `model.modules()`. A function is not saved."""
@@ -65,6 +79,7 @@ class Schedule:
                 "saved it, or take its step alone with schedule.step(state['step'])"
             )
         self._load(state, check_steps("step", state["step"]), self._fitted(state["targets"]))
+        self._expect_a_step()
 
     def _load(self, state: State, step: int, targets: list[float]) -> None:
         self._move_to(step, targets)
@@ -82,15 +97,27 @@ class Schedule:
 
     def _take_over(self, model: nn.Module, include: Classes) -> None:
         self._layers = _find_layers(check_model(model), check_classes(include))
+        if not all(isinstance(each, (Layer, nn.ModuleList, nn.ModuleDict)) for each in model.modules()):
+            for layer in self._layers:  # it is part of a model after all
+                UNUSED.pop(layer, None)
         self._replaced = [layer for layer in self._layers if is_replaced(layer)]
         self._move_to(0, [users_rate(layer) for layer in self._layers])
+        self._expect_a_step()
+        check_first_steps(model, _warn_if_unstepped, _PATIENCE)
         # A compiled graph that is captured can follow only a p that is on the GPU before it is compiled.
         for device in {weight.device for weight in model.parameters()}:
             for layer in self._layers:
                 if isinstance(layer, Layer):
                     layer._keep_p_on(device)
 
+    def _expect_a_step(self) -> None:
+        for layer, target in zip(self._layers, self._targets, strict=True):
+            if target:
+                _unstepped[layer] = getattr(layer, rate_name(layer))
+
     def _move_to(self, step: int, targets: list[float]) -> None:
+        if why := next(filter(None, map(UNUSED.get, self._layers)), None):
+            raise RuntimeError(f"this schedule drives {why}")
         share = self._share_at(step)  # first, so that an error in it changes nothing
         self._step, self._targets = step, targets
         for layer, target in zip(self._layers, targets, strict=True):
@@ -128,13 +155,43 @@ def _upgraded(state: State) -> State:
     return state
 
 
-def _find_layers(model: nn.Module, include: tuple[type[nn.Module], ...]) -> list[nn.Module]:
-    layers = [module for module in model.modules() if isinstance(module, (Layer, *include))]
-    # Every layer is an nn.Dropout, but only `Dropout` can be the model's own, as after `accelerate`.
-    own = [layer for layer in layers if not isinstance(layer, Layer) or isinstance(layer, Dropout)]
-    for kind in include:
-        if not any(isinstance(layer, kind) for layer in (layers if issubclass(kind, Layer) else own)):
-            raise ValueError(f"{type(model).__name__} has no {kind.__name__}; take it out of include")
+def _warn_if_unstepped(model: nn.Module, held: set[Tensor], step: int) -> bool:
+    waiting = [each for each in model.modules() if each in _unstepped]
+    rates = [_unstepped[each] for each in waiting if getattr(each, rate_name(each)) == _unstepped[each]]
+    weights = set(model.parameters())
+    if rates and (step < _PATIENCE or (weights and held.isdisjoint(weights))):
+        return False
+    if rates:
+        warnings.warn(
+            f"the optimizer is at step {step}, but the schedule has never been stepped, so p stays at "
+            f"{max(rates):g}; call schedule.step() after each optimizer step",
+            stacklevel=1,
+        )
+    return True
+
+
+def _included(model: nn.Module, selector: Selector) -> list[nn.Module]:
+    if isinstance(selector, str):
+        pattern, modules = selector.split("."), model.named_modules()
+        if named := [each for name, each in modules if name and fits(name.split("."), pattern)]:
+            return named
+
+    def selects(module: nn.Module) -> bool:
+        return is_a(module, selector) if isinstance(selector, str) else isinstance(module, selector)
+
+    found = list(filter(selects, model.modules()))
+    if selects(nn.Dropout()):
+        # Every layer is an nn.Dropout, but only `Dropout` can be the model's own, as after `accelerate`.
+        found = [each for each in found if not isinstance(each, Layer) or isinstance(each, Dropout)]
+    if not found:
+        name = repr(selector) if isinstance(selector, str) else selector.__name__
+        raise ValueError(f"{type(model).__name__} has no {name}; take it out of include")
+    return found
+
+
+def _find_layers(model: nn.Module, include: tuple[Selector, ...]) -> list[nn.Module]:
+    included = {module for selector in include for module in _included(model, selector)}
+    layers = [module for module in model.modules() if isinstance(module, Layer) or module in included]
     if not layers:
         raise ValueError(
             f"{type(model).__name__} has no structdrop layer to schedule; add one first, with p=0 for a "
@@ -149,11 +206,14 @@ def check_share(share: Share) -> Share:
     return share
 
 
-def check_classes(include: Classes) -> tuple[type[nn.Module], ...]:
-    classes = tuple(include) if isinstance(include, Iterable) else (include,)
-    if not all(isinstance(kind, type) and issubclass(kind, nn.Module) for kind in classes):
-        raise TypeError(f"include={include!r} is not classes of module; pass, say, include=[nn.Dropout]")
-    return classes
+def check_classes(include: Classes) -> tuple[Selector, ...]:
+    several = isinstance(include, Iterable) and not isinstance(include, str)
+    given: tuple[Any, ...] = tuple(include) if several else (include,)  # type: ignore[arg-type]
+    if not all(
+        isinstance(each, str) or (isinstance(each, type) and issubclass(each, nn.Module)) for each in given
+    ):
+        raise TypeError(f"include={include!r} is not classes or names of modules; pass, say, [nn.Dropout]")
+    return given
 
 
 def check_steps(name: str, value: float) -> int:

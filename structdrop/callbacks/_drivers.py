@@ -5,19 +5,25 @@ import warnings
 
 from torch import nn
 
+from .._core.torch_internals import is_compiled
 from .._layers.rates import restore_rates
 from .._training.batch_norm import learning_norms
 from .._training.linear_schedule import LinearSchedule, check_cooldown, check_ramp
+from .._training.monitor import Sample, stop_sampling
 from .._training.schedule import Classes, Schedule, Share, check_classes, check_share, check_steps
 
 # The name under which a trainer logs the largest rate that the schedule has set.
 LOGGED_RATE = "structdrop/p"
+# The same for the share of their inputs that the layers dropped.
+LOGGED_SHARE = "structdrop/dropped"
 
 
 class Driver:
     """Makes a schedule when training begins, and puts the rates back when it ends."""
 
     _schedule: Schedule | None = None
+    _sample: Sample | None = None
+    _measures = True
 
     def _make(self, model: nn.Module, last_step: float, trial: bool) -> Schedule:
         """A `trial` is a run of a few batches, which need not have room for a ramp or a cool-down."""
@@ -25,13 +31,25 @@ class Driver:
 
     def _begin(self, model: nn.Module, last_step: float, trial: bool = False) -> None:
         restore_rates(model)  # a run that was cut short may have driven layers that this one does not
-        self._schedule = self._make(model, last_step, trial)
+        stop_sampling(model.modules())
+        self._schedule, self._sample = self._make(model, last_step, trial), None
+        # Hooks would be ignored by a compiled graph, or make it compile again.
+        self._measures = not any(map(is_compiled, model.modules()))
+
+    def _start_measuring(self, model: nn.Module) -> None:
+        self._sample = Sample(model) if self._measures else None
+
+    def _finish_measuring(self) -> float | None:
+        """The share dropped since `_start_measuring`, if it was measured."""
+        sample, self._sample = self._sample, None
+        return sample.finish() if sample else None
 
     def _running(self) -> Schedule:
         assert self._schedule is not None, "the callback was added after training began; add it before"
         return self._schedule
 
     def _end(self, model: nn.Module) -> None:
+        self._finish_measuring()
         restore_rates(model)
 
 
@@ -66,7 +84,17 @@ class LinearDriver(Driver):
         total, cooldown = self._total or last_step, self._cooldown
         if trial:
             total, cooldown = max(total, self._start + 1), 0.0
-        return LinearSchedule(model, total, start_step=self._start, include=self._include, cooldown=cooldown)
+        schedule = LinearSchedule(
+            model, total, start_step=self._start, include=self._include, cooldown=cooldown
+        )
+        if not trial and 0 < last_step < math.inf:
+            schedule._warn_if_off_until(last_step)
+            if last_step <= self._start:
+                warnings.warn(
+                    f"the run ends at step {last_step}, so with start_step={self._start} p stays 0",
+                    stacklevel=2,
+                )
+        return schedule
 
     def _end(self, model: nn.Module) -> None:
         super()._end(model)

@@ -6,13 +6,15 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
-from ._drivers import LOGGED_RATE, Driver, LinearDriver, ShareDriver
+from .._training.monitor import stop_sampling
+from ._drivers import LOGGED_RATE, LOGGED_SHARE, Driver, LinearDriver, ShareDriver
 
 __all__ = ["LinearScheduleCallback", "ScheduleCallback"]
 
 
 class _Hooks(Driver, Callback):
     _saved: dict[str, Any] | None = None
+    _measured_step = -1
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Under manual optimization a batch may take any number of steps, so the estimate does not hold.
@@ -20,13 +22,31 @@ class _Hooks(Driver, Callback):
         self._begin(pl_module, last_step, trial=bool(trainer.fast_dev_run))  # type: ignore[attr-defined]
         if self._saved and trainer.ckpt_path:
             self._running()._take_targets(self._saved)
-        self._saved = None
+        self._saved, self._measured_step = None, -1
+        self._measures &= (
+            getattr(pl_module, "_compiler_ctx", None) is None
+        )  # Lightning unwraps a compiled one
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, *arguments: Any, **options: Any
     ) -> None:
         self._running().step(trainer.global_step)
         pl_module.log(LOGGED_RATE, self._running()._largest_rate())
+        # Lightning counts its logging interval in batches after which the optimizers step.
+        step = trainer.global_step if pl_module.automatic_optimization else trainer.fit_loop.total_batch_idx
+        interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if interval and (step + 1) % interval == 0 and step != self._measured_step:
+            self._measured_step = step
+            self._start_measuring(pl_module)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, *arguments: Any, **options: Any
+    ) -> None:
+        if (dropped := self._finish_measuring()) is not None:
+            pl_module.log(LOGGED_SHARE, dropped)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        stop_sampling(pl_module.modules())
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end(pl_module)
@@ -42,7 +62,7 @@ class _Hooks(Driver, Callback):
 class ScheduleCallback(ShareDriver, _Hooks):
     """Sets the module's rates by `trainer.global_step`, and leaves them at their targets afterwards.
 
-    The trainer's log has the largest rate, as `structdrop/p`.
+    The log has the largest rate, as `structdrop/p`, and the share dropped, as `structdrop/dropped`.
 
     Args:
         share, include: as in `structdrop.Schedule`.
@@ -56,7 +76,7 @@ class ScheduleCallback(ShareDriver, _Hooks):
 class LinearScheduleCallback(LinearDriver, _Hooks):
     """Ramps the module's rates by `trainer.global_step`, and leaves them at their targets afterwards.
 
-    The trainer's log has the largest rate, as `structdrop/p`.
+    The log has the largest rate, as `structdrop/p`, and the share dropped, as `structdrop/dropped`.
 
     Args:
         total_steps: by default, the trainer's last step.

@@ -1,13 +1,14 @@
 """The schedules as callbacks for `transformers.Trainer`."""
 
 import inspect
+import math
 import traceback
 from typing import Any
 
 from transformers import TrainerCallback, TrainerState
 from transformers.trainer_callback import CallbackHandler
 
-from ._drivers import LOGGED_RATE, Driver, LinearDriver, ShareDriver
+from ._drivers import LOGGED_RATE, LOGGED_SHARE, Driver, LinearDriver, ShareDriver
 
 __all__ = ["LinearScheduleCallback", "ScheduleCallback"]
 
@@ -15,17 +16,31 @@ __all__ = ["LinearScheduleCallback", "ScheduleCallback"]
 class _Hooks(Driver, TrainerCallback):
     """The trainer's checkpoints hold its step, so these add nothing to them."""
 
+    _dropped: float | None = None  # measured, and not yet logged
+
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **objects: Any) -> None:
         self._begin(objects["model"], state.max_steps)
+        self._measures, self._dropped = self._measures and not args.torch_compile, None
         _move_to_front(self)
 
     def on_step_begin(self, args: Any, state: TrainerState, control: Any, **objects: Any) -> None:
         self._running().step(state.global_step)
+        if _is_logged(args, state):
+            self._start_measuring(objects["model"])
+
+    def on_substep_end(self, args: Any, state: TrainerState, control: Any, **objects: Any) -> None:
+        if self._sample:  # only the step's first batch is measured
+            self._dropped = self._finish_measuring()
+
+    on_step_end = on_substep_end
 
     def on_log(self, args: Any, state: TrainerState, control: Any, **objects: Any) -> None:
         logs = objects["logs"]
         if self._schedule and "loss" in logs:  # an evaluation's log, or the last summary, has no rate
             logs[LOGGED_RATE] = state.log_history[-1][LOGGED_RATE] = self._schedule._largest_rate()
+            if self._dropped is not None:
+                logs[LOGGED_SHARE] = state.log_history[-1][LOGGED_SHARE] = self._dropped
+                self._dropped = None
 
     def on_train_end(self, args: Any, state: TrainerState, control: Any, **objects: Any) -> None:
         self._end(objects["model"])
@@ -34,7 +49,7 @@ class _Hooks(Driver, TrainerCallback):
 class ScheduleCallback(ShareDriver, _Hooks):
     """Sets the model's rates by `state.global_step`, and leaves them at their targets afterwards.
 
-    The trainer's log has the largest rate, as `structdrop/p`.
+    The log has the largest rate, as `structdrop/p`, and the share dropped, as `structdrop/dropped`.
 
     Args:
         share, include: as in `structdrop.Schedule`.
@@ -48,7 +63,7 @@ class ScheduleCallback(ShareDriver, _Hooks):
 class LinearScheduleCallback(LinearDriver, _Hooks):
     """Ramps the model's rates by `state.global_step`, and leaves them at their targets afterwards.
 
-    The trainer's log has the largest rate, as `structdrop/p`.
+    The log has the largest rate, as `structdrop/p`, and the share dropped, as `structdrop/dropped`.
 
     Args:
         total_steps: by default, the trainer's last step.
@@ -58,6 +73,16 @@ class LinearScheduleCallback(LinearDriver, _Hooks):
         >>> from structdrop.callbacks.transformers import LinearScheduleCallback
         >>> callbacks = [LinearScheduleCallback()]  # for the Trainer
     """
+
+
+def _is_logged(args: Any, state: TrainerState) -> bool:
+    """Whether the trainer will log after the step that is beginning."""
+    step = state.global_step + 1
+    if step == 1 and args.logging_first_step:
+        return True
+    if args.logging_strategy == "epoch":
+        return step % math.ceil(state.max_steps / state.num_train_epochs) == 0
+    return args.logging_strategy == "steps" and step % state.logging_steps == 0
 
 
 def _move_to_front(callback: TrainerCallback) -> None:

@@ -1,5 +1,7 @@
 """The model's own dropout, where `attach` meets `accelerate`, schedules, and a rate that is shared."""
 
+from contextlib import nullcontext
+
 import pytest
 import timm
 import torch
@@ -81,7 +83,8 @@ def test_a_schedule_leaves_replaced_dropout_alone(schedule_first):
     schedule.step()
     assert own_rates(model) == replaced != before
     sd.detach(model)
-    schedule.step()
+    with nullcontext() if schedule_first else pytest.raises(RuntimeError, match="detach has taken out"):
+        schedule.step()
     assert own_rates(model) == before
 
 

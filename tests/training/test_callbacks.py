@@ -2,6 +2,7 @@
 
 import copy
 import csv
+from functools import partial
 
 import lightning
 import pytest
@@ -69,7 +70,7 @@ def fit_with_lightning(model, folder, resume=False, epochs=2, trainer=None, **op
     trainer.fit(model, loader, ckpt_path=folder / "step=4.ckpt" if resume else None)
 
 
-def fit_with_transformers(model, folder, resume=False, reporters=(), **options):
+def fit_with_transformers(model, folder, resume=False, reporters=(), settings=None, **options):
     arguments = transformers.TrainingArguments(
         folder,
         use_cpu=True,
@@ -77,10 +78,10 @@ def fit_with_transformers(model, folder, resume=False, reporters=(), **options):
         per_device_train_batch_size=2,
         gradient_accumulation_steps=2,
         save_steps=4,
-        logging_steps=1,
         restore_callback_states_from_checkpoint=True,
         report_to="none",
         disable_tqdm=True,
+        **settings or {"logging_steps": 1},
     )
     callbacks = [*reporters, callback(for_transformers, options)]
     trainer = transformers.Trainer(model, arguments, train_dataset=SAMPLES, callbacks=callbacks)
@@ -212,6 +213,80 @@ def test_transformers_log_has_the_largest_rate_for_a_reporter_that_comes_first_t
     assert [row.get("structdrop/p") for row in trainer.state.log_history] == reported
 
 
+class Measured(Model):
+    """Notes whether each batch is measured, and the share that its layer drops."""
+
+    def __init__(self, interrupt_after=None):
+        super().__init__(interrupt_after)
+        self.hooked, self.shares = [], []
+
+    def forward(self, x):
+        if len(self.hooked) == self.interrupt_after:
+            raise InterruptedError
+        y = self.layers[1](self.layers[0](x))
+        self.hooked.append(bool(self.layers[1]._forward_pre_hooks))
+        self.shares.append((y == 0).float().mean().item())
+        return {"loss": y.square().mean()}
+
+
+def logged_by_lightning(model, folder):
+    logger = lightning.pytorch.loggers.CSVLogger(folder)
+    fit_with_lightning(model, folder, trainer={"logger": logger, "log_every_n_steps": 4})
+    with open(f"{logger.log_dir}/metrics.csv") as file:
+        return [
+            float(row["structdrop/dropped"]) for row in csv.DictReader(file) if "structdrop/dropped" in row
+        ]
+
+
+def logged_by_transformers(model, folder, **settings):
+    history = fit_with_transformers(
+        model, folder, settings=settings or {"logging_steps": 4}
+    ).state.log_history
+    return [row["structdrop/dropped"] for row in history if "structdrop/dropped" in row]
+
+
+@pytest.mark.parametrize(
+    "logged",
+    [logged_by_lightning, logged_by_transformers, partial(logged_by_transformers, logging_strategy="epoch")],
+)
+def test_the_share_dropped_is_measured_only_in_one_batch_of_each_logged_step(logged, tmp_path):
+    model = Measured()
+    shares = logged(model, tmp_path)
+    assert [batch for batch, hooked in enumerate(model.hooked) if hooked] == [6, 14]
+    assert shares == pytest.approx([model.shares[6], model.shares[14]])
+    assert min(shares) > 0
+
+
+@pytest.mark.parametrize("logged", [logged_by_lightning, logged_by_transformers])
+def test_a_compiled_model_is_not_measured(logged, tmp_path):
+    model = Measured()
+    model.layers[0].compile(backend="eager")
+    assert (logged(model, tmp_path), any(model.hooked)) == ([], False)
+
+
+@pytest.mark.parametrize("logged", [logged_by_lightning, logged_by_transformers])
+def test_an_interrupted_measurement_does_not_last_into_the_next_run(logged, tmp_path):
+    model = Measured(interrupt_after=6)
+    with pytest.raises(InterruptedError):
+        logged(model, tmp_path)
+    model.hooked, model.interrupt_after = [], None
+    logged(model, tmp_path)
+    assert sum(model.hooked) == 2
+
+
+@each_trainer
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"total_steps": 4, "cooldown": 0.25}, "ends at total_steps=4 .* goes on to step 8"),
+        ({"total_steps": 100, "start_step": 50}, "start_step=50 p stays 0"),
+    ],
+)
+def test_a_rate_that_would_stay_at_zero_is_warned_of_before_the_first_step(fit, options, message, tmp_path):
+    with pytest.warns(UserWarning, match=message), pytest.raises(InterruptedError):
+        fit(Model(interrupt_after=0), tmp_path, **options)
+
+
 class ModelOfALayer(Model):
     def __init__(self, layer):
         super().__init__()
@@ -270,7 +345,7 @@ def test_an_endless_or_manually_optimized_run_needs_total_steps(automatic, epoch
 
 
 @pytest.mark.parametrize(
-    "options", [{"total_steps": 0}, {"start_step": -1}, {"include": "Dropout"}, {"cooldown": 10}]
+    "options", [{"total_steps": 0}, {"start_step": -1}, {"include": 5}, {"cooldown": 10}]
 )
 def test_bad_arguments_are_refused_before_training(options):
     with pytest.raises((TypeError, ValueError), match=f"{next(iter(options))}="):

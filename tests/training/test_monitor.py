@@ -176,3 +176,27 @@ def test_the_table_says_why_nothing_is_dropped_from_a_branch_that_starts_at_zero
         with sd.monitor(layer) as report:
             layer(x)
         assert ("saw only zeros" in repr(report)) == is_noted == (report[""].dropped == 0)
+
+
+@pytest.mark.parametrize(
+    ("build", "options"),
+    [(m.timm_resnet, {}), (m.timm_resnet, {"where": "block"}), (m.timm_convnext, {})],
+)
+def test_the_report_takes_the_plans_names(build, options):
+    sites = sd.attach(model := build(), sd.DropBlock(0.3, 1), **options)
+    with sd.monitor(model) as report:
+        m.on_images(model)
+    assert [report[site] for site in sites] == list(report.values())
+    assert "no such site" not in report
+
+
+def test_a_name_that_two_sites_share_gives_that_on_the_output():
+    model = m.timm_vit(depth=1)
+    sd.attach(model, sd.Dropout(0.0), after=[], attention=True)
+    with sd.monitor(model) as report:
+        m.on_images(model)
+    assert report["blocks.0.attn"].dropped == 0
+    sd.attach(model, sd.Dropout(1.0), after="blocks.0.attn")
+    with sd.monitor(model) as report:
+        m.on_images(model)
+    assert report["blocks.0.attn"].dropped == 1

@@ -203,7 +203,7 @@ def test_a_whole_float_counts_steps():
         ({"total_steps": 5, "cooldown": float("nan")}, ValueError, "cooldown=nan"),
         ({"total_steps": 5, "cooldown": True}, TypeError, "cooldown=True"),
         ({"total_steps": 10, "start_step": 5, "cooldown": 0.5}, ValueError, "leaves no ramp after"),
-        ({"total_steps": 5, "include": "Dropout"}, TypeError, "include=.Dropout. is not classes"),
+        ({"total_steps": 5, "include": "nn.Dropout2d"}, ValueError, "has no 'nn.Dropout2d'"),
         ({"total_steps": 5, "include": [nn.Dropout()]}, TypeError, "is not classes"),
         ({"total_steps": 5, "include": nn.Dropout2d}, ValueError, "has no Dropout2d"),
         ({"total_steps": 5, "include": nn.ReLU}, TypeError, "ReLU has no number called p or drop_prob"),
@@ -350,3 +350,72 @@ def test_one_target_for_all_sites_fits_a_model_that_has_more_of_them(targets, fi
     with nullcontext() if fits else pytest.raises(ValueError, match=r'has 24.*where="block"'):
         schedule.load_state_dict(state)
     assert [layer.p for layer in model] == [0.1 if fits else 0] * 24
+
+
+@pytest.mark.parametrize(
+    ("include", "driven"),
+    [
+        (["nn.Dropout"], [True, True, False]),
+        ("Dropout", [True, True, False]),
+        (("DropPath", "1.*"), [False, True, True]),
+        ([DropPath, "0"], [True, False, True]),
+    ],
+)
+def test_include_takes_names_as_after_does(include, driven):
+    model = nn.Sequential(nn.Dropout(0.1), nn.Sequential(nn.Dropout(0.1)), DropPath(0.1))
+    sd.LinearSchedule(model, 10, include=include)
+    assert [p == 0 for p in (model[0].p, model[1][0].p, model[2].drop_prob)] == driven
+
+
+def convolutions():
+    return nn.Sequential(nn.Conv2d(1, 1, 1), nn.ReLU(), nn.Conv2d(1, 1, 1))
+
+
+def test_a_schedule_on_the_layer_that_attach_copied_is_an_error():
+    layer = sd.DropBlock(0.2)
+    earlier = sd.LinearSchedule(layer, 10)
+    sd.attach(convolutions(), layer)
+    for mistake in (
+        earlier.step,
+        lambda: sd.LinearSchedule(layer, 10),
+        lambda: sd.Schedule(nn.ModuleList([layer]), lambda step: 1),
+    ):
+        with pytest.raises(RuntimeError, match="only copies of it; make the schedule on the model"):
+            mistake()
+    sd.LinearSchedule(convolutions().append(layer), 2).step()  # it may also be a module of a model
+    assert layer.p == 0.1
+
+
+def test_a_schedule_that_is_kept_across_detach_is_an_error():
+    sd.attach(model := convolutions(), sd.DropBlock(0.2))
+    schedule = sd.LinearSchedule(model, 10)
+    sd.detach(model)
+    sd.attach(model, sd.DropBlock(0.2))
+    for mistake in (schedule.step, lambda: schedule.load_state_dict(schedule.state_dict())):
+        with pytest.raises(RuntimeError, match="detach has taken out of the model; make a new schedule"):
+            mistake()
+
+
+@pytest.mark.parametrize(
+    "case", ["forgotten", "resumed", "stepped", "baseline", "set by hand", "other model"]
+)
+def test_a_schedule_that_is_never_stepped_warns_once(case, recwarn):
+    model = convolutions().append(sd.DropBlock(0.0 if case == "baseline" else 0.2))
+    optimizer = torch.optim.SGD((convolutions() if case == "other model" else model).parameters())
+    schedule = sd.LinearSchedule(model, 100, start_step=50)
+    if case == "resumed":
+        schedule.load_state_dict(schedule.state_dict() | {"step": 75})
+    if case == "set by hand":
+        model[-1].p = 0.3
+    for step in range(30):
+        optimizer.step()
+        if case == "stepped" and step % 5 == 4:
+            schedule.step()
+    said = [str(each.message).partition("so ")[2].partition(";")[0] for each in recwarn]
+    assert said == {"forgotten": ["p stays at 0"], "resumed": ["p stays at 0.1"]}.get(case, [])
+
+
+@pytest.mark.parametrize(("cooldown", "steps", "warns"), [(0.2, 120, 0), (0.2, 300, 1), (0, 300, 0)])
+def test_a_run_that_goes_on_long_after_its_cooldown_warns_once(cooldown, steps, warns, recwarn):
+    advance(sd.LinearSchedule(new_model(), 100, cooldown=cooldown), steps)
+    assert ["p then stays 0" in str(each.message) for each in recwarn] == [True] * warns

@@ -4,6 +4,7 @@ import os
 # Workers share the cores, and OpenMP threads that spin while they wait would slow them tenfold.
 os.environ["OMP_WAIT_POLICY"] = "passive"
 os.environ["OMP_NUM_THREADS"] = "2"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers report their use
 
 import pytest
 import torch

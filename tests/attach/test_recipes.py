@@ -1,7 +1,8 @@
-"""The recipes of docs/libraries.md, run as they are printed. None may reach the network."""
+"""The recipes of docs/libraries.md and docs/trl.md, run as they are printed. None may reach the network."""
 
 import json
 import re
+import shutil
 import socket
 from pathlib import Path
 
@@ -25,10 +26,10 @@ def _offline(monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", _refuse)
 
 
-def recipe(heading, **given):
+def recipe(heading, page="libraries", **given):
     """Runs the code under the heading, and returns its variables."""
-    page = (ROOT / "docs/libraries.md").read_text(encoding="utf-8")
-    exec(re.search(rf"## {heading}.*?```py\n(.*?)```", page, re.DOTALL)[1], given)
+    page = (ROOT / f"docs/{page}.md").read_text(encoding="utf-8")
+    exec(re.search(rf"# {heading}.*?```py\n(.*?)```", page, re.DOTALL)[1], given)
     return given
 
 
@@ -152,3 +153,55 @@ def test_save_pretrained(tmp_path):
     resumed = recipe("`save_pretrained`", folder=tmp_path)["model"]
     assert len(_vectors(resumed)) == 2
     torch.testing.assert_close(_vectors(resumed), _vectors(model))
+
+
+def test_trl(tmp_path):
+    pytest.importorskip("trl")
+    from datasets import Dataset
+
+    from tests.training.test_trl import tokenizer
+
+    sizes = {
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "intermediate_size": 41,
+    }  # which the heads do not divide
+    m.transformer("llama", "AutoModelForCausalLM", **sizes).save_pretrained(name := str(tmp_path / "model"))
+    tokenizer().save_pretrained(name)
+    texts = [" ".join("abcdefgh"[each] for each in torch.randint(8, (3 + row % 7,))) for row in range(64)]
+    settings = {"max_steps": 6, "save_steps": 3, "logging_steps": 1, "learning_rate": 0.01, "max_length": 32}
+    settings |= {"per_device_train_batch_size": 2, "use_cpu": True, "bf16": False, "report_to": []}
+
+    def run(folder):
+        folder.mkdir(exist_ok=True)
+        given = {"name": name, "folder": str(folder), "dataset": Dataset.from_dict({"text": texts})}
+        return recipe("Fine-tuning", "trl", settings=settings, **given)["trainer"]
+
+    trainer = run(tmp_path / "whole")
+    model, checkpoint = trainer.model, tmp_path / "whole/checkpoint-3"
+    shutil.copytree(checkpoint, tmp_path / "resumed/checkpoint-3")
+    torch.testing.assert_close(
+        run(tmp_path / "resumed").model.state_dict(), model.state_dict(), rtol=0, atol=0
+    )
+    logs = trainer.state.log_history[:6]
+    assert [log["structdrop/p"] for log in logs] == pytest.approx([step / 60 for step in range(6)])
+    assert sum(log["structdrop/dropped"] for log in logs) == pytest.approx(15 / 60, rel=0.3)
+    assert model.is_gradient_checkpointing
+    assert {each.p for each in model.modules() if type(each) is torch.nn.Dropout} == {0}
+    assert sd.plan(recipe("The plan", "trl", name=name, checkpoint=checkpoint)["model"]) == sd.plan(model)
+
+    batch = next(iter(trainer.get_train_dataloader()))
+    ids, positions = batch["input_ids"], batch["position_ids"]
+    first = (positions == 0).flatten().cumsum(0).view(ids.shape) == 1
+
+    def logits(ids):
+        return m.seeded(
+            lambda model: model(ids, position_ids=positions, use_cache=False).logits, model.train()
+        )
+
+    one, other = logits(ids), logits(ids.masked_fill(first, 0))
+    assert 0 < first.sum() < first.shape[1]
+    assert torch.equal(one[~first], other[~first])
+    assert not torch.equal(one[first], other[first])
+    calls = m.calls_in(model, lambda model: logits(ids))
+    assert [(call.layout, m.dropped(call) > 0) for call in calls] == [(sd.Tokens(), True)] * 14

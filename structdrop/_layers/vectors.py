@@ -53,7 +53,8 @@ def _neighbours(model: nn.Module, name: str, vectors: set[Tensor]) -> set[Tensor
 def rename_vectors(model: nn.Module, state: dict[str, Any], prefix: str) -> None:
     """Give each vector in a state dict the model's key for it. A saved file may name the blocks otherwise."""
     layers = (name for name, each in model.named_modules() if isinstance(each, AttentionDropout))
-    own = {f"{prefix}{name}.weight" for name in layers}
+    # FSDP and checkpoint wrappers are in the names of modules, but not in the keys of a state dict.
+    own = {prefix + re.sub(r"_\w+_wrapped_module\.", "", f"{name}.weight") for name in layers}
     strays = [key for key in state if key.endswith(".structdrop.weight") and key not in own]
     if missing := own - state.keys():
         state.update({_renamed(key, missing): state.pop(key) for key in strays})

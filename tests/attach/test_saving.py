@@ -102,6 +102,15 @@ def test_a_model_with_no_site_saves_no_plan_though_it_shares_its_config(tmp_path
     assert "structdrop" not in json.loads((tmp_path / "config.json").read_text())
 
 
+def test_vectors_load_into_blocks_in_checkpoint_wrappers():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model, other = (ranked(MODELS["bert"].build) for _ in range(2))
+    model.encoder.layer = torch.nn.ModuleList(map(checkpoint_wrapper, model.encoder.layer))
+    model.load_state_dict(other.state_dict())
+    torch.testing.assert_close(vectors(model), vectors(other))
+
+
 def test_a_vector_with_no_place_is_an_error():
     with pytest.raises(RuntimeError, match=r"which site the saved vector 'layer\.7"):
         ranked(MODELS["bert"].build).load_state_dict({"layer.7.structdrop.weight": torch.ones(WIDTH)}, False)

@@ -141,3 +141,15 @@ def test_the_libraries_models_keep_their_sites(of_libraries, name, run):
     sd.detach(model)
     assert not m.layers(model)
     assert torch.equal(run(model), run(model))
+
+
+@pytest.mark.usefixtures("of_libraries")
+def test_version_3_of_a_model_of_transformers_still_saves_its_plan_and_loads_its_vector(tmp_path):
+    model = torch.load(Path(__file__).parent / "saving-3.pt", weights_only=False)
+    model.load_state_dict({"renamed.0.structdrop.weight": torch.ones(8)}, strict=False)
+    model.save_pretrained(tmp_path)
+    again = type(model).from_pretrained(tmp_path)
+    sd.attach(again, again.config.structdrop)
+    assert again.encoder.layer[0].structdrop.weight.tolist() == [1] * 8
+    sd.detach(model)
+    assert not vars(model).keys() & {"save_pretrained", "load_state_dict"}

@@ -76,6 +76,7 @@ _without_modes = _find("torch.utils._python_dispatch", "_disable_current_modes",
 REPLICATE = "_replicate_for_data_parallel"
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_GLOBAL_HOOKS = tuple(f"_global{name}" for name in _HOOKS)
 
 
 def has_tangents() -> bool:
@@ -145,9 +146,10 @@ def running_node_notes() -> dict[Any, Any] | None:
 def hooks_of(module: nn.Module) -> list[Any]:
     """Whatever a call of the module runs besides its `forward`. None stands for hooks that cannot be seen."""
     hooks: list[Any] = []
-    for name in _HOOKS:
-        for found in (getattr(module, name, None), getattr(nn.modules.module, f"_global{name}", None)):
-            hooks += [None] if found is None else list(found.values())
+    for holder, names in ((module, _HOOKS), (nn.modules.module, _GLOBAL_HOOKS)):
+        for name in names:
+            if (found := getattr(holder, name, None)) is None or found:  # most are empty
+                hooks += [None] if found is None else list(found.values())
     return hooks
 
 

@@ -142,6 +142,11 @@ class OutputSite(Site):
             return plain_add_relu(self.finish(module, args, {}, x), residual)
         return layer_before_add_relu(layer, x, residual, view.layout, norm)
 
+    def view_to_fuse(self, module: nn.Module, args: Args, kwargs: Kwargs, x: Tensor) -> View | None:
+        """For a fused step in the place of `finish`. None unless the layer needs only `x` as it is."""
+        view = self._view(self.layer_in(module), x, args, kwargs, None)
+        return view if view.x is x and view.padding is None else None
+
     def _drop(self, layer: nn.Module, x: Any, args: Args, kwargs: Kwargs, new_grid: Any) -> Tensor:
         if not isinstance(x, Tensor):
             raise TypeError(

@@ -158,13 +158,29 @@ class Unlike(Block):
         return self.act(y)
 
 
+class Broadcasts(Block):
+    def forward(self, x):
+        return self.act(self.conv(x).mean((2, 3), keepdim=True) + x)
+
+
+class Checkpoints(Block):
+    def forward(self, x):
+        def branch(x):
+            y = self.conv(x)
+            return y.tanh()
+
+        y = checkpoint(branch, x, use_reentrant=False)
+        return self.act(y + x)
+
+
 class AddsANumber(Block):
     def forward(self, x):
         return self.act(1 + self.conv(x))
 
 
 @pytest.mark.parametrize(
-    "kind", [OneLine, Methods, Inherits, Stateful, OverwritesItsInput, Unlike, AddsANumber]
+    "kind",
+    [OneLine, Methods, Inherits, Stateful, OverwritesItsInput, Unlike, Broadcasts, Checkpoints, AddsANumber],
 )
 def test_a_users_own_block(kind):
     fused, unfused = both(blocks(kind()), after=kind)
@@ -193,6 +209,12 @@ class Shadows(Block):
         return relu(self.conv(x) + x)
 
 
+class ShadowsInAClosure(Block):
+    def forward(self, x):
+        relu = torch.tanh
+        return relu((lambda: relu(self.conv(x)))() + x)
+
+
 class Decorated(Block):
     @torch.autocast("cpu", enabled=False)
     def forward(self, x):
@@ -204,7 +226,9 @@ NO_SOURCE = {"Block": Block}
 exec("class Typed(Block):\n    def forward(self, x): return self.act(self.conv(x) + x)", NO_SOURCE)
 
 
-@pytest.mark.parametrize("kind", [Gelu, KeepsTheSum, Shadows, Decorated, NO_SOURCE["Typed"]])
+@pytest.mark.parametrize(
+    "kind", [Gelu, KeepsTheSum, Shadows, ShadowsInAClosure, Decorated, NO_SOURCE["Typed"]]
+)
 def test_a_block_that_cannot_be_followed_runs_unfused(kind):
     fused, unfused = both(blocks(kind()), after=kind)
     assert fused_sites(fused) == 0
@@ -317,6 +341,14 @@ def test_checkpointed_blocks_and_monitor(where):
         reports.append(dict(report))
     assert reports[0] == reports[1] != {}
     assert_same_step(fused, unfused)
+
+
+@pytest.mark.slow
+def test_a_compiled_block_that_checkpoints_its_branch():
+    torch.compiler.reset()
+    (fused, unfused), x = both(blocks(Checkpoints()), after=Checkpoints), torch.randn(2, 4, 6, 6)
+    fused.compile(fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(step(fused, x), step(unfused, x))
 
 
 @pytest.mark.slow

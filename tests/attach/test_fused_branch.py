@@ -120,6 +120,15 @@ class ReadsIt(Block):
         return F.relu(y + x)
 
 
+class ReadsItInAPattern(Block):
+    def forward(self, x):
+        y = self.body(x)
+        match x.dtype:
+            case y.dtype:
+                self.seen = 1
+        return F.relu(y + x)
+
+
 class ReadsItWithoutGradients(Block):
     def forward(self, x):
         y = self.body(x)
@@ -153,6 +162,7 @@ class OverwritesTheShortcut(Block):
             (kind, 0)
             for kind in (ReadsIt, ReadsItWithoutGradients, ChangesItInAClosure, OverwritesTheShortcut)
         ),
+        (ReadsItInAPattern, 0),
     ],
 )
 def test_a_users_own_block(kind, sites):
@@ -183,6 +193,27 @@ def test_a_block_that_is_changed_after_attach_runs_unfused(change):
     change(fused[1])
     change(unfused[1])
     assert fused_sites(fused) == fused_calls(fused) == 1
+    assert_same_step(fused, unfused)
+
+
+def test_a_hook_that_a_later_pre_hook_adds_runs_in_that_call():
+    def hook_the_branch(block, inputs):
+        block.body.register_forward_hook(_doubling)
+
+    fused, unfused = on_branches(blocks(ThroughAnIdentity()))
+    for model in (fused, unfused):
+        model[1].register_forward_pre_hook(hook_the_branch)
+    assert_same_step(fused, unfused)
+
+
+class BothTerms(Block):
+    def forward(self, x):
+        return F.relu(self.body(x) + self.body(-x))
+
+
+def test_a_site_that_makes_both_terms_draws_in_their_order():
+    fused, unfused = both(blocks(BothTerms()), after=["1.body", "2.body"])
+    assert fused_calls(fused) == 2
     assert_same_step(fused, unfused)
 
 

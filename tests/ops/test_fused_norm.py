@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import structdrop as sd
-from structdrop._attach.tail import forward
+from structdrop._attach.tail import call as twins_call
 from structdrop._ops import drop_add_relu
 from tests.support.targets import needs_gpu
 
@@ -20,7 +20,7 @@ FOLDED, APART = "affine_add_relu", "add_relu"
 
 @pytest.fixture(autouse=True)
 def on_the_cpu_too(monkeypatch):
-    monkeypatch.setattr(forward, "NORM_DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr(twins_call, "NORM_DEVICES", ("cpu", "cuda"))
     torch.compiler.reset()
     torch.manual_seed(0)
 
@@ -37,6 +37,11 @@ class Block(nn.Module):
         if self.then is not None:
             y = self.then(y)
         return (y + x).relu()
+
+
+class InOneLine(Block):
+    def forward(self, x):
+        return (self.norm(self.conv(x)) + x).relu()
 
 
 class InAStatement(Block):
@@ -121,6 +126,7 @@ def compiled_operators(model, x, **options):
         pytest.param(lambda: torchvision.models.resnet.Bottleneck(16, 4), id="torchvision"),
         pytest.param(lambda: timm.models.resnet.BasicBlock(16, 16), id="timm"),
         pytest.param(lambda: Block(nn.BatchNorm2d(16, affine=False, track_running_stats=False)), id="bare"),
+        InOneLine,
     ],
 )
 def test_a_step_has_the_eager_values_gradients_and_running_statistics(block):

@@ -1,45 +1,43 @@
-"""Stands in for the `forward` of a block that ends in an add and a ReLU, to fuse its layer with both.
+"""Stands in for the `forward` of a block that ends in an add and a ReLU, to fuse a site's layer with both.
 
-A site's hook runs after the ReLU, which is too late. So in training the stand-in runs the block's twin, and
-hands the terms of the sum to the site. The hook then has nothing left to do.
+A site's hook runs too late if it is on the block's output, and too early if it is on the branch. So in
+training the stand-in runs the block's twin, which leaves the hook out and runs the layer at the add.
 """
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from ..._core.layouts import Layout
-from ..._core.torch_internals import base_of, first_forward_hook, hooks_of
-from ..._core.tracers import is_exporting
+from ..._core.torch_internals import first_forward_hook, hooks_of, is_compiled
 from ..._layers.fusion import observers_if_fusable
-from ..._ops.norm_add_relu import Norm
 from ..runtime.arguments import Args, Kwargs
 from ..runtime.calls import is_traced
 from ..runtime.hooks import OfModule, replace
+from ..runtime.keeper import descend
 from ..runtime.site import FUSED, OutputSite
-from .twin import ADD, ADD_IN_PLACE, RELU, Tail, note_the_maker, tail_of
-
-# The types of device on which a kernel can apply a BatchNorm's scale and shift.
-NORM_DEVICES = ("cuda",)
+from .call import Call, hands_on, runs_only
+from .twin import CALL, Twin, children_in_the_sum, twin_of
 
 _RELUS = (F.relu, F.relu_, torch.relu, torch.relu_)
-_UNFUSED = "_structdrop_unfused_block"
+_BLOCK = "_structdrop_block"  # names the block as `FUSED` does, but leaves its hooks as they are
 
 
 class FusedForward(OfModule):
-    """The `forward` attribute of one block. Each call looks at what may have changed since `attach`."""
+    """The `forward` attribute of one block. Each call looks at what may have changed since `attach`.
 
-    _FUSED = FUSED  # the keyword by which `offer` names a block that may be fused
+    `path` leads to the site's module, through a child and the ends of Sequentials. It is empty for the block.
+    """
 
-    def __init__(self, block: nn.Module, site: OutputSite) -> None:
+    def __init__(self, block: nn.Module, site: OutputSite, path: str = "") -> None:
         super().__init__(block)
-        self.fused_site = site
-        self._tail = tail_of(type(block).forward, note_the_maker)
+        self.fused_site, self.path = site, path
+        self._twin: Any = twin_of(type(block).forward)
 
     def arguments(self) -> dict[str, Any]:
-        return {"block": self.module, "site": self.fused_site}
+        return {"block": self.module, "site": self.fused_site, "path": self.path}
 
     def put_on(self, block: nn.Module) -> None:
         block.register_forward_pre_hook(self.offer, with_kwargs=True)
@@ -50,44 +48,36 @@ class FusedForward(OfModule):
         """A forward pre-hook. It names the block, since replicas and shallow copies share this object."""
         if block.forward is not self:
             return None
-        fuses = self._may_fuse(block) and block.get_submodule(self._layer_path).training
-        fuses = fuses and self._tail is not None and ends_in_a_relu(block, self._tail)
-        return args, kwargs | {self._FUSED if fuses and not is_traced(args, kwargs) else _UNFUSED: block}
+        # Only a call that would run the site's hook first may run the layer in its place.
+        return args, kwargs | {FUSED if first_forward_hook(block) is self.fused_site else _BLOCK: block}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (block := kwargs.pop(self._FUSED, None)) is None:
-            if (block := kwargs.pop(_UNFUSED) if _UNFUSED in kwargs else self.module) is None:
-                raise ReferenceError(
-                    "this is a shallow copy of a block that is gone; call it, not its forward"
-                )
-            return type(block).forward(block, *args, **kwargs)
-        return self._run(block, args, kwargs)
+        owes_the_layer = FUSED in kwargs
+        key = FUSED if owes_the_layer else _BLOCK
+        if (block := kwargs.pop(key) if key in kwargs else self.module) is None:
+            raise ReferenceError("this is a shallow copy of a block that is gone; call it, not its forward")
+        layer = descend(block, self._layer_path) if owes_the_layer or self.path else None
+        if layer is not None and layer.training and self._is_ready(block) and not is_traced(args, kwargs):
+            call = Call(self.fused_site, self.path, block, args, kwargs)
+            output = self._twin.run(block, *args, **kwargs, **{CALL: call})
+            owes_the_layer = owes_the_layer and not call.is_fused
+        else:
+            output = type(block).forward(block, *args, **kwargs)
+        return self.fused_site.finish(block, args, kwargs, output) if owes_the_layer else output
 
     @property
     def _layer_path(self) -> str:
-        return self.fused_site.path
+        return f"{self.path}.{self.fused_site.path}".lstrip(".")
 
-    def _may_fuse(self, block: nn.Module) -> bool:
-        """Only a call that would run the site's hook first may run the layer earlier."""
-        return first_forward_hook(block) is self.fused_site
-
-    def _run(self, block: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        assert self._tail is not None
-        output = self._tail.twin(block, *args, **kwargs)
-        if not is_marked(output, RELU):
-            return self.fused_site.finish(block, args, kwargs, output)
-        _, operand, maker, activation = output
-        x, residual = _terms(operand, _is_unshared(block, operand, maker))
-        if residual is None and not is_marked(operand, ADD):  # the ReLU may work in place, and be seen to
-            return self.fused_site.finish(block, args, kwargs, activation(x))
-        child = None if maker is None else getattr(block, maker[0])
-        norm = norm_of(child, maker[1]) if isinstance(child, nn.Module) and not hooks_of(child) else None
-        return self.fused_site.finish_sum(block, args, kwargs, x, residual, norm)
+    def _is_ready(self, block: nn.Module) -> bool:
+        """Whether the twin would give the same results. The block must have the layer."""
+        is_there = block.forward is self and first_forward_hook(descend(block, self.path)) is self.fused_site
+        return is_there and _is_unwatched(block, self.path, hooks=1) and _ends_in_a_relu(block, self._twin)
 
     def is_fused(self, block: nn.Module) -> bool:
         """Whether the block's next call in training will be."""
-        is_first = block.forward is self and self._may_fuse(block)
-        return is_first and can_fuse(block, block.get_submodule(self.fused_site.path))
+        layer = descend(block, self._layer_path)
+        return layer is not None and self._is_ready(block) and can_fuse(block, self.path, layer, hooks=1)
 
     def extra_repr(self) -> str:
         if (block := self.module) is None:
@@ -96,73 +86,37 @@ class FusedForward(OfModule):
         return "\n".join(filter(None, [type(block).extra_repr(block), fused]))
 
 
-def is_fusable(layer: nn.Module) -> bool:
-    return observers_if_fusable(layer) is not None and not isinstance(getattr(layer, "layout", None), Layout)
-
-
-def can_fuse(block: nn.Module, layer: nn.Module) -> bool:
-    tail = tail_of(type(block).forward, note_the_maker) if is_fusable(layer) else None
-    return tail is not None and ends_in_a_relu(block, tail)
-
-
-def ends_in_a_relu(block: nn.Module, tail: Tail) -> bool:
-    """Whether the block's last call is, right now, a ReLU that nothing watches."""
-    if type(block).forward is not tail.original:
+def can_fuse(block: nn.Module, path: str, layer: nn.Module, hooks: int = 0) -> bool:
+    """Whether the block can fuse this layer, at the module that `path` leads to."""
+    if observers_if_fusable(layer) is None or isinstance(getattr(layer, "layout", None), Layout):
         return False
-    if not tail.activation:
+    twin = twin_of(type(block).forward) if _is_unwatched(block, path, hooks) else None
+    if twin is None or not _ends_in_a_relu(block, twin):
+        return False
+    return not path or path.partition(".")[0] in children_in_the_sum(twin, block, hands_on)
+
+
+def _is_unwatched(block: nn.Module, path: str, hooks: int) -> bool:
+    """Whether nothing could tell that the path's modules are not called. The last has that many hooks."""
+    module: Any = block
+    for name in path.split(".") if path else ():
+        if module is not block and not (
+            runs_only(module, nn.Sequential) and list(module._modules)[-1] == name
+        ):
+            return False
+        if is_compiled(module := module._modules[name]):
+            return False
+    return module is block or len(hooks_of(module)) == hooks
+
+
+def _ends_in_a_relu(block: nn.Module, twin: Twin | None) -> bool:
+    """Whether the block's last call is, right now, a ReLU that nothing watches."""
+    if twin is None or type(block).forward is not twin.original:
+        return False
+    if not twin.activation:
         return True
-    first, *rest = tail.activation
-    activation = getattr(block, first, None) if tail.of_block else tail.original.__globals__.get(first)
+    first, *rest = twin.activation
+    activation = block if first == twin.block else twin.original.__globals__.get(first)
     for name in rest:
         activation = getattr(activation, name, None)
-    if type(activation) is nn.ReLU:
-        return not hooks_of(activation) and "forward" not in vars(activation)
-    return any(activation is relu for relu in _RELUS)
-
-
-def is_marked(value: Any, mark: str) -> bool:
-    return type(value) is tuple and len(value) > 1 and isinstance(value[0], str) and value[0] == mark
-
-
-def _is_unshared(block: nn.Module, operand: Any, maker: tuple[str, Any] | None) -> bool:
-    """Whether nothing else can hold the first term of a sum: a child has just made it, and no hook saw it."""
-    if maker is None or not is_marked(operand, ADD_IN_PLACE):
-        return False
-    child, x, given = getattr(block, maker[0]), operand[1], maker[1]
-    if not (isinstance(child, nn.Module) and isinstance(x, Tensor) and isinstance(given, Tensor)):
-        return False
-    return x is not given and base_of(x) is x and not getattr(child, "inplace", False) and not hooks_of(child)
-
-
-def _terms(operand: Any, is_unshared: bool) -> tuple[Tensor, Tensor | None]:
-    """Two tensors whose sum is the operand, or else that sum and None."""
-    in_place = is_marked(operand, ADD_IN_PLACE)
-    if not in_place and not is_marked(operand, ADD):
-        return operand, None
-    _, x, residual = operand
-    alike = isinstance(x, Tensor) and isinstance(residual, Tensor)
-    alike = alike and x.dtype == residual.dtype and x.shape == residual.shape
-    if not in_place:
-        return (x, residual) if alike else (x + residual, None)
-    # In place, the sum has the strides of x, and whoever else holds x sees it.
-    if alike and is_unshared and x.stride() == residual.stride():
-        return x, residual
-    x += residual
-    return x, None
-
-
-def norm_of(child: nn.Module, x: object) -> Norm | None:
-    """The call `child(x)` that made a term, if it is a BatchNorm's and the block is being compiled."""
-    # An exported program keeps the model's own steps, since it may never be compiled.
-    if not torch.compiler.is_compiling() or is_exporting():
-        return None
-    if (
-        not isinstance(x, Tensor)
-        or x.device.type not in NORM_DEVICES
-        or not isinstance(child, nn.BatchNorm2d)
-    ):
-        return None
-    is_plain = type(child).forward is nn.BatchNorm2d.forward and "forward" not in vars(child)
-    if not is_plain or not child.training:
-        return None
-    return Norm(x, child.weight, child.bias, child.eps)
+    return runs_only(activation, nn.ReLU) or any(activation is relu for relu in _RELUS)

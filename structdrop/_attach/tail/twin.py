@@ -1,11 +1,12 @@
-"""Finds a `forward` that ends in an add and a ReLU, and makes a twin of it that stops short of both.
+"""Finds a `forward` that ends in an add and a ReLU, and makes a twin of it that a `Call` can steer.
 
-The twin is the block's own source, compiled again with only those steps changed. So unlike a traced graph it
-keeps the block's branches and side effects, and reads the block's attributes afresh on each call.
+The twin is the block's own source, compiled again with these changes. So unlike a traced graph it keeps the
+block's branches and side effects, and reads the block's attributes afresh on each call.
 
-Where the original returns `relu(a + b)`, the twin returns `(RELU, (ADD, a, b), maker, relu)`. On a path that
-adds nothing, `a` stands in the place of the terms. Any other `return` is left alone. With `note_the_maker`,
-if `a` was last named in `a = self.child(x)`, then `maker` is `("child", x)`. Otherwise it is None.
+    y = self.norm(x)        y = call.child(self.norm, x)        # a stand-in for the output
+    log(y)                  log(call.read(y))                   # the output itself
+    y += x                  y = call.add(y, x, True)            # only the last add
+    return relu(y)          return y if call.is_fused else relu(call.read(y))
 """
 
 import ast
@@ -15,29 +16,27 @@ from functools import cache
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-RELU = "structdrop: relu"
-ADD = "structdrop: add"
-ADD_IN_PLACE = "structdrop: add in place"
-
-_MAKER, _SUM = "_structdrop_maker", "_structdrop_sum"  # variables of the twin
+CALL = "_structdrop_call"  # the twin's keyword for its `Call`
+_TOTAL = "_structdrop_total"
 
 
-class Tail(NamedTuple):
+class Twin(NamedTuple):
     original: Callable[..., Any]
-    twin: Callable[..., Any]
-    # The dotted name of what was called last, which may yet turn out to be no ReLU. It begins at the block if
-    # `of_block`, and otherwise among the original's globals. It is empty for a tensor's own `relu`.
+    run: Callable[..., Any]
+    block: str  # the name of its first parameter
+    # The dotted name of what is called last, which may yet turn out to be no ReLU. It begins at the block or
+    # among the original's globals. It is empty for a tensor's own `relu`.
     activation: tuple[str, ...]
-    of_block: bool
-    body: list[ast.stmt]  # the twin's
+    body: list[ast.stmt]
+
+
+class _Ask(ast.Call):
+    """A call of one of `Call`'s methods."""
 
 
 @cache
-def tail_of(forward: Callable[..., Any], change: Callable[[ast.FunctionDef, CodeType], None]) -> Tail | None:
-    """None if `forward` does not end so, or if its source is missing or is not what runs.
-
-    `change` edits the twin further, once it stops short.
-    """
+def twin_of(forward: Callable[..., Any]) -> Twin | None:
+    """None if `forward` does not end so, or if its source is missing or is not what runs."""
     if not isinstance(forward, FunctionType) or hasattr(forward, "__wrapped__"):
         return None
     code = forward.__code__
@@ -45,173 +44,159 @@ def tail_of(forward: Callable[..., Any], change: Callable[[ast.FunctionDef, Code
         tree = ast.parse("".join(linecache.getlines(code.co_filename, forward.__globals__)))
     except SyntaxError:
         return None
-    found = [node for node in ast.walk(tree) if _defines(node, code)]
-    if not found or _compiled(tree, code) != code or not code.co_argcount:
+    functions = {(each.name, each.lineno): each for each in ast.walk(tree) if type(each) is ast.FunctionDef}
+    definition = functions.get((code.co_name, code.co_firstlineno))
+    if definition is None or not code.co_argcount or _compiled(tree, code) != code:
         return None
-    (definition,) = found
-    assert isinstance(definition, ast.FunctionDef)
-    name = _stop_short(definition.body)
-    if name is None:
+    block, activation = code.co_varnames[0], _change_the_end(definition.body)
+    variables = {*code.co_varnames, *code.co_cellvars, *code.co_freevars, _TOTAL} - {block}
+    if activation is None or variables.intersection(activation[:1]):
         return None
-    change(definition, code)
-    definition.body.insert(0, _set_maker(ast.Constant(None), definition.body[0]))
-    of_block = name[:1] == code.co_varnames[:1]
-    twin_code = _compiled(ast.fix_missing_locations(tree), code)
-    is_local = not of_block and bool(name) and name[0] in code.co_varnames + code.co_freevars
-    if is_local or twin_code is None or twin_code.co_freevars != code.co_freevars:
+    # A closure could read its variables at any time, and a pattern can have no call in it.
+    patterns = (_names_in(each) for each in ast.walk(definition) if isinstance(each, ast.pattern))
+    _StandIns(block, variables.difference(code.co_cellvars, code.co_freevars, *patterns)).visit(definition)
+    definition.args.kwonlyargs.append(ast.arg(CALL))
+    definition.args.kw_defaults.append(None)
+    changed = _compiled(ast.fix_missing_locations(tree), code)
+    if changed.co_freevars != code.co_freevars:
         return None
-    twin = FunctionType(
-        twin_code, forward.__globals__, code.co_name, forward.__defaults__, forward.__closure__
-    )
-    twin.__kwdefaults__ = forward.__kwdefaults__
-    return Tail(forward, twin, name[1:] if of_block else name, of_block, definition.body)
+    run = FunctionType(changed, forward.__globals__, code.co_name, forward.__defaults__, forward.__closure__)
+    run.__kwdefaults__ = forward.__kwdefaults__
+    return Twin(forward, run, block, activation, definition.body)
 
 
-def _defines(node: ast.AST, code: CodeType) -> bool:
-    return isinstance(node, ast.FunctionDef) and (node.name, node.lineno) == (
-        code.co_name,
-        code.co_firstlineno,
-    )
-
-
-def _compiled(tree: ast.Module, like: CodeType) -> CodeType | None:
+def _compiled(tree: ast.Module, like: CodeType) -> Any:
     """The function's code. The whole file is compiled, so that names resolve as they did. None of it runs."""
-
-    def within(code: CodeType) -> Iterator[CodeType]:
-        yield code
-        for constant in code.co_consts:
-            if isinstance(constant, CodeType):
-                yield from within(constant)
-
-    every = within(compile(tree, like.co_filename, "exec", dont_inherit=True))
-    place = (like.co_name, like.co_firstlineno)
-    return next((code for code in every if (code.co_name, code.co_firstlineno) == place), None)
+    found = [compile(tree, like.co_filename, "exec", dont_inherit=True)]
+    for code in found:
+        if (code.co_name, code.co_firstlineno) == (like.co_name, like.co_firstlineno):
+            return code
+        found += [each for each in code.co_consts if isinstance(each, CodeType)]
+    return None
 
 
-def _stop_short(body: list[ast.stmt]) -> tuple[str, ...] | None:
-    """Change the end of a function's body. Returns the activation's name, or None if it ends otherwise."""
+def _change_the_end(body: list[ast.stmt]) -> tuple[str, ...] | None:
+    """Returns the activation's name, or None if the function ends otherwise."""
     last: ast.expr | None
     match body:
-        case [*before, ast.Assign([ast.Name(assigned)], last), ast.Return(ast.Name(name))] if (
-            assigned == name
-        ):
+        case [*before, ast.Assign([ast.Name(name)], last), ast.Return(ast.Name(same))] if name == same:
             pass
         case [*before, ast.Return(last)]:
             pass
         case _:
             return None
+    total = ast.Name(_TOTAL, ast.Load())
     match last:
-        case ast.Call(ast.Attribute(operand, "relu" | "relu_"), [], []):
-            activation: tuple[str, ...] | None = ()
+        case ast.Call(ast.Attribute(operand, "relu" | "relu_") as method, [], []):
+            method.value, activation = total, []
         # A ReLU's other argument says only whether it works in place.
         case ast.Call(function, [operand] | [operand, ast.Constant()], [] | [ast.keyword(_, ast.Constant())]):
-            activation = _dotted(function)
+            last.args[0], activation = total, ast.unparse(function).split(".")
         case _:
             return None
-    # The last call, as a function of its operand.
-    relu: Any = ast.parse(f"lambda {_SUM}: 0", mode="eval").body
-    ast.increment_lineno(relu, last.lineno - 1)
-    relu.body = last
-    if activation == ():
-        last.func.value = ast.Name(_SUM, ast.Load())  # type: ignore[attr-defined]
-    else:
-        last.args[0] = ast.Name(_SUM, ast.Load())
-    if deferred := _deferred(operand):
-        operand = deferred
-    elif not (isinstance(operand, ast.Name) and _defer_last_sum(before, operand.id)):
+    added = _as_add(operand)
+    if not added and not (isinstance(operand, ast.Name) and _change_the_last_add(before, operand.id)):
         return None
-    result = _marked(RELU, operand, ast.Name(_MAKER, ast.Load()), relu)
-    body[:] = [*before, ast.copy_location(ast.Return(result), body[-1])]
-    return activation
+    result = ast.IfExp(ast.Attribute(ast.Name(CALL, ast.Load()), "is_fused", ast.Load()), total, last)
+    body[:] = [*before, _assign(_TOTAL, added or operand), ast.copy_location(ast.Return(result), last)]
+    return tuple(activation)
 
 
-def _defer_last_sum(body: list[ast.stmt], variable: str) -> bool:
-    """Where the statements end by setting the variable to a sum, set it to the terms. True if any do."""
+def _change_the_last_add(body: list[ast.stmt], variable: str) -> bool:
+    """Wherever the statements end by setting the variable to a sum. True if any do."""
     match body:
         case [*_, ast.If(_, first, second)]:
-            return _defer_last_sum(first, variable) | _defer_last_sum(second, variable)
+            return _change_the_last_add(first, variable) | _change_the_last_add(second, variable)
         case [*_, ast.Assign([ast.Name(name)], value)] if name == variable:
-            deferred = _deferred(value)
-        case [*_, ast.AugAssign(ast.Name(name), ast.Add(), term)] if name == variable:
-            deferred = _marked(ADD_IN_PLACE, ast.Name(name, ast.Load()), term)
+            added = _as_add(value)
         case [*_, ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "add_")) as value)] if name == variable:
-            deferred = _deferred(value)
+            added = _as_add(value)
+        case [*_, ast.AugAssign(ast.Name(name), ast.Add(), term)] if name == variable:
+            added = _ask("add", term, ast.Name(name, ast.Load()), term, ast.Constant(True))
         case _:
             return False
-    if deferred:
-        body[-1] = ast.copy_location(ast.Assign([ast.Name(variable, ast.Store())], deferred), body[-1])
-    return deferred is not None
+    if added:
+        body[-1] = _assign(variable, added)
+    return added is not None
 
 
-def _deferred(expression: ast.expr) -> ast.expr | None:
-    """The terms of a sum, or None if it is none."""
-    match expression:
+def _as_add(node: ast.expr) -> ast.expr | None:
+    match node:
         case ast.BinOp(a, ast.Add(), b) | ast.Call(ast.Attribute(ast.Name("torch"), "add"), [a, b], []):
-            return _marked(ADD, a, b)
+            return _ask("add", node, a, b, ast.Constant(False))
         case ast.Call(ast.Attribute(ast.Name() as a, "add" | "add_" as method), [b], []):
-            return _marked(ADD if method == "add" else ADD_IN_PLACE, a, b)
+            return _ask("add", node, a, b, ast.Constant(method == "add_"))
     return None
 
 
-def note_the_maker(definition: ast.FunctionDef, code: CodeType) -> None:
-    """Keep `_MAKER` up to date, in a function that stops short. A closure could change the term unseen."""
-    body = definition.body
-    sums = (node for each in body for node in ast.walk(each) if mark_of(node) in (ADD, ADD_IN_PLACE))
-    terms = {ast.unparse(node.elts[1]) for node in sums if isinstance(node, ast.Tuple)}
-    if len(terms) == 1 and (term := terms.pop()) in code.co_varnames and term not in code.co_cellvars:
-        body[:] = _with_notes(body, term, block=code.co_varnames[0])
+class _StandIns(ast.NodeTransformer):
+    """Only one of `variables`, a term of the sum or a child is given a stand-in. All else reads it."""
+
+    def __init__(self, block: str, variables: set[str]) -> None:
+        self._block, self._variables = block, variables
+
+    def visit(self, node: ast.AST) -> Any:
+        match node:
+            case ast.Name(name, ast.Load()) if name in self._variables:
+                return _ask("read", node, node)
+            case ast.AugAssign(ast.Name(name) as target) if name in self._variables:
+                read = _ask("read", target, ast.Name(name, ast.Load()))
+                return [_assign(name, read), self.generic_visit(node)]
+            case ast.Assign([ast.Name(name)], value) if name in self._variables:
+                return _assign(name, self._unread(value))
+            case _Ask(ast.Attribute(_, "add"), terms):
+                return _ask("add", node, *map(self._unread, terms))
+        return self.generic_visit(node)
+
+    def _unread(self, node: ast.expr) -> ast.expr:
+        """An expression that may give a stand-in."""
+        match node:
+            case ast.Call(ast.Attribute(ast.Name(self._block)), [x], []) if not isinstance(x, ast.Starred):
+                return _ask("child", node, node.func, self._unread(x))
+        return node if isinstance(node, ast.Name) else self.visit(node)
 
 
-def _with_notes(body: list[ast.stmt], term: str, block: str) -> list[ast.stmt]:
-    noted: list[ast.stmt] = []
-    for statement in body:
-        match statement:
-            case ast.Assign(
-                [ast.Name(name)], ast.Call(ast.Attribute(ast.Name(owner), child), [x], []) as call
-            ) if (name, owner) == (term, block) and not isinstance(x, ast.Starred):
-                noted.append(_set_maker(ast.Tuple([ast.Constant(child), x], ast.Load()), statement))
-                call.args = [ast.Subscript(ast.Name(_MAKER, ast.Load()), ast.Constant(1), ast.Load())]
-            case ast.If(test, first, second) if not _touches(test, term):
-                statement.body, statement.orelse = (
-                    _with_notes(each, term, block) for each in (first, second)
-                )
-            case _ if _touches(statement, term):
-                noted.append(_set_maker(ast.Constant(None), statement))
-        noted.append(statement)
-    return noted
+def children_in_the_sum(twin: Twin, block: object, hands_on: Callable[[Any], bool]) -> set[str]:
+    """The children whose output can reach the sum unread. `hands_on` says which leave their input unread."""
+
+    def makers(node: ast.expr, before: list[ast.stmt]) -> Iterator[str]:
+        """Of the expression's value, after those statements."""
+        match node, before:
+            case _Ask(ast.Attribute(_, "child"), [ast.Attribute(_, child), x]), _:
+                yield from makers(x, before) if hands_on(getattr(block, child, None)) else [child]
+            case _Ask(ast.Attribute(_, "add"), [a, b, ast.Constant(in_place)]), _:
+                yield from makers(a, before)
+                yield from [] if in_place else makers(b, before)
+            case ast.Name(name), [*earlier, last] if name not in _names_in(last):
+                yield from makers(node, earlier)
+            case ast.Name(name), [*earlier, ast.Assign([ast.Name(same)], value)] if name == same:
+                yield from makers(value, earlier)
+            case ast.Name(), [*earlier, ast.If() as last]:
+                for way in _ways(last, block):
+                    yield from makers(node, [*earlier, ast.Expr(last.test), *way])
+
+    return set(makers(ast.Name(_TOTAL), twin.body[:-1]))
 
 
-def _touches(node: ast.AST, variable: str) -> bool:
-    """Whether it names the variable, other than to hand it on among the terms."""
-    match node:
-        case ast.Name(name):
-            return name == variable
-        case ast.Assign(_, value) if mark_of(value):
-            return _touches(value, variable)
-        case ast.Tuple(items) if mark_of(node):
-            return any(_touches(item, variable) for item in items if not isinstance(item, ast.Name))
-    return any(_touches(child, variable) for child in ast.iter_child_nodes(node))
+def _ways(choice: ast.If, block: object) -> list[list[ast.stmt]]:
+    """A test of whether an attribute of the block is None goes as it would now. Others may go either way."""
+    match choice.test:
+        case ast.Compare(ast.Attribute(_, name), [ast.Is() | ast.IsNot() as way], [ast.Constant(None)]):
+            if hasattr(block, name):
+                holds = (getattr(block, name) is None) == isinstance(way, ast.Is)
+                return [choice.body if holds else choice.orelse]
+    return [choice.body, choice.orelse]
 
 
-def _set_maker(value: ast.expr, place: ast.stmt) -> ast.stmt:
-    return ast.copy_location(ast.Assign([ast.Name(_MAKER, ast.Store())], value), place)
+def _names_in(node: ast.AST) -> set[str]:
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
 
 
-def mark_of(node: ast.AST) -> object:
-    match node:
-        case ast.Tuple([ast.Constant(mark), *_]) if mark in (RELU, ADD, ADD_IN_PLACE):
-            return mark
-    return None
+def _ask(method: str, place: ast.expr, *arguments: ast.expr) -> ast.expr:
+    """Tracebacks show it at that place."""
+    function = ast.Attribute(ast.Name(CALL, ast.Load()), method, ast.Load())
+    return ast.copy_location(_Ask(function, list(arguments), []), place)
 
 
-def _marked(mark: str, *items: ast.expr) -> ast.expr:
-    return ast.Tuple([ast.Constant(mark), *items], ast.Load())
-
-
-def _dotted(expression: ast.expr) -> tuple[str, ...] | None:
-    match expression:
-        case ast.Name(name):
-            return (name,)
-        case ast.Attribute(owner, name) if start := _dotted(owner):
-            return (*start, name)
-    return None
+def _assign(variable: str, value: ast.expr) -> ast.stmt:
+    return ast.copy_location(ast.Assign([ast.Name(variable, ast.Store())], value), value)

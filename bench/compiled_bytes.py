@@ -24,7 +24,7 @@ from torch._inductor.graph import GraphLowering
 from torchvision.models.resnet import Bottleneck
 
 import structdrop as sd
-from structdrop._attach.tail import forward
+from structdrop._attach.tail import call as twins_call
 from structdrop._ops import fusible_mask
 
 SHAPE = (128, 512, 28, 28)  # ResNet-50's second stage
@@ -90,7 +90,7 @@ def fusing_backward_on(*devices: str) -> Iterator[None]:
 
 @contextmanager
 def in_a_gpus_form() -> Iterator[None]:
-    with fusing_backward_on("cpu"), patch.object(forward, "NORM_DEVICES", ("cpu",)):
+    with fusing_backward_on("cpu"), patch.object(twins_call, "NORM_DEVICES", ("cpu",)):
         yield
 
 

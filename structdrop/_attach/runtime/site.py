@@ -11,9 +11,6 @@ from torch.fx import Proxy
 
 from ..._core.layouts import LayoutOption
 from ..._core.torch_internals import BatchNorm
-from ..._layers.fusion import layer_after_add_relu, layer_before_add_relu
-from ..._ops.add_relu import plain_add_relu
-from ..._ops.norm_add_relu import Norm
 from .arguments import Args, Argument, Kwargs, Mask, Source
 from .calls import Enclosing
 from .hooks import Stored, left_on, replace
@@ -121,26 +118,6 @@ class OutputSite(Site):
         else:
             return output
         return y if key is None else _replaced(output, key, y)
-
-    def finish_sum(
-        self, module: nn.Module, args: Args, kwargs: Kwargs, x: Tensor, residual: Any, norm: Norm | None
-    ) -> Tensor:
-        """`finish`, in training, of the output `relu(x + residual)`, which is never formed if it is a map."""
-        layer = self.layer_in(module)
-        view = self._view(layer, x, args, kwargs, None)
-        if view.x is not x or view.padding is not None:
-            return self.finish(module, args, kwargs, plain_add_relu(x, residual))
-        return layer_after_add_relu(layer, x, residual, view.layout, norm)
-
-    def finish_branch(
-        self, module: nn.Module, args: Args, x: Tensor, residual: Tensor, norm: Norm | None
-    ) -> Tensor:
-        """`relu(finish(x) + residual)`, in training. If `x` is a map, only the result is formed."""
-        layer = self.layer_in(module)
-        view = self._view(layer, x, args, {}, None)
-        if view.x is not x or view.padding is not None:
-            return plain_add_relu(self.finish(module, args, {}, x), residual)
-        return layer_before_add_relu(layer, x, residual, view.layout, norm)
 
     def view_to_fuse(self, module: nn.Module, args: Args, kwargs: Kwargs, x: Tensor) -> View | None:
         """For a fused step in the place of `finish`. None unless the layer needs only `x` as it is."""

@@ -21,7 +21,8 @@ on_branches = partial(both, where="branch")
 
 def fused_calls(model, shape=(2, 4, 6, 6)):
     """How many a training step really makes."""
-    nodes, found = [copy.deepcopy(model)(torch.randn(shape)).grad_fn], set()
+    output = copy.deepcopy(model)(torch.randn(shape))  # in torch 2.11, only this keeps the nodes alive
+    nodes, found = [output.grad_fn], set()
     while nodes:
         found.add(node := nodes.pop())
         nodes += [each for each, _ in node.next_functions if each is not None and each not in found]

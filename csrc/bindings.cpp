@@ -39,7 +39,7 @@ T choice(Record record, const char* name, std::initializer_list<std::pair<const 
   const std::string given = py::str(record.attr(name));
   for (const auto& [text, value] : choices)
     if (given == text) return value;
-  throw std::invalid_argument(std::string(name) + " is " + given + ", which the kernels do not know");
+  throw std::invalid_argument(std::string(name) + " is " + given + ", which the kernels do not support");
 }
 
 // The address of a tensor, or null for None.
@@ -121,7 +121,7 @@ Pass read_pass(Record record) {
   const int64_t stride = number(record, "stride");
   Pass pass{number(record, "period"), number(record, "margin") * stride, 0, {}};
   for (const py::handle shift : record.attr("shifts")) {
-    if (pass.count == kMostShifts) throw std::length_error("a pass has more shifts than kMostShifts");
+    if (pass.count == kMostShifts) throw std::length_error("a dilation pass has too many shifts");
     pass.shifts[pass.count++] = shift.cast<int64_t>() * stride;
   }
   return pass;
@@ -159,9 +159,9 @@ template <class AnyJob> AnyJob with_tensors(AnyJob job, const Executor& executor
 }
 
 // One of Python's jobs, read once. Each call adds its operands.
-class Prepared {
+class PreparedJob {
  public:
-  explicit Prepared(Record job) : job_(read_job(job)) {
+  explicit PreparedJob(Record job) : job_(read_job(job)) {
     const py::object geometry = job.attr("geometry");
     if (geometry.is_none()) return;
     method_ = read_method(geometry.attr("spec"));
@@ -229,9 +229,9 @@ CausalJob read_causal_job(Record record) {
   return job;
 }
 
-class PreparedCausal {
+class PreparedCausalJob {
  public:
-  explicit PreparedCausal(Record job)
+  explicit PreparedCausalJob(Record job)
       : job_(read_causal_job(job)),
         method_(read_method(py::object(job.attr("geometry").attr("spec")))),
         passes_(read_passes(py::object(job.attr("geometry")))) {}
@@ -304,7 +304,7 @@ TokenJob read_token_job(const Executor& executor, Record record, const char* inp
 
 void call_copy_tokens(const Executor& executor, Record record) {
   const TokenJob job = read_token_job(executor, record, "x");
-  Products products{};
+  DotProducts products{};
   products.other = read_tokens(record, "other");
   products.wide = products.other.data && read_dtype(py::object(record.attr("other"))) != job.dtype;
   products.dots = address(record, "dots");
@@ -315,16 +315,16 @@ void call_copy_tokens(const Executor& executor, Record record) {
 
 void call_choose_tokens(const Executor& executor, Record record) {
   const TokenJob job = read_token_job(executor, record, "y");
-  Lottery lottery{};
-  lottery.scores = address(record, "scores");
-  lottery.real = address<bool>(record, "real");
-  lottery.prefix = number(record, "prefix");
-  lottery.key = address<uint64_t>(record, "key");
-  lottery.p = read_chance(record, "p");
-  lottery.dropped = address<bool>(record, "dropped");
-  lottery.logits = address(record, "logits");
+  TokenSampling sampling{};
+  sampling.scores = address(record, "scores");
+  sampling.real = address<bool>(record, "real");
+  sampling.prefix = number(record, "prefix");
+  sampling.key = address<uint64_t>(record, "key");
+  sampling.p = read_chance(record, "p");
+  sampling.dropped = address<bool>(record, "dropped");
+  sampling.logits = address(record, "logits");
   const py::gil_scoped_release others_may_run;
-  choose_tokens(job, lottery);
+  choose_tokens(job, sampling);
 }
 
 #ifdef SD_CPU
@@ -423,14 +423,14 @@ PYBIND11_MODULE(SD_MODULE, module) {
       PyErr_SetObject(PyExc_LookupError, py::int_(refused.kernel).ptr());
     }
   });
-  py::class_<Prepared>(module, "Prepared", py::module_local())
+  py::class_<PreparedJob>(module, "PreparedJob", py::module_local())
       .def(py::init<Record>())
-      .def("drop", &Prepared::drop)
-      .def("apply_mask", &Prepared::apply_mask);
-  py::class_<PreparedCausal>(module, "PreparedCausal", py::module_local())
+      .def("drop", &PreparedJob::drop)
+      .def("apply_mask", &PreparedJob::apply_mask);
+  py::class_<PreparedCausalJob>(module, "PreparedCausalJob", py::module_local())
       .def(py::init<Record>())
-      .def("drop_rows", &PreparedCausal::drop_rows)
-      .def("drop_signals", &PreparedCausal::drop_signals);
+      .def("drop_rows", &PreparedCausalJob::drop_rows)
+      .def("drop_signals", &PreparedCausalJob::drop_signals);
   module.def("find_padding", call_find_padding);
   module.def("copy_tokens", call_copy_tokens);
   module.def("choose_tokens", call_choose_tokens);

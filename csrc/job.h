@@ -178,14 +178,14 @@ struct TokenJob {
 };
 
 // `dots`, if any, gets each token's product with that of `other`, whose type is the wide one if `wide`.
-struct Products {
+struct DotProducts {
   View other;
   bool wide;
   void* dots;
 };
 
-// The arrays are (N, T), and `real` may be null.
-struct Lottery {
+// The arguments of Attention Dropout's Gumbel top-k sampling. The arrays are (N, T), and `real` may be null.
+struct TokenSampling {
   const void* scores;
   const bool* real;
   int64_t prefix;
@@ -204,8 +204,8 @@ int64_t drop_rows(const CausalJob& job, const Method& method, const std::vector<
                   void* workspace);
 void drop_signals(const CausalJob& job, const Method& method);
 void find_padding(const PaddingJob& job);
-void copy_tokens(const TokenJob& job, const Products& products, const bool* dropped);
-void choose_tokens(const TokenJob& job, const Lottery& lottery);
+void copy_tokens(const TokenJob& job, const DotProducts& products, const bool* dropped);
+void choose_tokens(const TokenJob& job, const TokenSampling& sampling);
 
 // The same job with one sample of N * C channels, where strides allow, so that strips of planes stay full.
 inline Job merge_samples(Job job) {

@@ -7,28 +7,28 @@
 
 namespace structdrop {
 
-// Sums over a sample's real tokens: of 1, and for each axis of how many real tokens' blocks reach it.
-struct Census {
+// How many real tokens a sample has, and on each axis how many pairs of them lie within a block's reach.
+struct TokenCounts {
   int64_t real, reaching[2];
 };
 
-SD_INLINE void count_token(const PaddingJob& job, int64_t sample, int64_t token, Census& census) {
+SD_INLINE void count_token(const PaddingJob& job, int64_t sample, int64_t token, TokenCounts& counts) {
   const bool* real = job.real + sample * job.tokens;
   if (!real[token]) return;
-  ++census.real;
+  ++counts.real;
   for (int axis = 0; axis < 2; ++axis) {
     const int64_t first = token - job.reaches[axis].after, last = token + job.reaches[axis].before;
     for (int64_t seed = first < 0 ? 0 : first; seed <= last && seed < job.tokens; ++seed)
-      census.reaching[axis] += real[seed];
+      counts.reaching[axis] += real[seed];
   }
 }
 
-SD_INLINE void store_count_and_rate(const PaddingJob& job, int64_t sample, const Census& census) {
-  const double real = static_cast<double>(census.real), p = job.p.value();
-  const double across = job.square ? census.reaching[1] / real : job.row_cover;
-  job.counts[sample] = census.real * (job.square ? census.real : job.row);
+SD_INLINE void store_count_and_rate(const PaddingJob& job, int64_t sample, const TokenCounts& counts) {
+  const double real = static_cast<double>(counts.real), p = job.p.value();
+  const double across = job.square ? counts.reaching[1] / real : job.row_cover;
+  job.counts[sample] = counts.real * (job.square ? counts.real : job.row);
   job.seed_rates[sample] =
-      job.fraction && census.real ? 1 - pow(1 - p, real / (census.reaching[0] * across)) : p;
+      job.fraction && counts.real ? 1 - pow(1 - p, real / (counts.reaching[0] * across)) : p;
 }
 
 // A word is filled a run at a time, one for each row that it meets.

@@ -1,4 +1,7 @@
-// The CPU backend: the steps of the definition, a tile at a time, while that tile is in cache.
+// y = s * kept * scale, where kept = not dilate(draw < seed_rate * min(|s| / mean|s|, max_saliency)).
+//
+// s is x or relu(x + residual), and seeds are uniform unless the method is salient. The CPU backend runs all
+// the steps on one tile at a time, while that tile is in cache.
 #include <cmath>
 #include <numeric>
 
@@ -137,22 +140,22 @@ void apply_mask(const Job& whole) {
 void find_padding(const PaddingJob& job) {
   const int64_t size = job.tokens * job.row;
   in_parallel(threads_for(job.samples * size, job.executor.threads), job.samples, [&](int64_t sample, int) {
-    Census census{};
-    for (int64_t token = 0; token < job.tokens; ++token) count_token(job, sample, token, census);
-    store_count_and_rate(job, sample, census);
+    TokenCounts counts{};
+    for (int64_t token = 0; token < job.tokens; ++token) count_token(job, sample, token, counts);
+    store_count_and_rate(job, sample, counts);
     for (int64_t word = 0; word < words_in(size); ++word) store_padding(job, sample, word);
   });
 }
 
-void copy_tokens(const TokenJob& job, const Products& products, const bool* dropped) {
+void copy_tokens(const TokenJob& job, const DotProducts& products, const bool* dropped) {
   with_dtype(job.dtype, [&](auto element) {
     prepare_output(job.x, job.y, job.samples * job.tokens * job.channels * sizeof(element));
     copy_tokens<decltype(element)>(job, products, dropped);
   });
 }
 
-void choose_tokens(const TokenJob& job, const Lottery& lottery) {
-  with_dtype(job.dtype, [&](auto element) { choose_tokens<decltype(element)>(job, lottery); });
+void choose_tokens(const TokenJob& job, const TokenSampling& sampling) {
+  with_dtype(job.dtype, [&](auto element) { choose_tokens<decltype(element)>(job, sampling); });
 }
 
 }  // namespace structdrop

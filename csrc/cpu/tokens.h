@@ -1,7 +1,7 @@
-// Attention Dropout.
+// Attention Dropout: y = x, with zeros for the tokens in top_k(gumbel_noise - x @ weight).
 #pragma once
 
-#include "../lottery.h"
+#include "../token_sampling.h"
 #include "tiles.h"
 
 namespace structdrop {
@@ -18,7 +18,8 @@ template <class T, class Other> Wide<T> copy_and_dot(const T* x, const Other* ot
   return sum_lanes(even + odd);
 }
 
-template <class T> void copy_tokens(const TokenJob& job, const Products& products, const bool* dropped) {
+// y = dropped ? 0 : x, and dots = sum(x * other) over each token's channels.
+template <class T> void copy_tokens(const TokenJob& job, const DotProducts& products, const bool* dropped) {
   const int threads = threads_for(job.samples * job.tokens * job.channels, job.executor.threads);
   in_parallel(threads, job.samples * job.tokens, [&](int64_t index, int) {
     const int64_t sample = index / job.tokens, token = index % job.tokens;
@@ -36,29 +37,31 @@ template <class T> void copy_tokens(const TokenJob& job, const Products& product
   });
 }
 
-template <class T> void choose_tokens(const TokenJob& job, const Lottery& lottery) {
+// dropped = top_k(gumbel_noise - scores), with k = max(floor(p * real tokens), 1), and y[dropped] = 0.
+template <class T> void choose_tokens(const TokenJob& job, const TokenSampling& sampling) {
   using W = Wide<T>;
-  using Ticket = std::pair<W, int64_t>;
+  using Candidate = std::pair<W, int64_t>;
   const int threads = threads_for(job.samples * job.tokens * job.channels, job.executor.threads);
-  const Scratch<Ticket> scratch(threads, job.tokens);
+  const Scratch<Candidate> scratch(threads, job.tokens);
   in_parallel(threads, job.samples, [&](int64_t sample, int thread) {
     const int64_t first = sample * job.tokens;
-    Ticket *tickets = scratch[thread], *end = tickets;
+    Candidate *candidates = scratch[thread], *end = candidates;
     int64_t real = 0;
     for (int64_t token = 0; token < job.tokens; ++token) {
-      const W score = static_cast<const W*>(lottery.scores)[first + token];
-      const bool candidate = (!lottery.real || lottery.real[first + token]) && ++real > lottery.prefix;
-      if (candidate) *end++ = {priority(score, *lottery.key, sample, token), token};
-      static_cast<W*>(lottery.logits)[first + token] = candidate ? -score : -INFINITY;
-      lottery.dropped[first + token] = false;
+      const W score = static_cast<const W*>(sampling.scores)[first + token];
+      const bool candidate = (!sampling.real || sampling.real[first + token]) && ++real > sampling.prefix;
+      if (candidate) *end++ = {priority(score, *sampling.key, sample, token), token};
+      static_cast<W*>(sampling.logits)[first + token] = candidate ? -score : -INFINITY;
+      sampling.dropped[first + token] = false;
     }
-    Ticket* last = tickets + std::min<int64_t>(tokens_to_drop(lottery.p.value(), real), end - tickets);
-    std::nth_element(tickets, last, end, [](const Ticket& a, const Ticket& b) {
+    Candidate* last =
+        candidates + std::min<int64_t>(tokens_to_drop(sampling.p.value(), real), end - candidates);
+    std::nth_element(candidates, last, end, [](const Candidate& a, const Candidate& b) {
       return goes_first(a.first, a.second, b.first, b.second);
     });
-    for (const Ticket* ticket = tickets; ticket < last; ++ticket) {
-      lottery.dropped[first + ticket->second] = true;
-      std::memset(job.y.at<T>(sample, ticket->second), 0, job.channels * sizeof(T));
+    for (const Candidate* chosen = candidates; chosen < last; ++chosen) {
+      sampling.dropped[first + chosen->second] = true;
+      std::memset(job.y.at<T>(sample, chosen->second), 0, job.channels * sizeof(T));
     }
   });
 }

@@ -30,7 +30,7 @@ class Gpu {
   void launch(Kernel kernel, int64_t blocks, int threads, int bytes, Arguments... arguments) const {
     require_admitted(admitted_, kernel);
     if (blocks > INT_MAX)
-      throw std::length_error("structdrop: the tensor has too many planes for one launch");
+      throw std::length_error("structdrop: the input is too large for one CUDA kernel launch");
     // Always to the device's limit, so that no thread lowers it under another's launch.
     if (bytes > 48 * 1024)
       check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));

@@ -6,17 +6,17 @@
 namespace structdrop {
 
 // The same kWidth elements in shared memory and in global memory.
-template <class T, int kWidth> struct Ends {
+template <class T, int kWidth> struct CopyPointers {
   using V = Packed<T, kWidth>;
   V* shared;
   V* global;
 
-  SD_DEVICE Ends(T* shared, T* global)
+  SD_DEVICE CopyPointers(T* shared, T* global)
       : shared(reinterpret_cast<V*>(shared)), global(reinterpret_cast<V*>(global)) {}
 };
 
-// The walks below give a thread its share of a tile. Each calls visit(first, end, stride, ends_of), which is
-// to move ends_of(i) for i from `first` to `end`, `stride` apart.
+// The walks below give a thread its share of a tile. Each calls visit(first, end, stride, pointers_of), which
+// is to move pointers_of(i) for i from `first` to `end`, `stride` apart.
 
 // Vectors go in the order of the slabs, so that they too meet each bank once.
 template <int kWidth, class Tile, class T, class Visit>
@@ -33,8 +33,8 @@ SD_DEVICE void walk_slabs(const Tile& tile, T* global, int64_t step, Visit visit
   for (int k = within / kWarp, left = kGroup / kWidth; left; k += kWidth, --left) {
     const int address = shared_address(Tile::in_slabs(n, k) * Tile::kBytes - (top + k) * shared_row);
     visit(top + k, tile.size, tiling.team * kGroup, [&](int row) {
-      return Ends<T, kWidth>(shared_at<T>(address + row * shared_row),
-                             reinterpret_cast<T*>(start + static_cast<uint32_t>(row) * global_row));
+      return CopyPointers<T, kWidth>(shared_at<T>(address + row * shared_row),
+                                     reinterpret_cast<T*>(start + static_cast<uint32_t>(row) * global_row));
     });
   }
 }
@@ -44,7 +44,7 @@ template <class Tile, class T, class Visit>
 SD_DEVICE void walk_interleaved(const Tile& tile, T* global, int64_t step, Visit visit) {
   visit(tile.own, tile.size, tile.tiling.team, [&](int row) {
     const int executor = Tile::in_slabs((row >> 3 << tile.tiling.planes_log2) + tile.lane, row & 7);
-    return Ends<T, 1>(tile.shared + executor, global + row * step + tile.lane);
+    return CopyPointers<T, 1>(tile.shared + executor, global + row * step + tile.lane);
   });
 }
 
@@ -55,7 +55,7 @@ SD_DEVICE void walk_rows(const Tile& tile, T* global, int64_t step, Visit visit)
   const int column = static_cast<int>(tile.first - row * tile.job.row);
   global += row * step + column;
   visit(threadIdx.x * kWidth, tile.size, blockDim.x * kWidth, [&](int i) {
-    return Ends<T, kWidth>(tile.shared + i, global + i + tile.tiling.row.quotient(column + i) * gap);
+    return CopyPointers<T, kWidth>(tile.shared + i, global + i + tile.tiling.row.quotient(column + i) * gap);
   });
 }
 
@@ -67,10 +67,10 @@ SD_DEVICE void walk_run(const Tile& tile, T* global, int64_t skew, Visit visit) 
   const int length = tile.planes * tile.size, to_boundary = static_cast<int>(-address % kAccess / sizeof(T));
   const int head = alike && to_boundary < length ? to_boundary : length, body = (length - head) & -kWidth;
   visit(head + threadIdx.x * kWidth, head + body, blockDim.x * kWidth,
-        [&](uint32_t i) { return Ends<T, kWidth>(tile.shared + i, global + i); });
+        [&](uint32_t i) { return CopyPointers<T, kWidth>(tile.shared + i, global + i); });
   visit(threadIdx.x, length - body, blockDim.x, [&](int i) {
     i += i < head ? 0 : body;
-    return Ends<T, 1>(tile.shared + i, global + i);
+    return CopyPointers<T, 1>(tile.shared + i, global + i);
   });
 }
 
@@ -97,21 +97,21 @@ SD_DEVICE void walk(const Tile& tile, const View& view, int64_t skew, Visit visi
 // relu(x + residual) must pass through registers, so a thread asks for several vectors before it uses any.
 template <class Tile> SD_DEVICE void load_rectified(const Tile& tile) {
   const int64_t skew = tile.tiling.to_residual;
-  walk<false>(tile, tile.job.x, skew, [&](int first, int end, int stride, auto ends_of) {
-    using V = typename decltype(ends_of(0))::V;
+  walk<false>(tile, tile.job.x, skew, [&](int first, int end, int stride, auto pointers_of) {
+    using V = typename decltype(pointers_of(0))::V;
     constexpr int kInFlight = sizeof(V) == kAccess ? 4 : 1;
 #pragma unroll 1
     for (int i = first; i < end; i += kInFlight * stride) {
       V xs[kInFlight], residuals[kInFlight] = {};
       for (int j = 0; j < kInFlight; ++j) {
         if (i + j * stride >= end) continue;
-        const V* x = ends_of(i + j * stride).global;
+        const V* x = pointers_of(i + j * stride).global;
         xs[j] = *x;
         if (tile.job.residual)
           residuals[j] = *reinterpret_cast<const V*>(reinterpret_cast<const char*>(x) + skew);
       }
       for (int j = 0; j < kInFlight; ++j)
-        if (i + j * stride < end) *ends_of(i + j * stride).shared = V::add_relu(xs[j], residuals[j]);
+        if (i + j * stride < end) *pointers_of(i + j * stride).shared = V::add_relu(xs[j], residuals[j]);
     }
   });
 }
@@ -119,30 +119,32 @@ template <class Tile> SD_DEVICE void load_rectified(const Tile& tile) {
 // A walk's `visit` for copying to shared memory. The copies have landed after finish_copies().
 // Under 4 bytes they must pass through registers, and a thread asks for kInFlight before it waits for any.
 template <int kInFlight> struct CopyIn {
-  template <class EndsOf> SD_DEVICE void operator()(int first, int end, int stride, EndsOf ends_of) const {
-    using V = typename decltype(ends_of(0))::V;
+  template <class PointersOf>
+  SD_DEVICE void operator()(int first, int end, int stride, PointersOf pointers_of) const {
+    using V = typename decltype(pointers_of(0))::V;
     if constexpr (sizeof(V) >= 4) {
 #pragma unroll 1
-      for (int i = first; i < end; i += stride) start_copy(ends_of(i).shared, ends_of(i).global);
+      for (int i = first; i < end; i += stride) start_copy(pointers_of(i).shared, pointers_of(i).global);
     } else {
 #pragma unroll 1
       for (int i = first; i < end; i += kInFlight * stride) {
         V xs[kInFlight];
         for (int j = 0; j < kInFlight; ++j)
-          if (i + j * stride < end) xs[j] = *ends_of(i + j * stride).global;
+          if (i + j * stride < end) xs[j] = *pointers_of(i + j * stride).global;
         for (int j = 0; j < kInFlight; ++j)
-          if (i + j * stride < end) *ends_of(i + j * stride).shared = xs[j];
+          if (i + j * stride < end) *pointers_of(i + j * stride).shared = xs[j];
       }
     }
   }
 };
 
 struct CopyOut {
-  template <class EndsOf> SD_DEVICE void operator()(int first, int end, int stride, EndsOf ends_of) const {
+  template <class PointersOf>
+  SD_DEVICE void operator()(int first, int end, int stride, PointersOf pointers_of) const {
 #pragma unroll 1
     for (int i = first; i < end; i += stride) {
-      const auto ends = ends_of(i);
-      *ends.global = *ends.shared;
+      const auto pointers = pointers_of(i);
+      *pointers.global = *pointers.shared;
     }
   }
 };

@@ -11,14 +11,14 @@ namespace structdrop {
 // A thread dilates two adjacent words at once. They share their loads, and those of the pass's numbers.
 // Each shift then needs three adjacent words of the plane. No bit is taken from beyond its line, so anything
 // can stand for a word outside the plane.
-using Three = uint32_t[3];
+using AdjacentWords = uint32_t[3];
 
 // A plane in shared memory, where its neighbours or the buffer's guards can be read.
 struct SharedPlane {
   Bits bits;
   int words;
 
-  SD_DEVICE void fetch(int word, Three& three) const {
+  SD_DEVICE void fetch(int word, AdjacentWords& three) const {
     const uint32_t from = word + kGuardWords, last = words - 1 + kGuardWords;
     for (int j = 0; j < 3; ++j)
       three[j] = (bits.words - kGuardWords)[static_cast<int>(from < last ? from : last) + j];
@@ -29,7 +29,7 @@ template <class Index> struct GlobalPlane {
   const uint32_t* first;
   Index step, words;
 
-  SD_DEVICE void fetch(Index word, Three& three) const {
+  SD_DEVICE void fetch(Index word, AdjacentWords& three) const {
     for (int j = 0; j < 3; ++j) {
       const std::make_unsigned_t<Index> from = word + j, last = words - 1;
       three[j] = first[(from < last ? from : last) * step];
@@ -95,7 +95,7 @@ template <class Index> class Dilation {
     const int words = words_in(team.size);
     team.for_own((words + 1) >> 1, [&](int pair) {
       const Index word = static_cast<Index>(team.first >> 5) + 2 * pair;
-      Three grown;
+      AdjacentWords grown;
       source.fetch(word, grown);
       margin_ ? grow<true>(source, word, grown) : grow<false>(source, word, grown);
       take(2 * pair, grown[0]);
@@ -119,7 +119,7 @@ template <class Index> class Dilation {
   }
 
   template <bool kMargins, class Plane>
-  SD_DEVICE void grow(const Plane& source, Index word, Three& grown) const {
+  SD_DEVICE void grow(const Plane& source, Index word, AdjacentWords& grown) const {
     const LineStarts<Index> starts[] = {starts_in(word), starts_in(word + 1)};
     const auto filled = [&](const Part& part, int j) {
       const uint32_t bits = part.in(starts[j]);
@@ -129,7 +129,7 @@ template <class Index> class Dilation {
 #pragma unroll 1
     for (int i = count_ - 1; i >= 0; --i) {
       const Shift shift = shifts_[i];
-      Three from;
+      AdjacentWords from;
       source.fetch(word + shift.move.offset, from);
       for (int j = 0; j < 2; ++j) grown[j] |= shift.move.join(from[j], from[j + 1]) & filled(shift.filled, j);
     }

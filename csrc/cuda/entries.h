@@ -42,7 +42,7 @@ void find_padding(const PaddingJob& job) {
 }
 
 template <class T, class Other>
-void launch_copy(const TokenJob& job, const Products& products, const bool* dropped) {
+void launch_copy(const TokenJob& job, const DotProducts& products, const bool* dropped) {
   constexpr int kWidth = kAccess / sizeof(T);
   const bool by_vectors = job.channels % kWidth == 0 && is_aligned<T>(job.x) && is_aligned<T>(job.y) &&
                           is_aligned<Other>(products.other);
@@ -52,18 +52,18 @@ void launch_copy(const TokenJob& job, const Products& products, const bool* drop
               products, dropped);
 }
 
-void copy_tokens(const TokenJob& job, const Products& products, const bool* dropped) {
+void copy_tokens(const TokenJob& job, const DotProducts& products, const bool* dropped) {
   with_dtype(job.dtype, [&](auto element) {
     using T = decltype(element);
     (products.wide ? launch_copy<T, Wide<T>> : launch_copy<T, T>)(job, products, dropped);
   });
 }
 
-void choose_tokens(const TokenJob& job, const Lottery& lottery) {
+void choose_tokens(const TokenJob& job, const TokenSampling& sampling) {
   with_dtype(job.dtype, [&](auto element) {
     Gpu(job.executor)
         .launch(choose_tokens_kernel<decltype(element)>, job.samples * words_in(job.tokens), kTokenThreads,
-                kTokenThreads * sizeof(int), job, lottery);
+                kTokenThreads * sizeof(int), job, sampling);
   });
 }
 

@@ -16,7 +16,10 @@ SD_DEVICE void add_to_total(Count* total, int dropped) {
 // Whether a kernel that both draws and applies a mask must store it. With a ReLU, the gate takes its place.
 SD_DEVICE bool stores_mask(const Job& job) { return !job.relu || !job.y.data; }
 
-// With no y, it stops at the mask. Rescale::kBatch then finds its count added to `total`.
+// y = s * kept * scale, where kept = not dilate(draw < seed_rate * min(|s| / mean|s|, max_saliency)).
+//
+// s is x or relu(x + residual), and seeds are uniform unless the method is salient. Without y it writes only
+// the mask and the scale. For Rescale::kBatch it writes the mask, and adds its dropped elements to `total`.
 template <class T, Access kHow> SD_KERNEL whole_layer_kernel(const Job job, const Method method,
                                                              SD_INDEXED Dilations dilations,
                                                              const Tiling tiling, Count* total) {
@@ -56,7 +59,7 @@ template <class T, Access kHow> SD_KERNEL whole_layer_kernel(const Job job, cons
   if (job.y.data) apply(tile, bits, scale, spare);
 }
 
-// Each tile's part of its planes' means, as [spans, planes].
+// parts[span, plane] = sum(|x|) / count, over the tile. A plane's parts sum to its mean.
 template <class T, Access kHow>
 SD_KERNEL partial_mean_kernel(const Job job, const Tiling tiling, Wide<T>* parts) {
   const Tile<T, kHow> tile(job, tiling, Extent::kPieces);
@@ -65,7 +68,7 @@ SD_KERNEL partial_mean_kernel(const Job job, const Tiling tiling, Wide<T>* parts
   if (tile.leads()) parts[tile.span * job.samples * job.channels + tile.plane()] = part;
 }
 
-// A warp sums each plane's parts, and leaves the inverse of their sum in place of the first.
+// parts[0, plane] = 1 / sum(parts[:, plane]), with a warp for each plane.
 template <class W> SD_KERNEL inverse_mean_kernel(W* parts, int64_t planes, int spans) {
   const int64_t plane = thread_in_grid() / kWarp;
   const int member = threadIdx.x % kWarp;
@@ -76,7 +79,9 @@ template <class W> SD_KERNEL inverse_mean_kernel(W* parts, int64_t planes, int s
   if (plane < planes && member == 0) parts[plane] = inverse_mean(static_cast<W>(mean));
 }
 
-// With y, the seeds are the whole mask and the scale needs no count, so it applies them.
+// seeds = draw < seed_rate * min(|x| / mean|x|, max_saliency), or draw < seed_rate unless salient.
+//
+// Given y, it also writes y = x * ~seeds * scale. That is all of Dropout, which has no blocks to grow.
 template <class T, Access kHow>
 SD_KERNEL seed_kernel(const Job job, const Method method, const Tiling tiling, const Wide<T>* inverses) {
   using W = Wide<T>;
@@ -94,7 +99,9 @@ SD_KERNEL seed_kernel(const Job job, const Method method, const Tiling tiling, c
   if (job.y.data) apply(tile, bits, scale, tile.bits_at(tiling.spare_offset));
 }
 
-// One pass from `source`, which is laid out as the mask is. The last is given `counts`, and adds to them.
+// mask = the OR of `source` moved by each of the pass's shifts: one pass of dilation.
+//
+// `source` has the mask's layout. The last pass is given `counts`, and adds its dropped elements to them.
 template <class Index, bool kAlong> SD_KERNEL dilate_kernel(const Job job, const Tiling tiling,
                                                             SD_INDEXED Dilation<Index> dilation,
                                                             uint32_t* source, Count* counts, bool by_plane) {
@@ -115,6 +122,7 @@ template <class Index, bool kAlong> SD_KERNEL dilate_kernel(const Job job, const
   if (team.leads()) atomicAdd(counts + team.plane(), static_cast<Count>(dropped));
 }
 
+// scale = count / (count - dropped), for each plane or for the whole batch.
 template <class W> SD_KERNEL scale_kernel(const Job job, const Count* dropped, bool by_plane) {
   const int64_t i = thread_in_grid();
   if (i >= (by_plane ? job.samples * job.channels : 1)) return;
@@ -122,6 +130,7 @@ template <class W> SD_KERNEL scale_kernel(const Job job, const Count* dropped, b
   job.scale.at<W>(0, 0)[i] = scale_of<W>(Rescale::kPlane, count, static_cast<int64_t>(dropped[i]), 0);
 }
 
+// y = s * mask * scale, where s is x or relu(x + residual). Padding is copied unchanged.
 template <class T, Access kHow> SD_KERNEL apply_kernel(const Job job, const Tiling tiling) {
   const Tile<T, kHow> tile(job, tiling, Extent::kPieces);
   const Wide<T> scale = tile.live ? *job.scale.at<Wide<T>>(tile.sample, tile.channel) : 0;

@@ -122,8 +122,9 @@ template <class T> class Lines {
       char* const here = reinterpret_cast<char*>(element(reinterpret_cast<Slot<T>*>(memory_), i));
       char* const there = reinterpret_cast<char*>(tensor + i);
       visit(first, count, at_once, [&](int line) {
-        return Ends<T, kWidth>(reinterpret_cast<T*>(here + line * tiling_.pitch),
-                               reinterpret_cast<T*>(there + static_cast<uint32_t>(line) * global_pitch));
+        return CopyPointers<T, kWidth>(
+            reinterpret_cast<T*>(here + line * tiling_.pitch),
+            reinterpret_cast<T*>(there + static_cast<uint32_t>(line) * global_pitch));
       });
     }
   }

@@ -69,7 +69,7 @@ inline void cut_into_stretches(const CausalJob& job, RowPlan& plan) {
   const int64_t stretches = std::min(job.rows, divide_up<int64_t>(job.rows - 1, job.run) * per_run + 1);
   const int64_t teams = job.samples * job.channels * stretches;
   if (teams > INT_MAX - job.run)
-    throw std::length_error("structdrop: the tensor has too many rows for one launch");
+    throw std::length_error("structdrop: the input has too many rows for one CUDA kernel launch");
   plan.stretches = Divisor(stretches);
   plan.channels = Divisor(job.channels);
   plan.all_teams = static_cast<uint32_t>(teams);

@@ -193,6 +193,8 @@ template <class T, int kVectors, RowKind kKind> class RowSteps {
   Index count_;  // of the row's elements that count
 };
 
+// y = x * kept * count / sum(kept) for each row, where
+// kept = not dilate(draw < seed_rate * min(|x| / mean|x|, max_saliency)).
 template <class T, int kVectors, RowKind kKind>
 SD_LARGE_KERNEL rows_kernel(const CausalJob job, const Method method, const RowPlan plan,
                             uint32_t* workspace) {

@@ -46,6 +46,8 @@ template <class T> SD_DEVICE uint32_t seeds_in_signal(const Slot<T>& slot, int s
   return (seeds | odds.everything) & real;
 }
 
+// y = x * kept * (1 - seed_rate) ** -B, where a seed at t drops t to t + B - 1. An element is a seed if
+// draw < seed_rate * min(|x| / running_mean|x|, max_saliency).
 template <class T> SD_KERNEL_FOR(T)
 signals_kernel(const CausalJob job, const Method method, const LineTiling tiling, Divisor strips) {
   using W = Wide<T>;

@@ -1,32 +1,36 @@
 // The kernels that work on tokens: Attention Dropout's two, and the one that finds padding.
 #pragma once
 
-#include "../lottery.h"
+#include "../token_sampling.h"
 #include "../padding.h"
 #include "tile.cuh"
 
 namespace structdrop {
 
-// A warp for each word of padding would idle, so each thread takes one, and a sample's first warp counts too.
+// padding = pack(not real), count = the real elements, and seed_rate = 1 - (1 - p) ** (1 / cover), by sample.
+//
+// Each thread fills one word of padding. A sample's first warp also computes the count and the seed rate.
 template <int = 0> SD_KERNEL padding_kernel(const PaddingJob job, int64_t blocks_a_sample) {
   const int64_t sample = blockIdx.x / blocks_a_sample;
   const int64_t word = thread_in_grid() - sample * blocks_a_sample * blockDim.x;
   if (word < words_in(job.tokens * job.row)) store_padding(job, sample, word);
   if (word >= kWarp) return;
-  Census census{};
-  for (int64_t token = word; token < job.tokens; token += kWarp) count_token(job, sample, token, census);
-  census = {sum_over_warp(census.real),
-            {sum_over_warp(census.reaching[0]), sum_over_warp(census.reaching[1])}};
-  if (word == 0) store_count_and_rate(job, sample, census);
+  TokenCounts counts{};
+  for (int64_t token = word; token < job.tokens; token += kWarp) count_token(job, sample, token, counts);
+  counts = {sum_over_warp(counts.real),
+            {sum_over_warp(counts.reaching[0]), sum_over_warp(counts.reaching[1])}};
+  if (word == 0) store_count_and_rate(job, sample, counts);
 }
 
 template <class T, int kWidth> struct alignas(kWidth == 1 ? sizeof(T) : kAccess) Piece {
   T elements[kWidth];
 };
 
-// A warp for each token. A thread moves kWidth channels at a time.
+// y = dropped ? 0 : x, and dots = sum(x * other) over each token's channels.
+//
+// A warp takes one token, and a thread moves kWidth channels at a time.
 template <class T, class Other, int kWidth>
-SD_KERNEL copy_tokens_kernel(const TokenJob job, const Products products, const bool* dropped) {
+SD_KERNEL copy_tokens_kernel(const TokenJob job, const DotProducts products, const bool* dropped) {
   const int64_t index = thread_in_grid() / kWarp, sample = index / job.tokens,
                 token = index - sample * job.tokens;
   if (sample >= job.samples) return;
@@ -51,28 +55,30 @@ SD_KERNEL copy_tokens_kernel(const TokenJob job, const Products products, const 
 // Bit i is lane i's flag.
 SD_DEVICE uint32_t ballot(bool flag) { return sum_over_warp(uint32_t{flag} << threadIdx.x % kWarp); }
 
-// A block ranks 32 tokens, one in each lane. Its warps part out the sample's tokens to compare them with.
-template <class T> SD_KERNEL choose_tokens_kernel(const TokenJob job, const Lottery lottery) {
+// dropped = top_k(gumbel_noise - scores), with k = max(floor(p * real tokens), 1), and y[dropped] = 0.
+//
+// A block ranks 32 tokens, one in each lane. Each of its warps compares them with part of the sample.
+template <class T> SD_KERNEL choose_tokens_kernel(const TokenJob job, const TokenSampling sampling) {
   using W = Wide<T>;
   const int tokens = static_cast<int>(job.tokens), lane = threadIdx.x % kWarp, threads = blockDim.x;
   const int64_t sample = blockIdx.x / words_in(tokens), offset = sample * tokens;
   const int first = static_cast<int>(blockIdx.x - sample * words_in(tokens)) * kWarp, own = first + lane;
-  const W* scores = static_cast<const W*>(lottery.scores) + offset;
+  const W* scores = static_cast<const W*>(sampling.scores) + offset;
   const auto is_real = [&](int token) {
-    return token < tokens && (!lottery.real || lottery.real[offset + token]);
+    return token < tokens && (!sampling.real || sampling.real[offset + token]);
   };
 
   // `guarded` is how many tokens it takes to hold the prefix.
   int real = 0, guarded = 0;
   for (int start = 0; start < tokens; start += kWarp) {
     const uint32_t flags = ballot(is_real(start + lane));
-    guarded += real + __popc(flags & lowest(lane)) < lottery.prefix;
+    guarded += real + __popc(flags & lowest(lane)) < sampling.prefix;
     real += __popc(flags);
   }
   guarded = sum_over_warp(guarded);
   // NaN, for a token that is no candidate, goes before none.
   const auto priority_of = [&](int token) -> W {
-    return is_real(token) && token >= guarded ? priority(scores[token], *lottery.key, sample, token) : NAN;
+    return is_real(token) && token >= guarded ? priority(scores[token], *sampling.key, sample, token) : NAN;
   };
 
   const W mine = priority_of(own);
@@ -88,10 +94,10 @@ template <class T> SD_KERNEL choose_tokens_kernel(const TokenJob job, const Lott
   rank = 0;
   for (int part = lane; part < threads; part += kWarp) rank += ranks[part];
 
-  const bool candidate = mine == mine, chosen = candidate && rank < tokens_to_drop(lottery.p.value(), real);
+  const bool candidate = mine == mine, chosen = candidate && rank < tokens_to_drop(sampling.p.value(), real);
   if (threadIdx.x < kWarp && own < tokens) {
-    lottery.dropped[offset + own] = chosen;
-    static_cast<W*>(lottery.logits)[offset + own] = candidate ? -scores[own] : -INFINITY;
+    sampling.dropped[offset + own] = chosen;
+    static_cast<W*>(sampling.logits)[offset + own] = candidate ? -scores[own] : -INFINITY;
   }
   for (uint32_t left = ballot(chosen); left; left &= left - 1) {
     T* y = job.y.at<T>(sample, first + __popc(~left & (left - 1)));

@@ -35,9 +35,9 @@ _warned: set[tuple[torch.device, str]] = set()
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run layers on one backend, and raise where that one cannot run.
+    """A context manager that runs layers on one backend, and raises an error if that backend cannot run.
 
-    It holds for every thread, and overrides the `STRUCTDROP_BACKEND` variable.
+    It applies to all threads, and overrides the `STRUCTDROP_BACKEND` environment variable.
 
     Args:
         name: `"triton"`, `"cuda"`, `"cpu"` or `"reference"`.
@@ -56,7 +56,7 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def backend_for(x: Tensor) -> str:
-    """The name of the backend that would run for a tensor. The first call may build it.
+    """Return the name of the backend that layers would use for a tensor. The first call may compile it.
 
     Args:
         x: any tensor. Only its device matters.
@@ -140,7 +140,9 @@ def try_load(name: str, device: torch.device) -> Backend | str:
     except Unavailable as error:
         return str(error)
     except ImportError as error:
-        return f"a package that it needs does not import ({error}). Install structdrop with its dependencies."
+        return (
+            f"a required package could not be imported ({error}). Reinstall structdrop with its dependencies."
+        )
 
 
 def _asked_for() -> str | None:
@@ -178,6 +180,6 @@ def _warn(device: torch.device, fallback: str, causes: list[str], scope: str = "
 def _how_to_report() -> str:
     versions = [f"{name} {sys.modules[name].__version__}" for name in _REPORTED if sys.modules.get(name)]
     return (
-        f"This is {', '.join(versions)}. In a bug report, include this message and the output of "
+        f"Versions: {', '.join(versions)}. In a bug report, include this message and the output of "
         "`python -m structdrop check`."
     )

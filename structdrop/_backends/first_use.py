@@ -77,8 +77,8 @@ def call_verified(
             kernel = error.kernel
         if arguments[0].is_cuda and torch.cuda.is_current_stream_capturing():
             raise CannotVerify(
-                f"{kernel.name} cannot be verified while a CUDA graph is captured. Run the same step once "
-                "before the capture."
+                f"{kernel.name} cannot be verified while a CUDA graph is being captured. Run one warm-up "
+                "step before the capture."
             )
         # A new thread has none of the caller's modes, transforms, autocast, stream or memory pool.
         with _allowing_synchronisation(arguments[0].device):
@@ -145,7 +145,7 @@ def _verify(kernel: Kernel, comparisons: Iterable[Callable[[], None]]) -> None:
                 _record_pass(each)
             if kernel in _passed:
                 return
-        fault = "no input that is small enough to compare selects it"
+        fault = "it is only used for inputs that are too large to compare with the reference"
     except Exception as error:  # kernels and their launches fail in many ways
         # After an error on the device, no backend can run.
         if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):

@@ -13,5 +13,5 @@ def cache_folder() -> Path:
         return folder.expanduser().absolute()
     except (RuntimeError, OSError) as error:
         raise Unavailable(
-            f"its cache, {folder}, cannot be found ({error}). Set STRUCTDROP_CACHE to a folder's full path."
+            f"the cache folder {folder} cannot be found ({error}). Set STRUCTDROP_CACHE to an absolute path."
         ) from error

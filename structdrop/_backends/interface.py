@@ -89,8 +89,11 @@ class TokenCopy(NamedTuple):
     dots: Tensor | None = None  # to be filled with each token's product with `other`'s
 
 
-class Lottery(NamedTuple):
-    """Attention Dropout's draw. `y` is `(N, T, C)`, with adjacent channels. The other arrays are `(N, T)`."""
+class TokenSampling(NamedTuple):
+    """The arguments of Attention Dropout's Gumbel top-k sampling.
+
+    `y` is `(N, T, C)`, with adjacent channels. The other arrays are `(N, T)`.
+    """
 
     y: Tensor
     scores: Tensor
@@ -217,8 +220,8 @@ class Backend(ABC):
         """Copy `x` to `y`."""
 
     @abstractmethod
-    def choose_tokens(self, lottery: Lottery) -> None:
-        """Draw tokens by their scores, and zero them in `y`."""
+    def choose_tokens(self, sampling: TokenSampling) -> None:
+        """Sample tokens from `softmax(-scores)` without replacement, and zero them in `y`."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:

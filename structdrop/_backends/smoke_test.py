@@ -11,7 +11,7 @@ from .first_use import on_trial
 from .interface import Backend, Job, Operands, Unavailable, is_out_of_memory
 
 
-def try_a_launch(backend: Backend, device: torch.device, cure: str) -> None:
+def try_a_launch(backend: Backend, device: torch.device, advice: str) -> None:
     """A GPU backend can import and yet not run. Find that out before it is named as the default."""
     strides, one = Strides(0, 0, 1), Planes(1, 1)
     frame = Frame(
@@ -27,4 +27,4 @@ def try_a_launch(backend: Backend, device: torch.device, cure: str) -> None:
     except Exception as error:  # compilers and drivers fail in many ways
         if isinstance(error, Unavailable) or is_out_of_memory(error):
             raise
-        raise Unavailable(f"a first launch failed ({error!r}). {cure}") from error
+        raise Unavailable(f"a test kernel failed to launch ({error!r}). {advice}") from error

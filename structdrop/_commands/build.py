@@ -1,4 +1,4 @@
-"""Build ahead of time: the CPU kernel, and CUDA's for TORCH_CUDA_ARCH_LIST if nvcc is found."""
+"""Compile the CPU kernels ahead of time. If nvcc is found, also compile CUDA for TORCH_CUDA_ARCH_LIST."""
 
 import os
 import re
@@ -51,6 +51,6 @@ def architectures(listed: str) -> list[int]:
         elif name in _FAMILIES:
             found.update(_FAMILIES[name])
         else:
-            raise ValueError(f"TORCH_CUDA_ARCH_LIST holds {entry!r}; write it as in '8.0;9.0'")
+            raise ValueError(f"TORCH_CUDA_ARCH_LIST has an invalid entry, {entry!r}; use the form '8.0;9.0'")
     present = (recipes.architecture_of(index) for index in range(torch.cuda.device_count()))
     return sorted(found or set(present) or {80, 90})

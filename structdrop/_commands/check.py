@@ -1,4 +1,4 @@
-"""Print versions and each backend's state, test it against the reference, and time it."""
+"""Print version information, compare each available backend with the reference, and time it."""
 
 import os
 import platform
@@ -36,7 +36,7 @@ def run() -> int:
         devices.insert(0, torch.device("cuda", torch.cuda.current_device()))
     results = [_check_device(device) for device in devices]
     if len(devices) == 1:
-        print("\nOn a GPU: torch sees none, so the 'triton' and 'cuda' backends are not in use.")
+        print("\nNo GPU is available to torch, so the 'triton' and 'cuda' backends were not checked.")
     return 0 if all(results) else 1
 
 
@@ -69,7 +69,8 @@ def _check_device(device: torch.device) -> bool:
     x = torch.randn(shape, device=device, requires_grad=True)
     naive = _time(partial(naive_prob_drop_block, p=0.1, block_size=4), x)
     print(
-        f"\nOn {device}, in order of preference. Times are ProbDropBlock's forward plus backward on {shape}."
+        f"\nBackends for {device}, in order of preference. "
+        f"Times are for ProbDropBlock's forward and backward passes on an input of shape {shape}."
     )
     all_agree = True
     for name in PREFERENCE[device.type]:
@@ -86,7 +87,7 @@ def _check_device(device: torch.device) -> bool:
             print(
                 f"  {name:<10} {state}; {seconds * 1e3:.2f} ms, {naive / seconds:.1f} times as fast as naive"
             )
-    print(f"  {'naive':<10} {naive * 1e3:.2f} ms, by torch.rand and max_pool2d")
+    print(f"  {'naive':<10} {naive * 1e3:.2f} ms (a baseline written with torch.rand and max_pool2d)")
     return all_agree
 
 
@@ -105,7 +106,9 @@ def _first_fault(backend: str, device: torch.device) -> str | None:
                     return f"{case}: {' '.join(str(error).split())}"
                 too_large += 1
     if too_large:
-        print(f"  {backend:<10} was not checked on {too_large} of {len(every)} cases, for want of memory")
+        print(
+            f"  {backend:<10} ran out of memory on {too_large} of {len(every)} cases, which were not checked"
+        )
     return None
 
 

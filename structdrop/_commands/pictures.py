@@ -12,7 +12,7 @@ _SIDE, _GAP, _CAPTION, _NARROWEST = 256, 8, 28, 140  # pixels
 
 def check_target(out: Path, photo: Path) -> None:
     if Image.registered_extensions().get(out.suffix.lower()) not in Image.SAVE:
-        raise ValueError(f"{out} does not end in a picture's extension; use .png")
+        raise ValueError(f"{out} does not have an image file extension; use .png")
     if out.exists() and out.samefile(photo):
         raise ValueError("-o would overwrite the photo; choose another name")
 
@@ -23,7 +23,7 @@ def read(path: Path) -> Tensor:
         with Image.open(path) as opened:
             photo = ImageOps.exif_transpose(opened)
     except Image.UnidentifiedImageError:
-        raise ValueError("Pillow does not know its format; save it as JPEG or PNG") from None
+        raise ValueError("Pillow cannot read this format; save it as JPEG or PNG") from None
     except Image.DecompressionBombError as error:
         raise ValueError(f"{error} Save a smaller copy.") from None
     if photo.mode.startswith(("I", "F")):  # grey of over 8 bits, which `convert` would clip to white

@@ -10,13 +10,16 @@ from .._layers.modules import BatchDropBlock, DropBlock, Dropout, ProbDropBlock
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("photo", type=Path, help="in any format that Pillow reads")
-    parser.add_argument("-o", "--out", type=Path, required=True, help="the picture to write, such as out.png")
-    parser.add_argument("--p", type=float, default=0.15, help="the share dropped (default: %(default)s)")
+    parser.add_argument("photo", type=Path, help="the input image, in any format that Pillow reads")
+    parser.add_argument("-o", "--out", type=Path, required=True, help="the image to write, such as out.png")
+    parser.add_argument("--p", type=float, default=0.15, help="the fraction to drop (default: %(default)s)")
     parser.add_argument(
-        "--block-size", type=int, default=12, help="in pixels of a panel of 256 (default: %(default)s)"
+        "--block-size",
+        type=int,
+        default=12,
+        help="the side of a block in pixels, after the photo is resized to 256 (default: %(default)s)",
     )
-    parser.add_argument("--seed", type=int, default=0, help="of the masks (default: %(default)s)")
+    parser.add_argument("--seed", type=int, default=0, help="the random seed (default: %(default)s)")
 
 
 def run(photo: Path, out: Path, p: float, block_size: int, seed: int) -> int:

@@ -333,7 +333,7 @@ def _outcome(y: Tensor, saved: Saved | Gated, part: _Part, method: Method) -> di
 def _assert_all_written(y: Tensor, part: _Part) -> None:
     """The output began as NaN, and outside the part no input is."""
     if y.isnan().sum() != part.of(y).isnan().sum():
-        raise AssertionError("some planes were not written")
+        raise AssertionError("part of the output was not written")
 
 
 _REFERENCE = Reference()

@@ -56,8 +56,8 @@ def test_binaries_built_ahead_serve_their_gpu_and_newer_ones_with_no_nvcc(binari
 @pytest.mark.skipif(HAS_GPU, reason="it takes a machine on which launches fail")
 def test_a_launch_that_fails_is_reported(binaries):
     backend = native.Native(native.load_cuda(90))
-    with pytest.raises(_backends.Unavailable, match=r"CUDA error: .* The cure\."):
-        native.try_a_launch(backend, torch.device("cpu"), "The cure.")
+    with pytest.raises(_backends.Unavailable, match=r"CUDA error: .* The advice\."):
+        native.try_a_launch(backend, torch.device("cpu"), "The advice.")
 
 
 def test_the_architecture_list_as_users_write_it():

@@ -1,7 +1,10 @@
-// Attention's backward, a tile of keys at a time. It draws no number.
+// d_query = softmax_scale * d_scores @ key, d_key = softmax_scale * d_scores.T @ query, and
+// d_value = W.T @ d_out.
 //
-// With probabilities P and weights W = P * mask * scale, the scores' gradient is W * dW - P * delta, where a
-// row's delta is its sum of W * dW. That equals its sum of out * d_out.
+// With probabilities P and weights W = P * mask * scale, d_scores = W * dW - P * delta, where a row's delta
+// is its sum of W * dW. That equals its sum of out * d_out.
+//
+// This is attention's backward pass. It works on a tile of keys at a time, and draws no random numbers.
 #pragma once
 
 #include "plane.h"

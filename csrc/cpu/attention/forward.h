@@ -1,4 +1,6 @@
-// Attention's forward, a band of whole rows at a time.
+// out = (P * mask * scale) @ value, where P = softmax(softmax_scale * query @ key.T + bias).
+//
+// This is attention's forward pass. It works on a band of whole rows at a time.
 #pragma once
 
 #include <optional>

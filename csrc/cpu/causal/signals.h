@@ -1,4 +1,7 @@
-// The causal form of "NCL", in which a sequence is a plane, and a token is one element.
+// y = x * kept * (1 - seed_rate) ** -B, where a seed at t drops t to t + B - 1. An element is a seed if
+// draw < seed_rate * min(|x| / running_mean|x|, max_saliency).
+//
+// This is the causal form of "NCL", in which a sequence is a plane, and a token is one element.
 //
 // A plane is swept a chunk at a time. Chunks begin at fixed places, and each one's sum is taken on its own,
 // so the running mean has the same bits wherever a thread begins, and however long the plane is.

@@ -13,14 +13,16 @@ from .binding import Native
 
 def load(name: str, device: torch.device) -> Backend:
     if device.type != name:
-        raise Unavailable(f"it needs a {name.upper()} tensor. Move the input, or choose another backend.")
+        raise Unavailable(
+            f"it needs a {name.upper()} tensor. Move the input to that device, or use another backend."
+        )
     if name == "cpu":
         return Cpu(build.load(recipes.cpu()))
     if torch.version.hip:
-        raise Unavailable("it needs an NVIDIA GPU. Install Triton, which serves AMD's too.")
+        raise Unavailable("it needs an NVIDIA GPU. On an AMD GPU, install Triton and use its backend.")
     backend = Native(load_cuda(recipes.architecture_of(device)), device.index)
-    cure = "The driver must be as new as the nvcc that built it; set CUDA_HOME to an older toolkit."
-    try_a_launch(backend, device, cure)
+    advice = "If the NVIDIA driver is older than nvcc, update it, or set CUDA_HOME to an older CUDA toolkit."
+    try_a_launch(backend, device, advice)
     return backend
 
 

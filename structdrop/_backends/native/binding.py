@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..first_use import Kernel, admit
-from ..interface import Backend, Job, Launch, Lottery, Operands, PaddingJob, TokenCopy
+from ..interface import Backend, Job, Launch, Operands, PaddingJob, TokenCopy, TokenSampling
 
 _NO_WORKSPACE = 0
 
@@ -31,7 +31,7 @@ class Native(Backend):
         return self._drop(job, applies=False)
 
     def apply_mask(self, job: Job) -> Launch:
-        apply_mask = self._module.Prepared(job).apply_mask
+        apply_mask = self._module.PreparedJob(job).apply_mask
         return lambda operands: self._call(apply_mask, operands.x, operands)
 
     def drop(self, job: Job) -> Launch:
@@ -41,10 +41,10 @@ class Native(Backend):
     add_relu = drop
 
     def drop_rows(self, job: Job) -> Launch:
-        return self._with_workspace(self._module.PreparedCausal(job).drop_rows)
+        return self._with_workspace(self._module.PreparedCausalJob(job).drop_rows)
 
     def drop_signals(self, job: Job) -> Launch:
-        drop_signals = self._module.PreparedCausal(job).drop_signals
+        drop_signals = self._module.PreparedCausalJob(job).drop_signals
         return lambda operands: self._call(drop_signals, operands.x, operands)
 
     def find_padding(self, job: PaddingJob) -> None:
@@ -53,11 +53,11 @@ class Native(Backend):
     def copy_tokens(self, job: TokenCopy) -> None:
         self._call(self._module.copy_tokens, job.x, job)
 
-    def choose_tokens(self, lottery: Lottery) -> None:
-        self._call(self._module.choose_tokens, lottery.y, lottery)
+    def choose_tokens(self, sampling: TokenSampling) -> None:
+        self._call(self._module.choose_tokens, sampling.y, sampling)
 
     def _drop(self, job: Job, applies: bool) -> Launch:
-        return self._with_workspace(self._module.Prepared(job).drop, applies)
+        return self._with_workspace(self._module.PreparedJob(job).drop, applies)
 
     def _with_workspace(self, drop: Callable[..., int], *options: bool) -> Launch:
         def launch(operands: Operands) -> None:

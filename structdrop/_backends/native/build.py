@@ -42,8 +42,8 @@ def load(recipe: Recipe) -> ModuleType:
         spec.loader.exec_module(module)
     except ImportError as error:
         raise Unavailable(
-            f"its binary does not load ({error}). Delete it to build it again, or set STRUCTDROP_CACHE "
-            "to a folder that programs may run from."
+            f"its compiled library could not be loaded ({error}). Delete that file to rebuild it, or set "
+            "STRUCTDROP_CACHE to a folder that allows executable files."
         ) from error
     return module
 
@@ -68,12 +68,12 @@ def ensure_built(recipe: Recipe) -> Path:
             return _find(cache, name) or _build(recipe, tools, cache, name)
     except filelock.Timeout as error:
         raise Unavailable(
-            f"another process has been building it in {cache} for {_PATIENCE} s. Stop that process, or set "
-            "STRUCTDROP_CACHE to another folder."
+            f"another process has been building it in {cache} for {_PATIENCE} seconds. Stop that process, or "
+            "set STRUCTDROP_CACHE to another folder."
         ) from error
     except OSError as error:
         raise Unavailable(
-            f"it cannot be built in {cache} ({error}). Set STRUCTDROP_CACHE to a folder that can be written."
+            f"it cannot be built in {cache} ({error}). Set STRUCTDROP_CACHE to a writable folder."
         ) from error
 
 
@@ -89,7 +89,7 @@ def _find(cache: Path, name: str) -> Path | None:
 
 def _build(recipe: Recipe, tools: dict[str, list[str]], cache: Path, name: str) -> Path:
     print(
-        f"structdrop: building the {recipe.backend} backend for {recipe.target}, once, in {cache}",
+        f"structdrop: building the {recipe.backend} backend for {recipe.target}, to be cached in {cache}",
         file=sys.stderr,
     )
     for left_by_a_killed_build in cache.glob(f"{name}.build*"):

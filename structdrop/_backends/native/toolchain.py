@@ -51,9 +51,7 @@ TOOLS = {"c++": cxx, "nvcc": nvcc}
 def version(tool: str) -> str:
     command = TOOLS[tool]()
     printed = subprocess.run([*command, "--version"], capture_output=True, text=True, errors="replace").stdout
-    return (
-        f"{command[0]}, {next(iter(re.findall(r'[0-9]+[.][0-9]+[.][0-9]+', printed)), 'of no known version')}"
-    )
+    return f"{command[0]}, {next(iter(re.findall(r'[0-9]+[.][0-9]+[.][0-9]+', printed)), 'unknown version')}"
 
 
 def find_tools(recipe: Recipe) -> dict[str, list[str]]:
@@ -92,17 +90,18 @@ def compile_module(recipe: Recipe, tools: dict[str, list[str]], name: str, folde
 
 
 def _explain_failure(log: str, for_gpu: bool, cache: Path) -> str:
-    """The cause and the cure. Another compiler is no cure for a machine that ran out of something."""
+    """The cause and the fix. Another compiler does not help if the machine ran out of disk or memory."""
     if re.search("No space left on device|quota exceeded", log):
         return (
-            f"the disk filled up while it was compiled. Make room in {cache} and in the temporary folder, "
+            f"the disk filled up during compilation. Free some space in {cache} and in the temporary folder, "
             "or set STRUCTDROP_CACHE and TMPDIR to folders on another disk"
         )
     if re.search("Killed|out of memory|memory exhausted|Cannot allocate memory", log):
         return (
-            "the compiler ran out of memory, or was killed. Free some, and run `python -m structdrop build`"
+            "the compiler ran out of memory or was killed. Free some memory, and run "
+            "`python -m structdrop build`"
         )
-    cure = "Set CXX to Apple's clang++" if platform.system() == "Darwin" else "Set CXX to g++ 9 or later"
+    advice = "Set CXX to Apple's clang++" if platform.system() == "Darwin" else "Set CXX to g++ 9 or later"
     if for_gpu:
-        cure += ", and CUDA_HOME to a toolkit for this GPU"
-    return f"compiling it failed. {cure}"
+        advice += ", and CUDA_HOME to a CUDA toolkit that supports this GPU"
+    return f"compilation failed. {advice}"

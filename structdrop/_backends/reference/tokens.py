@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._core.spec import ROUNDING_SLACK, Chance, has_float64
-from ..interface import Lottery, TokenCopy
+from ..interface import TokenCopy, TokenSampling
 from .draws import words
 
 
@@ -16,21 +16,21 @@ def copy_tokens(job: TokenCopy) -> None:
     job.y.copy_(job.x if job.dropped is None else job.x.masked_fill(job.dropped[..., None], 0))
 
 
-def choose_tokens(lottery: Lottery) -> None:
-    scores = lottery.scores
-    real = torch.ones_like(lottery.dropped) if lottery.real is None else lottery.real
-    candidate = real & (real.cumsum(1) > lottery.prefix)
+def choose_tokens(sampling: TokenSampling) -> None:
+    scores = sampling.scores
+    real = torch.ones_like(sampling.dropped) if sampling.real is None else sampling.real
+    candidate = real & (real.cumsum(1) > sampling.prefix)
 
     # The K largest of logit plus Gumbel noise are a draw of K, without replacement, from the softmax.
     samples, tokens = scores.shape
-    uniform = ((words(lottery.key, range(samples), tokens)[..., 0] >> 9) + 0.5).float() / 2**23
+    uniform = ((words(sampling.key, range(samples), tokens)[..., 0] >> 9) + 0.5).float() / 2**23
     priority = (-scores - (-uniform.log()).log()).nan_to_num(-math.inf, math.inf, -math.inf)
     order = priority.argsort(dim=1, descending=True, stable=True)
     in_order = candidate.gather(1, order)
-    lottery.dropped.scatter_(1, order, in_order & (in_order.cumsum(1) <= _how_many(lottery.p, real)))
+    sampling.dropped.scatter_(1, order, in_order & (in_order.cumsum(1) <= _how_many(sampling.p, real)))
 
-    lottery.logits.copy_(torch.where(candidate, -scores, -math.inf))
-    lottery.y.masked_fill_(lottery.dropped[..., None], 0)
+    sampling.logits.copy_(torch.where(candidate, -scores, -math.inf))
+    sampling.y.masked_fill_(sampling.dropped[..., None], 0)
 
 
 def _how_many(p: Chance, real: Tensor) -> Tensor:

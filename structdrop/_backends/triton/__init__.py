@@ -11,16 +11,18 @@ def load(device: torch.device) -> Backend:
         import triton
 
         from .backend import Triton
-        from .launcher import CURE
+        from .launcher import ADVICE
     except Exception as error:  # a broken install fails in many ways
         raise Unavailable(
-            f"importing Triton failed ({error!r}). A GPU build of torch for Linux brings its own; "
-            "without one, run `pip install 'triton>=3.6'`."
+            f"importing Triton failed ({error!r}). Triton requires Linux, where GPU builds of torch "
+            "include it. If yours does not, run `pip install 'triton>=3.6'`."
         ) from error
     if triton.knobs.runtime.interpret and device.type in ("cpu", "cuda"):
         return Triton(None)
     if device.type != "cuda":
-        raise Unavailable("it needs a CUDA tensor. To run it on a CPU, slowly, set TRITON_INTERPRET=1.")
+        raise Unavailable(
+            "it needs a CUDA tensor. To use Triton's slow CPU interpreter, set TRITON_INTERPRET=1."
+        )
     backend = Triton(device.index)
-    try_a_launch(backend, device, CURE)
+    try_a_launch(backend, device, ADVICE)
     return backend

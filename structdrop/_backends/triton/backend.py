@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from ..attention import AttentionKernels, HasAttention, Inputs
-from ..interface import Backend, Job, Launch, Lottery, Operands, PaddingJob, TokenCopy
+from ..interface import Backend, Job, Launch, Operands, PaddingJob, TokenCopy, TokenSampling
 from . import token_launch
 from .attention import launch as attention
 from .causal import launch as causal
@@ -106,8 +106,8 @@ class Triton(Backend, HasAttention):
     def copy_tokens(self, job: TokenCopy) -> None:
         token_launch.copy_tokens(job, self.device)
 
-    def choose_tokens(self, lottery: Lottery) -> None:
-        token_launch.choose_tokens(lottery, self.device)
+    def choose_tokens(self, sampling: TokenSampling) -> None:
+        token_launch.choose_tokens(sampling, self.device)
 
     def attention(self, inputs: Inputs, learns_mask: bool, by_rows: bool) -> AttentionKernels | None:
         return attention.kernels_for(inputs, self.device, self._mask_of_seeds)

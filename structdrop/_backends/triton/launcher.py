@@ -19,7 +19,7 @@ from ..interface import Unavailable, is_out_of_memory
 
 Arguments = dict[str, Any]
 
-CURE = "Triton needs a C compiler, Python's headers, a GPU that it supports, and a writable TRITON_CACHE_DIR."
+ADVICE = "Triton needs a C compiler, Python's headers, a supported GPU, and a writable TRITON_CACHE_DIR."
 
 # With no profiler, a launch needs no description of itself, and no hook before or after.
 _NO_HOOKS = (None, None, None)
@@ -125,7 +125,7 @@ class Launcher:
         except Exception as error:  # compilers and drivers fail in many ways
             if is_out_of_memory(error):
                 raise
-            fault = f"compiling {self._kernel.__name__} failed ({_cause(error)}). {CURE}"
+            fault = f"compiling {self._kernel.__name__} failed ({_cause(error)}). {ADVICE}"
             _not_compiled[self._variant(arguments)] = fault
             raise Unavailable(fault) from error
         return compiled

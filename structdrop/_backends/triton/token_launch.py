@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from ..interface import Lottery, PaddingJob, TokenCopy
+from ..interface import PaddingJob, TokenCopy, TokenSampling
 from . import tokens
 from .general import tuning
 from .launcher import Arguments, Launcher, chance_arguments, float_bits
@@ -58,19 +58,19 @@ def copy_tokens(job: TokenCopy, device: int | None) -> None:
     Launcher(tokens.copy_tokens_kernel, device, cdiv(samples * length, _COPIED), _WARPS)(arguments)
 
 
-def choose_tokens(lottery: Lottery, device: int | None) -> None:
-    samples, length = lottery.scores.shape
+def choose_tokens(sampling: TokenSampling, device: int | None) -> None:
+    samples, length = sampling.scores.shape
     arguments = {
-        **_view("y", lottery.y),
-        "scores_ptr": lottery.scores,
-        "real_ptr": lottery.real,
-        "dropped_ptr": lottery.dropped,
-        "logits_ptr": lottery.logits,
-        "key_ptr": lottery.key,
-        **chance_arguments(lottery.p, lottery.key),
+        **_view("y", sampling.y),
+        "scores_ptr": sampling.scores,
+        "real_ptr": sampling.real,
+        "dropped_ptr": sampling.dropped,
+        "logits_ptr": sampling.logits,
+        "key_ptr": sampling.key,
+        **chance_arguments(sampling.p, sampling.key),
         "tokens": length,
-        "prefix": lottery.prefix,
-        **_tile(lottery.y, _RANKED),
+        "prefix": sampling.prefix,
+        **_tile(sampling.y, _RANKED),
     }
     Launcher(tokens.choose_tokens_kernel, device, samples * cdiv(length, _RANKED), _WARPS)(arguments)
 

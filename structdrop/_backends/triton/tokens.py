@@ -57,7 +57,11 @@ def padding_kernel(
     tokens, row, before, after, row_before, row_after,
     SQUARE: tl.constexpr, FRACTION: tl.constexpr, WORDS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
-    """A program fills `WORDS` of one sample. The sample's first also finds its count and its seed rate."""
+    """padding = pack(not real), count = the real elements, and seed_rate = 1 - (1 - p) ** (1 / cover).
+
+    Each is for one sample, and without `FRACTION` the seed rate is p. A program fills `WORDS` words of
+    padding, and a sample's first program also computes the count and the seed rate.
+    """
     words = tiles.words_in(tokens.to(INDEX) * row)
     parts = tl.cdiv(words, WORDS)
     sample, part = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts
@@ -93,7 +97,10 @@ def copy_tokens_kernel(
     other_ptr, other_sample_stride, other_token_stride, dropped_ptr, dots_ptr,
     tokens, total, CHANNELS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """A program copies `ROWS` of the batch's `total` tokens."""
+    """y = where(dropped, 0, x), and dots = sum(x * other) over each token's channels.
+
+    `dropped` and `dots` are optional. A program takes `ROWS` of the batch's `total` tokens.
+    """
     index = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     sample, token, live = index // tokens, index % tokens, index < total
     if dropped_ptr is not None:
@@ -131,7 +138,11 @@ def choose_tokens_kernel(
     key_ptr, chance_bits: tl.int64, chance_ptr, tokens, prefix,
     CHANNELS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """A program ranks `ROWS` tokens among their sample's, and zeroes those of them that are in the top K."""
+    """dropped = top_k(gumbel_noise - scores), with k = max(floor(p * real tokens), 1), and y[dropped] = 0.
+
+    Padding and the first `prefix` real tokens are never dropped. Their `logits` are -inf, and the others' are
+    -scores. A program ranks `ROWS` tokens against all the tokens of their sample.
+    """
     parts = tl.cdiv(tokens, ROWS)
     sample = (tl.program_id(0) // parts).to(tl.int64)
     own = tl.program_id(0) % parts * ROWS + tl.arange(0, ROWS)[:, None]

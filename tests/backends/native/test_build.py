@@ -34,12 +34,12 @@ def use(cache, **options):
     return out.strip(), err
 
 
-def assert_falls_back(outcome, cause, cure):
+def assert_falls_back(outcome, cause, advice):
     backend, err = outcome
     assert backend == "reference"
     assert err.count("UserWarning") == 1
     assert cause in err
-    assert cure in err
+    assert advice in err
 
 
 @pytest.fixture

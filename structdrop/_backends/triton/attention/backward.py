@@ -38,7 +38,11 @@ def query_gradient_kernel(
     out_ptr, d_query_ptr, d_scores_ptr, first_plane,
     BY_ROWS: tl.constexpr, CAUSAL: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """A program for each tile of queries, from `first_plane` on. It also writes any `d_scores`."""
+    """d_query = softmax_scale * d_scores @ key, where d_scores = scale * P * (dW * mask - delta).
+
+    dW is d_out @ value.T. A program takes one tile of queries, from `first_plane` on. It stores each row's
+    terms for `key_gradient_kernel`, and `d_scores` too if it is given that pointer.
+    """
     BIASED: tl.constexpr = bias_ptr is not None
     plane, sample, head, shared, part = scores.locate(first_plane, parts, heads, by_parts, by_heads, by_group)
     query = scores.input_plane(query_ptr, query_sample, query_head, query_row, sample, head)
@@ -98,7 +102,10 @@ def key_gradient_kernel(
     d_out_ptr, d_out_sample, d_out_head, d_out_row, terms_ptr,
     d_key_ptr, d_value_ptr, BY_ROWS: tl.constexpr, CAUSAL: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """A program for each tile of keys and each of the query's heads. Its tiles have a row for each key."""
+    """d_key = softmax_scale * d_scores.T @ query, and d_value = (P * mask * scale).T @ d_out.
+
+    A program takes one tile of keys for one of the query's heads. Its tiles have a row for each key.
+    """
     BIASED: tl.constexpr = bias_ptr is not None
     plane, sample, head, shared, part = scores.locate(0, parts, heads, by_parts, by_heads, by_group)
     query = scores.input_plane(query_ptr, query_sample, query_head, query_row, sample, head)

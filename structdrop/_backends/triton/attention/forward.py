@@ -15,7 +15,10 @@ def attend_kernel(
     mask_ptr, mask_sample, mask_head, scale_ptr, scale_sample, scale_head,
     out_ptr, log_sums_ptr, masses_ptr, CAUSAL: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """Writes `log_sums` and `out`. With no value there is no `out`, and `masses` gets each plane's sum."""
+    """out = (P * mask * scale) @ value, where P = softmax(softmax_scale * query @ key.T + bias).
+
+    It also writes `log_sums`. Without a value it writes no `out`, and adds each plane's sum of P to `masses`.
+    """
     BIASED: tl.constexpr = bias_ptr is not None
     plane, sample, head, shared, part = scores.locate(0, parts, heads, by_parts, by_heads, by_group)
     query = scores.input_plane(query_ptr, query_sample, query_head, query_row, sample, head)

@@ -16,10 +16,11 @@ def attention_seed_kernel(
     chance_bits: tl.int64, chance_ptr, bound, row_step,
     FRACTION: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """ORs the seeds into `seeds`, which begins as zeros.
+    """seeds |= draw < seed_rate * min(P / mean(P), bound), where P is one plane of attention probabilities.
 
-    Groups run on from one row into the next. Rows that are `row_step` apart begin equally far into a group,
-    so a program takes such rows, and begins that many columns early.
+    `seeds` must start as zeros. A group can continue from one row into the next. Rows that are `row_step`
+    apart start at the same offset within a group, so a program takes such rows, and starts that many columns
+    early.
     """
     plane, sample, head, shared, part = scores.locate(0, parts, heads, by_parts, by_heads, by_group)
     query = scores.input_plane(query_ptr, query_sample, query_head, query_row, sample, head)

@@ -80,16 +80,16 @@ def drop_signals(job: Job, gpu: Gpu) -> list[Step]:
         "y_stride": frame.y.channel,
     }
     tile = plan.tile_of_a_signal(_shape(job, gpu, frame.size, planes, strides))
-    cut = plan.cut_of_signals(planes, frame.size, block)
+    segmentation = plan.segment_signals(planes, frame.size, block)
 
     def launcher(kernel: Any) -> Launcher:
         return Launcher(
             kernel,
             gpu.device,
-            planes * cut.segments,
+            planes * segmentation.segments,
             tile.warps,
             **{name: stride // tile.vector for name, stride in strides.items()},
-            **cut._asdict(),
+            **segmentation._asdict(),
             bound=bound_of(geometry.spec),
             channels=frame.channels,
             size=frame.size // tile.vector,
@@ -100,9 +100,11 @@ def drop_signals(job: Job, gpu: Gpu) -> list[Step]:
         )
 
     def allocate_sums(arguments: Arguments) -> None:
-        arguments["sums_ptr"] = arguments["x_ptr"].new_empty(planes, cut.segments, 2, dtype=torch.float64)
+        arguments["sums_ptr"] = arguments["x_ptr"].new_empty(
+            planes, segmentation.segments, 2, dtype=torch.float64
+        )
 
-    summing = [] if cut.segments == 1 else [launcher(signals.signal_sums_kernel)]
+    summing = [] if segmentation.segments == 1 else [launcher(signals.signal_sums_kernel)]
     return [allocate_sums, *summing, launcher(signals.signal_kernel)]
 
 

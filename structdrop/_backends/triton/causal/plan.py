@@ -48,7 +48,7 @@ class RowShape(NamedTuple):
     far: bool  # whether positions, or the masks' offsets, need 64 bits
 
 
-class Cut(NamedTuple):
+class Segmentation(NamedTuple):
     """Of each signal, as `signals` describes it."""
 
     segments: int
@@ -92,13 +92,13 @@ def tile_of_a_signal(shape: RowShape) -> Tile:
     return Tile(1, 1, vector, tuning.planar_tiling(vector, 1, WARP, TUNING.signal_chunks, shape.far))
 
 
-def cut_of_signals(planes: int, size: int, block: int) -> Cut:
+def segment_signals(planes: int, size: int, block: int) -> Segmentation:
     """Into as many segments as keep the GPU busy, if each is then long beside its lead."""
     tile = WARP * TUNING.signal_chunks  # groups
     tiles, lead = cdiv(size, tile * GROUP), cdiv(block - 1, tile * GROUP)
     wanted = max(TUNING.busy_warps // planes, 1)
     span = max(cdiv(tiles, wanted), TUNING.span_over_lead * max(lead, 1))
-    return Cut(cdiv(tiles, span), min(span, tiles) * tile, lead * tile)
+    return Segmentation(cdiv(tiles, span), min(span, tiles) * tile, lead * tile)
 
 
 def _vector(shape: RowShape) -> int:

@@ -14,15 +14,18 @@ from ..general import bits, steps, tiles
 
 _LEAST_KEPT = tl.constexpr(LEAST_KEPT)
 _INFINITY = tl.constexpr(float("inf"))
-_CUT = ("segments", "span", "lead")
+_SEGMENTATION = ("segments", "span", "lead")
 
 
-@triton.jit(do_not_specialize=[*tiles.LENGTHS, *_CUT])
+@triton.jit(do_not_specialize=[*tiles.LENGTHS, *_SEGMENTATION])
 def signal_sums_kernel(
     x_ptr, x_sample_stride, x_stride, padding_ptr, sums_ptr, channels, size, segments, span, lead,
     TILING: tl.constexpr,
 ):  # fmt: skip
-    """The sum and the count of the real elements, from where a segment's program begins to the next's."""
+    """sums[plane, segment] = (sum(|x|) / 8, count), over the elements that are not padding.
+
+    The range runs from where this segment's program of `signal_kernel` starts to where the next one's does.
+    """
     segment = (tl.program_id(0) % segments).to(TILING.index)
     sample, channel, live, channels, size = tiles.locate(tl.program_id(0) // segments, channels, size, TILING)
     x = tiles.view(x_ptr, x_sample_stride, x_stride, sample, channel, TILING)
@@ -41,7 +44,14 @@ def signal_sums_kernel(
 
 
 @triton.jit(
-    do_not_specialize=[*tiles.LENGTHS, *tiles.Y_STRIDES, *steps.SCALARS, *_CUT, "block", "rescaled_for"]
+    do_not_specialize=[
+        *tiles.LENGTHS,
+        *tiles.Y_STRIDES,
+        *steps.SCALARS,
+        *_SEGMENTATION,
+        "block",
+        "rescaled_for",
+    ]
 )
 def signal_kernel(
     x_ptr, x_sample_stride, x_stride, y_ptr, y_sample_stride, y_stride,
@@ -50,9 +60,10 @@ def signal_kernel(
     channels, size, segments, span, lead, block, rescaled_for,
     FRACTION: tl.constexpr, TILING: tl.constexpr,
 ):  # fmt: skip
-    """The whole layer, whose scale is (1 - seed_rate) ** -rescaled_for.
+    """y = x * kept * (1 - seed_rate) ** -rescaled_for, where a seed at t drops t to t + block - 1.
 
-    With one segment it reads no `sums`.
+    An element is a seed if draw < seed_rate * min(|x| / running_mean|x|, bound). With one segment, `sums` is
+    not read.
     """
     segment = (tl.program_id(0) % segments).to(TILING.index)
     sample, channel, live, channels, size = tiles.locate(tl.program_id(0) // segments, channels, size, TILING)

@@ -16,7 +16,7 @@ def partial_mean_kernel(
     x_ptr, residual_ptr, x_sample_stride, x_stride, parts_ptr, padding_ptr, counts_ptr, channels, size,
     RELU: tl.constexpr, TILING: tl.constexpr,
 ):  # fmt: skip
-    """Each tile's part of its planes' means, as `[N, strips, tiles, planes]`."""
+    """parts[sample, strip, tile, plane] = sum(|x|) / count, over the tile. They add up to the mean."""
     sample, channel, live, channels, size, start = tiles.locate_tile(channels, size, TILING)
     x = tiles.view(x_ptr, x_sample_stride, x_stride, sample, channel, TILING)
     residual = tiles.view(residual_ptr, x_sample_stride, x_stride, sample, channel, TILING)
@@ -35,7 +35,11 @@ def seed_kernel(
     RELU: tl.constexpr, FRACTION: tl.constexpr, SAME_DRAWS: tl.constexpr, RESCALE: tl.constexpr,
     TILING: tl.constexpr,
 ):  # fmt: skip
-    """Draws the seeds. With y, they are the whole mask and the scale needs no count, so it applies them."""
+    """seeds = draw < seed_rate * min(|x| / mean|x|, bound). Without `mean_ptr`, seeds = draw < seed_rate.
+
+    Given y, it also writes y = x * ~seeds * scale. That is all of Dropout, which has no blocks to grow and no
+    dropped elements to count.
+    """
     sample, channel, live, channels, size, start = tiles.locate_tile(channels, size, TILING)
     plane = sample * channels + channel
     seed_rate = steps.read_chance(chance_bits, chance_ptr if padding_ptr is None else chance_ptr + sample)
@@ -71,7 +75,10 @@ def dilate_kernel(
     source_ptr, target_ptr, dropped_ptr, padding_ptr, channels, size, stride, period,
     RESCALE: tl.constexpr, PASS: tl.constexpr, TILING: tl.constexpr,
 ):  # fmt: skip
-    """One pass. The last is given the padding, and counts to which it adds what it drops."""
+    """target = the OR of `source` moved by each shift of `PASS`: one pass of dilation.
+
+    The last pass also clears the bits of padding, and adds the number of dropped elements to `dropped_ptr`.
+    """
     sample, channel, live, channels, size, start = tiles.locate_tile(channels, size, TILING)
     word = tiles.along_plane(start // 4 + tl.arange(0, TILING.groups // 4), TILING)
     source = tiles.mask_view(source_ptr, sample, channel, channels, size, TILING)
@@ -89,6 +96,7 @@ def dilate_kernel(
 
 @triton.jit(do_not_specialize=["factor", "channels", "scales"])
 def scale_kernel(dropped_ptr, scale_ptr, counts_ptr, factor, channels, scales, LANES: tl.constexpr):
+    """scale = count / (count - dropped), where count is `factor`, times the sample's `counts` if given."""
     index = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)
     dropped = tl.load(dropped_ptr + index, index < scales, 0)
     count = factor
@@ -104,7 +112,10 @@ def apply_kernel(
     mask_ptr, gate_ptr, scale_ptr, padding_ptr, channels, size,
     RELU: tl.constexpr, MASK_FOR: tl.constexpr, SCALE_FOR: tl.constexpr, TILING: tl.constexpr,
 ):  # fmt: skip
-    """`MASK_FOR` and `SCALE_FOR` are each a `Scope`."""
+    """y = s * mask * scale, where s is x or, with `RELU`, relu(x + residual). Padding is copied unchanged.
+
+    With `RELU` it also writes the gate. `MASK_FOR` and `SCALE_FOR` are each a `Scope`.
+    """
     sample, channel, live, channels, size, start = tiles.locate_tile(channels, size, TILING)
     if MASK_FOR == "plane":
         masks, masked = tiles.mask_view(mask_ptr, sample, channel, channels, size, TILING), live

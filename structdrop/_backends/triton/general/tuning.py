@@ -91,7 +91,7 @@ class LaunchGrid(NamedTuple):
     size: int
 
 
-class _Cut(NamedTuple):
+class _TileShape(NamedTuple):
     vector: int
     strip: int
     groups: int
@@ -109,12 +109,12 @@ def fits_one_program(frame: Frame) -> bool:
 def whole_layer(shape: JobShape) -> LaunchGrid:
     """A program for each strip."""
     if shape.sequence:
-        cut = _swept_sequence(shape)
+        tile = _swept_sequence(shape)
     elif shape.interleaved:
-        cut = _swept_interleaved(shape)
+        tile = _swept_interleaved(shape)
     else:
-        cut = _swept_planar(shape)
-    return _grid(shape, _no_wider_than_the_channels(cut, shape), tiles=1, words=cdiv(_bucket(shape), WORD))
+        tile = _swept_planar(shape)
+    return _grid(shape, _no_wider_than_the_channels(tile, shape), tiles=1, words=cdiv(_bucket(shape), WORD))
 
 
 def one_step(shape: JobShape, groups_a_thread: int) -> LaunchGrid:
@@ -142,7 +142,7 @@ def one_step(shape: JobShape, groups_a_thread: int) -> LaunchGrid:
         threads = min(threads, max(strip * groups // groups_an_access, WARP))
         groups = max(groups, threads * groups_an_access // strip)
     tiles = cdiv(shape.size, GROUP * groups)
-    return _grid(shape, _Cut(vector, strip, groups, 1, threads), tiles=tiles, words=0)
+    return _grid(shape, _TileShape(vector, strip, groups, 1, threads), tiles=tiles, words=0)
 
 
 def applying(shape: JobShape) -> LaunchGrid:
@@ -150,34 +150,36 @@ def applying(shape: JobShape) -> LaunchGrid:
     if not shape.sequence or shape.row or shape.channels < min(shape.size, TUNING.short_planes):
         return one_step(shape, TUNING.step_groups)
     strip, threads = TUNING.short_planes, TUNING.step_threads
-    cut = _Cut(_vector(shape, WIDEST), strip, TUNING.step_groups * threads // strip, 1, threads)
-    grid = _grid(shape, cut, tiles=cdiv(shape.size, GROUP * cut.groups), words=0)
-    return grid._replace(tiling=planar_tiling(cut.vector, strip, cut.groups, 1, shape.far))
+    tile = _TileShape(_vector(shape, WIDEST), strip, TUNING.step_groups * threads // strip, 1, threads)
+    grid = _grid(shape, tile, tiles=cdiv(shape.size, GROUP * tile.groups), words=0)
+    return grid._replace(tiling=planar_tiling(tile.vector, strip, tile.groups, 1, shape.far))
 
 
-def _swept_interleaved(shape: JobShape) -> _Cut:
+def _swept_interleaved(shape: JobShape) -> _TileShape:
     """A sweep finds its strip in the cache only if that is small, so it is one sector wide."""
     vector = _vector(shape, 8)
     strip = _SECTOR // shape.itemsize
-    return _Cut(vector, strip, TUNING.sweep_threads * vector // strip, 1, TUNING.sweep_threads)
+    return _TileShape(vector, strip, TUNING.sweep_threads * vector // strip, 1, TUNING.sweep_threads)
 
 
-def _swept_planar(shape: JobShape) -> _Cut:
+def _swept_planar(shape: JobShape) -> _TileShape:
     """The largest plane of a bucket is eight tiles, so that a last, short tile wastes little."""
     chunks = 2
     groups = max(_bucket(shape) // (8 * GROUP * chunks), WORD // GROUP)
-    return _Cut(_vector(shape, WIDEST), TUNING.sweep_threads // groups, groups, chunks, TUNING.sweep_threads)
+    return _TileShape(
+        _vector(shape, WIDEST), TUNING.sweep_threads // groups, groups, chunks, TUNING.sweep_threads
+    )
 
 
-def _swept_sequence(shape: JobShape) -> _Cut:
+def _swept_sequence(shape: JobShape) -> _TileShape:
     """A program takes one head, and a thread one word of its mask or more."""
     threads = min(_bucket(shape) // WORD, 2 * TUNING.sweep_threads)
-    return _Cut(_vector(shape, WIDEST), 1, threads, WORD // GROUP, threads)
+    return _TileShape(_vector(shape, WIDEST), 1, threads, WORD // GROUP, threads)
 
 
-def _no_wider_than_the_channels(cut: _Cut, shape: JobShape) -> _Cut:
-    strip = min(cut.strip, next_power_of_2(shape.channels))
-    return cut._replace(strip=strip, threads=max(cut.threads * strip // cut.strip, WARP))
+def _no_wider_than_the_channels(tile: _TileShape, shape: JobShape) -> _TileShape:
+    strip = min(tile.strip, next_power_of_2(shape.channels))
+    return tile._replace(strip=strip, threads=max(tile.threads * strip // tile.strip, WARP))
 
 
 def _vector(shape: JobShape, most_bytes: int) -> int:
@@ -198,24 +200,24 @@ def _bucket(shape: JobShape) -> int:
     return next_power_of_2(shape.size)
 
 
-def _grid(shape: JobShape, cut: _Cut, *, tiles: int, words: int) -> LaunchGrid:
+def _grid(shape: JobShape, tile: _TileShape, *, tiles: int, words: int) -> LaunchGrid:
     tiling = Tiling(
         interleaved=shape.interleaved,
         row=shape.row,
-        vector=cut.vector,
-        planes=cut.strip,
-        groups=cut.groups,
-        chunks=cut.chunks,
+        vector=tile.vector,
+        planes=tile.strip,
+        groups=tile.groups,
+        chunks=tile.chunks,
         words=words,
         index=tl.int64 if shape.far else tl.int32,
-        whole_strips=shape.channels % cut.strip == 0,
+        whole_strips=shape.channels % tile.strip == 0,
         whole_groups=shape.interleaved and not shape.varying and shape.size % GROUP == 0,
     )
-    programs = shape.samples * cdiv(shape.channels, cut.strip) * tiles
-    channels = shape.channels // cut.vector if shape.interleaved else shape.channels
-    size = shape.size if shape.interleaved else shape.size // cut.vector
+    programs = shape.samples * cdiv(shape.channels, tile.strip) * tiles
+    channels = shape.channels // tile.vector if shape.interleaved else shape.channels
+    size = shape.size if shape.interleaved else shape.size // tile.vector
     return LaunchGrid(
-        programs, cut.threads // WARP, _compiled_in(tiling), cut.strip, cut.vector, channels, size
+        programs, tile.threads // WARP, _compiled_in(tiling), tile.strip, tile.vector, channels, size
     )
 
 

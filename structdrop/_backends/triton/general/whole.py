@@ -14,10 +14,13 @@ def whole_layer_kernel(
     RELU: tl.constexpr, SALIENT: tl.constexpr, FRACTION: tl.constexpr, SAME_DRAWS: tl.constexpr,
     RESCALE: tl.constexpr, PASSES: tl.constexpr, TILING: tl.constexpr,
 ):  # fmt: skip
-    """It sweeps its strip three times: for the means, for the seeds and for the output.
+    """y = s * kept * scale, where kept = not dilate(draw < seed_rate * min(|s| / mean|s|, bound)).
 
-    With no y, it stops at the mask, and `rescale="batch"` adds its count to `dropped_ptr`. With y and a ReLU,
-    the mask ends up as the gate.
+    s is x or, with `RELU`, relu(x + residual). Without `SALIENT`, seeds are uniform. A program sweeps its
+    strip three times: for the means, the seeds and the output.
+
+    Without y it writes only the mask and the scale, and `rescale="batch"` adds its count to `dropped_ptr`.
+    With y and a ReLU, the mask that it stores is the gate.
     """
     sample, channel, live, channels, size = tiles.locate(tl.program_id(0), channels, size, TILING)
     plane = sample * channels + channel

@@ -20,9 +20,9 @@ def strip_kernel(
     """y = s * mask * scale, where s is x, relu(x), relu(x + residual) or relu(affine(x) + residual).
 
     With a `gate_ptr`, y = relu(s * mask * scale + residual), where s is x or affine(x), and the gate gets
-    y's zeros. With no y, it stops at the mask and the scale. With y and a ReLU in s, the mask that it stores
-    is the gate. `planes` counts those of all samples. `RESCALE` "batch" needs a zero at `dropped_ptr`, and
-    "saved" reads the scale that such a launch has left.
+    y's zeros. Without y, it writes only the mask and the scale. With y and a ReLU in s, the mask that it
+    stores is the gate. `planes` is the number of planes in all samples. `RESCALE="batch"` needs a zero at
+    `dropped_ptr`, and `"saved"` reads the scale that such a launch wrote.
     """
     GATED: tl.constexpr = RELU and y_ptr is not None
     me = thread.number(STRIP.threads)

@@ -158,7 +158,7 @@ def _kernel(name: str) -> Any:
     try:
         return getattr(import_module(f".{module}", __package__), kernel)
     except Exception as error:  # a broken install fails in many ways
-        return f"importing {kernel} failed ({error!r}). It needs the Gluon of Triton 3.6 or later."
+        return f"importing {kernel} failed ({error!r}). It needs Gluon, from Triton 3.6 or later."
 
 
 def _refuse(reason: str, arguments: Arguments) -> None:

@@ -1,4 +1,5 @@
-// Attention Dropout's draw. The K largest priorities are a draw of K tokens from the softmax of -score.
+// Attention Dropout's Gumbel top-k sampling. Taking the k largest priorities samples k tokens, without
+// replacement, from softmax(-score).
 #pragma once
 
 #include <cmath>

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._backends import on_backend
-from .._backends.interface import Backend, Lottery, TokenCopy
+from .._backends.interface import Backend, TokenCopy, TokenSampling
 from .._core.checks import check_count, check_flag, check_input, check_tensor
 from .._core.layouts import Tokens, check_attention_mask, real_tokens
 from .._core.spec import wide_dtype
@@ -169,7 +169,9 @@ def choose_and_drop(
         weights = weight.to(scores.dtype).contiguous().expand_as(x)
         backend.copy_tokens(TokenCopy(_with_adjacent_channels(x), y, other=weights, dots=scores))
         prefix = min(check_count("prefix", prefix, 0), x.shape[1])
-        backend.choose_tokens(Lottery(y, scores, real, prefix, draw.key, draw.chance(), dropped, logits))
+        backend.choose_tokens(
+            TokenSampling(y, scores, real, prefix, draw.key, draw.chance(), dropped, logits)
+        )
     return y, dropped, logits
 
 

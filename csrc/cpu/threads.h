@@ -1,11 +1,22 @@
 // Shares work among OpenMP's threads, which are torch's own.
 #pragma once
 
-#include <omp.h>
-
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+
+// Clang compiles OpenMP's pragmas for LLVM's runtime, but on Linux torch uses GNU's. A second pool of threads
+// would compete with torch's for the cores, so there we make the call that GCC makes for the pragma.
+#if defined(__clang__) && !defined(__APPLE__)
+#define SD_CALLS_LIBGOMP
+extern "C" {
+void GOMP_parallel(void (*function)(void*), void* data, unsigned threads, unsigned flags);
+int omp_get_thread_num();
+int omp_get_num_threads();
+}
+#else
+#include <omp.h>
+#endif
 
 namespace structdrop {
 
@@ -22,8 +33,13 @@ template <class Body> void in_parallel(int threads, int64_t count, Body body) {
   };
   // Even a team of one makes a system call.
   if (threads == 1) return run(0, 1);
+  auto share = [&] { run(omp_get_thread_num(), omp_get_num_threads()); };
+#ifdef SD_CALLS_LIBGOMP
+  GOMP_parallel([](void* data) { (*static_cast<decltype(share)*>(data))(); }, &share, threads, 0);
+#else
 #pragma omp parallel num_threads(threads)
-  run(omp_get_thread_num(), omp_get_num_threads());
+  share();
+#endif
 }
 
 // An array of zeros for each thread, with a cache line between them.

@@ -21,6 +21,11 @@ _FAMILIES = {
 
 
 def run() -> int:
+    try:
+        toolchain.check_platform()
+    except Unavailable as error:
+        print(error, file=sys.stderr)
+        return 1
     # An image seldom runs on the processor that built it, so it gets every vector width.
     wanted = [recipes.cpu(target) for target in recipes.cpu_targets()]
     if toolchain.find_nvcc():

@@ -6,7 +6,7 @@ import torch
 
 from ..interface import Backend, Unavailable
 from ..smoke_test import try_a_launch
-from . import build, recipes
+from . import build, recipes, toolchain
 from .attention import Cpu
 from .binding import Native
 
@@ -16,6 +16,7 @@ def load(name: str, device: torch.device) -> Backend:
         raise Unavailable(
             f"it needs a {name.upper()} tensor. Move the input to that device, or use another backend."
         )
+    toolchain.check_platform()
     if name == "cpu":
         return Cpu(build.load(recipes.cpu()))
     if torch.version.hip:

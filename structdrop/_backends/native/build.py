@@ -11,6 +11,7 @@ import shutil
 import sys
 import sysconfig
 import tempfile
+import warnings
 from pathlib import Path
 from types import ModuleType
 
@@ -23,17 +24,29 @@ from .recipes import Recipe
 
 _PATIENCE = 600  # seconds to wait for another process's build
 
+_ANY_FAMILY = "*"  # a glob pattern
 
-def module_name(recipe: Recipe) -> str:
+
+def module_name(recipe: Recipe, family: str) -> str:
+    """The compiler's family is left out of the hash, so that `_ANY_FAMILY` can match every family."""
     key = hashlib.sha256(repr((recipe, sysconfig.get_config_var("EXT_SUFFIX"), platform.libc_ver())).encode())
     for path in sorted(toolchain.SOURCES.rglob("*")):
         if path.suffix in (".h", ".cpp", ".cuh", ".cu"):
             key.update(path.name.encode() + path.read_bytes())
-    return f"{recipe.backend}_{recipe.target}_{key.hexdigest()[:16]}"
+    return f"{recipe.backend}_{recipe.target}_{key.hexdigest()[:16]}_{family}"
 
 
 def load(recipe: Recipe) -> ModuleType:
-    path = ensure_built(recipe)
+    try:
+        path = ensure_built(recipe)
+    except Unavailable as error:
+        if not (prebuilt := _find(cache_folder(), module_name(recipe, _ANY_FAMILY))):
+            raise
+        path = prebuilt
+        warnings.warn(
+            f"structdrop uses {path}, which a different compiler built. With the current compiler, {error}",
+            stacklevel=2,
+        )
     spec = importlib.util.spec_from_file_location(path.name.split("-")[0], path)
     assert spec is not None
     assert spec.loader is not None
@@ -49,7 +62,7 @@ def load(recipe: Recipe) -> ModuleType:
 
 
 def is_built(recipe: Recipe) -> bool:
-    return _find(cache_folder(), module_name(recipe)) is not None
+    return _find(cache_folder(), module_name(recipe, _ANY_FAMILY)) is not None
 
 
 def built_architectures() -> set[int]:
@@ -57,10 +70,12 @@ def built_architectures() -> set[int]:
 
 
 def ensure_built(recipe: Recipe) -> Path:
-    cache, name = cache_folder(), module_name(recipe)
+    """The binary for the current compiler's family. Without a working compiler, any family's will do."""
+    cache, family = cache_folder(), toolchain.compiler_family()
     try:
-        if binary := _find(cache, name):
+        if binary := _find(cache, module_name(recipe, family or _ANY_FAMILY)):
             return binary
+        name = module_name(recipe, family or "unknown")
         tools = toolchain.find_tools(recipe)
         cache.mkdir(parents=True, exist_ok=True)
         # The kernel drops this lock when its holder dies, so a killed build blocks nobody.
@@ -82,9 +97,8 @@ def _checksum(path: Path) -> str:
 
 
 def _find(cache: Path, name: str) -> Path | None:
-    return next(
-        (path for path in cache.glob(f"{name}-*.so") if path.stem == f"{name}-{_checksum(path)}"), None
-    )
+    binaries = sorted(cache.glob(f"{name}-*.so"))
+    return next((path for path in binaries if path.stem.endswith(f"-{_checksum(path)}")), None)
 
 
 def _build(recipe: Recipe, tools: dict[str, list[str]], cache: Path, name: str) -> Path:

@@ -13,7 +13,7 @@ class Command(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """With the sources and Python's ABI, this is all that a binary depends on."""
+    """With the sources, Python's ABI and the compiler's family, this is all that a binary depends on."""
 
     backend: str
     target: str  # the processor or GPU that it runs on
@@ -64,7 +64,8 @@ def cpu(target: str | None = None) -> Recipe:
 def _openmp_flags() -> tuple[tuple[str, ...], tuple[str, ...]]:
     """For compiling, and for linking."""
     if platform.system() != "Darwin":
-        return ("-fopenmp",), ("-fopenmp",)
+        # GNU's runtime, which torch uses. Given -fopenmp, clang would link LLVM's instead.
+        return ("-fopenmp",), ("-pthread", "-lgomp")
     # Apple's compiler brings no OpenMP, and a second copy beside torch's would abort, so torch's serves.
     # Its linker also wants to be told that Python's symbols come at load time.
     home = Path(torch.__file__).parent

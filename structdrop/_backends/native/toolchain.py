@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sysconfig
+from contextlib import suppress
 from pathlib import Path
 
 import ninja
@@ -21,6 +22,18 @@ _PACKAGE = Path(__file__).resolve().parents[2]
 SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 
 
+# Each family of compilers, with a macro that it defines. Clang also defines GCC's, so it comes first.
+_FAMILIES = {"clang": "__clang__", "gcc": "__GNUC__"}
+
+
+def check_platform() -> None:
+    if platform.system() == "Windows":
+        raise Unavailable(
+            "structdrop has no native kernels for Windows. The slower 'reference' backend works here: set "
+            "STRUCTDROP_BACKEND=reference to use it without a warning. For the native kernels, use Linux."
+        )
+
+
 def cxx() -> list[str]:
     command = os.environ.get("CXX") or "c++"
     words = [command] if shutil.which(command) else shlex.split(command)
@@ -28,6 +41,14 @@ def cxx() -> list[str]:
         install = "Run `xcode-select --install`" if platform.system() == "Darwin" else "Install g++"
         raise Unavailable(f"there is no C++ compiler named {command!r}. {install}, or set CXX to a compiler.")
     return [os.path.abspath(program), *words[1:]]
+
+
+def compiler_family() -> str | None:
+    """The C++ compiler's family, whatever its name. None if it is missing, fails, or is not recognised."""
+    with suppress(Unavailable, OSError):
+        macros = subprocess.run([*cxx(), "-dM", "-E", "-xc++", "-"], input=b"", capture_output=True).stdout
+        return next((name for name, macro in _FAMILIES.items() if macro.encode() in macros.split()), None)
+    return None
 
 
 def find_nvcc() -> str | None:
@@ -49,6 +70,7 @@ TOOLS = {"c++": cxx, "nvcc": nvcc}
 
 
 def version(tool: str) -> str:
+    check_platform()
     command = TOOLS[tool]()
     printed = subprocess.run([*command, "--version"], capture_output=True, text=True, errors="replace").stdout
     return f"{command[0]}, {next(iter(re.findall(r'[0-9]+[.][0-9]+[.][0-9]+', printed)), 'unknown version')}"

@@ -1,6 +1,7 @@
 """The native build, under faults that each test really causes."""
 
 import os
+import platform
 import shutil
 import signal
 import sysconfig
@@ -9,9 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
+from structdrop import __main__, _backends
 from structdrop._backends.interface import Unavailable
 from structdrop._backends.native import build, recipes, toolchain
+from structdrop._commands import check
 from tests.support.processes import ROOT, finish, python, start
 
 USE = """
@@ -159,23 +163,82 @@ def test_the_key_covers_target_flags_abi_and_sources(tmp_path, monkeypatch):
     cpu = recipes.cpu()
     flagged = cpu._replace(link=recipes.Command("c++", ("-shared",)))
     others = [flagged, recipes.cuda(80), recipes.cuda(90), *map(recipes.cpu, recipes.cpu_targets())]
-    assert len({build.module_name(recipe) for recipe in others}) == len(others)
+    assert len({build.module_name(recipe, "gcc") for recipe in others}) == len(others)
 
-    name = build.module_name(cpu)
+    name = build.module_name(cpu, "gcc")
     monkeypatch.setattr(toolchain, "SOURCES", shutil.copytree(toolchain.SOURCES, tmp_path / "csrc"))
-    assert build.module_name(cpu) == name
+    assert build.module_name(cpu, "gcc") == name
     with monkeypatch.context() as other_python:
         other_python.setattr(sysconfig, "get_config_var", lambda _: ".cpython-399-x86_64-linux-gnu.so")
-        assert build.module_name(cpu) != name
+        assert build.module_name(cpu, "gcc") != name
     with Path(toolchain.SOURCES, "cpu/simd.h").open("a") as header:
         header.write("\n")
-    assert build.module_name(cpu) != name
+    assert build.module_name(cpu, "gcc") != name
 
 
 def test_a_build_that_hangs_elsewhere_is_not_waited_on_for_ever(tmp_path, monkeypatch):
     monkeypatch.setenv("STRUCTDROP_CACHE", str(tmp_path))
     monkeypatch.setattr(build, "_PATIENCE", 0.2)
-    lock = build.filelock.FileLock(tmp_path / f"{build.module_name(recipes.cpu())}.lock")
+    name = build.module_name(recipes.cpu(), toolchain.compiler_family())
+    lock = build.filelock.FileLock(tmp_path / f"{name}.lock")
     with lock, pytest.raises(Unavailable, match="another process has been building it"):
         # filelock tells a thread that would wait on itself so, at once.
         ThreadPoolExecutor().submit(build.ensure_built, recipes.cpu()).result()
+
+
+@pytest.fixture
+def other_family(built, tmp_path, monkeypatch):
+    """With the `built` cache, CXX claims to be of the other family. Its builds write a dummy file."""
+    macro = {"gcc": "__clang__", "clang": "__GNUC__"}[toolchain.compiler_family()]
+    (compiler := tmp_path / "c++").write_text(
+        f'#!/bin/sh\n[ "$1" = -dM ] && exec echo "#define {macro} 1"\n'
+        '[ "$BROKEN" ] && exit 1\nfor last; do :; done\necho dummy > "$last"\n'
+    )
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setenv("STRUCTDROP_CACHE", str(built))
+
+
+def test_each_family_of_compilers_has_its_own_binary(built, other_family, monkeypatch):
+    (first,) = built.iterdir()
+    assert build.ensure_built(recipes.cpu()).read_text() == "dummy\n"
+    monkeypatch.undo()
+    monkeypatch.setenv("STRUCTDROP_CACHE", str(built))
+    assert build.ensure_built(recipes.cpu()) == first
+
+
+@pytest.mark.parametrize("compiler", ["false", "true", "no-such-compiler"])
+def test_without_a_working_compiler_a_cached_binary_is_used(built, compiler, monkeypatch):
+    (binary,) = built.iterdir()
+    monkeypatch.setenv("STRUCTDROP_CACHE", str(built))
+    monkeypatch.setenv("CXX", compiler)
+    assert build.ensure_built(recipes.cpu()) == binary
+    assert list(built.iterdir()) == [binary]
+
+
+def test_if_the_build_fails_another_familys_binary_is_used_with_a_warning(built, other_family, monkeypatch):
+    (binary,) = built.iterdir()
+    monkeypatch.setenv("BROKEN", "1")
+    with pytest.warns(UserWarning, match="a different compiler built.*compilation failed"):
+        assert build.load(recipes.cpu()).__name__ == binary.name.split("-")[0]
+    with pytest.raises(Unavailable, match="compilation failed"):
+        build.ensure_built(recipes.cpu())
+
+
+@pytest.mark.parametrize("compiler", ["c++", "no-such-compiler"])
+def test_on_windows_no_message_advises_a_compiler(compiler, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(platform, "system", lambda: "Windows")
+    monkeypatch.setenv("CXX", compiler)
+    monkeypatch.setenv("STRUCTDROP_CACHE", str(tmp_path))
+    monkeypatch.setattr(_backends, "try_load", _backends.try_load.__wrapped__)
+    monkeypatch.setattr(_backends, "_defaults", {})
+    monkeypatch.setattr(_backends, "_warned", set())
+    with pytest.warns(UserWarning, match="falls back to the 'reference' backend") as caught:
+        assert _backends.backend_for(torch.ones(1)) == "reference"
+    assert __main__.main(["build"]) == 1
+    facts = dict(check._facts())
+    messages = [caught[0].message, _backends.try_load("cuda", torch.device("cuda", 0))]
+    for message in map(str, [*messages, "".join(capsys.readouterr()), facts["c++"], facts["nvcc"]]):
+        assert "no native kernels for Windows" in message
+        assert [advice for advice in ("g++", "CXX", "CUDA_HOME") if advice in message] == []
+    assert not list(tmp_path.iterdir())

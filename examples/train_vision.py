@@ -1,7 +1,8 @@
 """Trains an image classifier with a layer after each residual block.
 
 By default: a small ResNet on scikit-learn's handwritten digits, with and without a scheduled ProbDropBlock.
-The two models take their steps in turns, so that their times can be compared on a busy machine.
+It then times a training step of both models, and of the same model with torchvision's DropBlock.
+Models take their steps in turns, so that their times can be compared on a busy machine.
 Under `torchrun --standalone --nproc-per-node 2`, the processes split each batch between them.
 """
 
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from recipes import checkpoints, image_data, image_models, ranks
+from recipes import checkpoints, image_data, image_models, ranks, step_times
 from recipes.options import Options, add_shared, complete, each_run, title
 from recipes.training import accuracy, in_turns, summary, training_steps
 
@@ -32,6 +33,16 @@ WEIGHT_DECAY = {"small": 0.01, "resnet50": 0.0, "wideresnet28": 0.0, "pvt_v2_b1"
 class Result(NamedTuple):
     accuracy: float
     step_times: list[float]  # in seconds; none if the checkpoint was of a finished run
+
+
+class Row(NamedTuple):
+    name: str
+    accuracy: str
+    step_time: float | None  # in seconds
+
+    def __str__(self) -> str:
+        step = f"{1e3 * self.step_time:.1f} ms" if self.step_time else "-"
+        return f"{self.name:<24}{self.accuracy:>14}{step:>12}"
 
 
 def parse_arguments(argv: list[str] | None) -> Options:
@@ -69,8 +80,8 @@ def compare(runs: list[Options], images: image_data.Images) -> list[Result]:
     ]
     times = in_turns(steps, runs[0].device)
     return [
-        Result(evaluate(model, options, images), step_times)
-        for model, options, step_times in zip(models, runs, times, strict=True)
+        Result(evaluate(model, options, images), seconds)
+        for model, options, seconds in zip(models, runs, times, strict=True)
     ]
 
 
@@ -79,6 +90,24 @@ def evaluate(model: torch.nn.Module, options: Options, images: image_data.Images
         order = torch.randperm(len(images.train.samples), generator=torch.Generator().manual_seed(0))
         sd.recalibrate(model, images.train.batches(options, order.tolist()))
     return accuracy(model, images.test, options)
+
+
+def beside_torchvision(
+    rows: list[Row], options: Options, images: image_data.Images
+) -> tuple[list[Row], list[str]]:
+    """The two rows, timed again beside a third for torchvision's DropBlock, and notes to print under them."""
+    try:
+        plain, ours, theirs = times = step_times.side_by_side(options, images, WEIGHT_DECAY[options.model])
+    except (ImportError, ValueError) as error:  # it refuses a block of even size, also once cut to fit a map
+        return rows, [f"torchvision's DropBlock was not timed: {error}"]
+    rows = [*rows, Row("torchvision DropBlock2d", "(timed only)", None)]
+    return [row._replace(step_time=seconds) for row, seconds in zip(rows, times, strict=True)], [
+        f"Times are medians of {step_times.STEPS} steps, with p={options.p} and block size "
+        f"{options.block_size} after each residual block.",
+        f"One test image is {1 / len(images.test.samples):.2%}, so small differences in accuracy are noise.",
+        f"Step time against no dropout: {ours / plain - 1:+.0%} with ProbDropBlock, "
+        f"{theirs / plain - 1:+.0%} with torchvision's DropBlock.",
+    ]
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -98,14 +127,17 @@ def main(argv: list[str] | None = None) -> None:
         ranks.say(
             f"backend: {sd.backend_for(torch.ones(1, device=options.device))}, processes: {ranks.RANKS}"
         )
-        rows = [f"{'':<16}{'test accuracy':>14}{'step time':>12}"]
         seeds = zip(*(each_run(options, method=method) for method in methods), strict=True)
         by_seed = [compare(list(runs), images) for runs in seeds]
+        rows = []
         for method, results in zip(methods, zip(*by_seed, strict=True), strict=True):
             times = [seconds for result in results for seconds in result.step_times]
-            step = f"{1e3 * statistics.median(times):.1f} ms" if times else "-"
-            rows.append(f"{title(method):<16}{summary([each.accuracy for each in results]):>14}{step:>12}")
-        ranks.say(*rows)
+            accuracies = summary([result.accuracy for result in results])
+            rows.append(Row(title(method), accuracies, statistics.median(times) if times else None))
+        notes = []
+        if not options.method and options.model == "small":
+            rows, notes = beside_torchvision(rows, options, images)
+        ranks.say(f"{'':<24}{'test accuracy':>14}{'step time':>12}", *map(str, rows), *notes)
 
 
 if __name__ == "__main__":

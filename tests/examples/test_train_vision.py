@@ -10,7 +10,7 @@ import pytest
 import torch
 import train_vision
 from PIL import Image
-from recipes import checkpoints, training
+from recipes import checkpoints, step_times, training
 
 import structdrop as sd
 from tests import attach_models as m
@@ -26,11 +26,49 @@ def accuracies(out):
     return [float(each) for each in re.findall(r"^\w[\w ]+ ([\d.]+)% +[\d.]+ ms$", out, re.MULTILINE)]
 
 
-def test_by_default_it_learns_on_the_tuned_backend(capsys):
+def test_by_default_it_learns_on_the_tuned_backend(capsys, monkeypatch):
+    monkeypatch.setattr(step_times, "STEPS", 2)
     train_vision.main(["--epochs", "5", "--device", "cpu"])
     out = capsys.readouterr().out
     assert "backend: cpu, processes: 1" in out
     assert [accuracy > 85 for accuracy in accuracies(out)] == [True, True]
+    assert re.search(r"^torchvision DropBlock2d +\(timed only\) +[\d.]+ ms$", out, re.MULTILINE)
+    assert re.search(r"[-+]\d+% with ProbDropBlock, [-+]\d+% with torchvision's DropBlock.\n$", out)
+
+
+@pytest.mark.filterwarnings("ignore:cooldown=")
+def test_torchvision_is_timed_on_the_same_batches_sites_rate_and_block(monkeypatch, tmp_path, capsys):
+    from torchvision.ops import DropBlock2d
+
+    models, batches = [], []
+
+    def one_step(model, data, options, weight_decay):
+        models.append(model)
+        model.register_forward_pre_hook(lambda _, inputs: batches.append(inputs[0]))
+        next(training.training_steps(model, data, options, weight_decay))
+        yield (0.020, 0.021, 0.030)[len(models) - 1]
+
+    monkeypatch.setattr(step_times, "training_steps", one_step)
+    options = "--epochs 1 --train-size 16 --batch-size 8 --p 0.2 --device cpu --checkpoints"
+    train_vision.main([*options.split(), str(tmp_path)])
+    assert "+5% with ProbDropBlock, +50% with torchvision's" in capsys.readouterr().out
+    assert [torch.equal(batch, batches[0]) for batch in batches] == [True] * 3
+    plain, ours, theirs = models
+    assert not m.layers(plain)
+    assert not m.layers(theirs)
+    sites = {name.split(".")[0]: (each.p, each.block_size) for name, each in m.layers(ours).items()}
+    assert sites == dict.fromkeys("2345", (0.2, 3))
+    layers = {name: each for name, each in theirs.named_modules() if isinstance(each, DropBlock2d)}
+    assert {name.removesuffix(".1"): (each.p, each.block_size) for name, each in layers.items()} == sites
+    assert {path.name for path in tmp_path.iterdir()} == {"none-seed0.pt", "probdropblock-seed0.pt"}
+
+
+@pytest.mark.filterwarnings("ignore:cooldown=")
+def test_a_block_that_torchvision_refuses_loses_no_result(capsys):
+    train_vision.main([*TINY.split(), "--block-size", "2"])
+    out = capsys.readouterr().out
+    assert len(accuracies(out)) == 2
+    assert "torchvision's DropBlock was not timed: block size should be odd" in out
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Build ahead of time: the CPU kernel, and CUDA's for TORCH_CUDA_ARCH_LIST if nvcc is found."""
+"""Compile the CPU kernels ahead of time. If nvcc is found, also compile CUDA for TORCH_CUDA_ARCH_LIST."""
 
 import os
 import re
@@ -21,6 +21,11 @@ _FAMILIES = {
 
 
 def run() -> int:
+    try:
+        toolchain.check_platform()
+    except Unavailable as error:
+        print(error, file=sys.stderr)
+        return 1
     # An image seldom runs on the processor that built it, so it gets every vector width.
     wanted = [recipes.cpu(target) for target in recipes.cpu_targets()]
     if toolchain.find_nvcc():
@@ -51,6 +56,6 @@ def architectures(listed: str) -> list[int]:
         elif name in _FAMILIES:
             found.update(_FAMILIES[name])
         else:
-            raise ValueError(f"TORCH_CUDA_ARCH_LIST holds {entry!r}; write it as in '8.0;9.0'")
+            raise ValueError(f"TORCH_CUDA_ARCH_LIST has an invalid entry, {entry!r}; use the form '8.0;9.0'")
     present = (recipes.architecture_of(index) for index in range(torch.cuda.device_count()))
     return sorted(found or set(present) or {80, 90})

@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sysconfig
+from contextlib import suppress
 from pathlib import Path
 
 import ninja
@@ -21,6 +22,18 @@ _PACKAGE = Path(__file__).resolve().parents[2]
 SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 
 
+# Each family of compilers, with a macro that it defines. Clang also defines GCC's, so it comes first.
+_FAMILIES = {"clang": "__clang__", "gcc": "__GNUC__"}
+
+
+def check_platform() -> None:
+    if platform.system() == "Windows":
+        raise Unavailable(
+            "structdrop has no native kernels for Windows. The slower 'reference' backend works here: set "
+            "STRUCTDROP_BACKEND=reference to use it without a warning. For the native kernels, use Linux."
+        )
+
+
 def cxx() -> list[str]:
     command = os.environ.get("CXX") or "c++"
     words = [command] if shutil.which(command) else shlex.split(command)
@@ -28,6 +41,14 @@ def cxx() -> list[str]:
         install = "Run `xcode-select --install`" if platform.system() == "Darwin" else "Install g++"
         raise Unavailable(f"there is no C++ compiler named {command!r}. {install}, or set CXX to a compiler.")
     return [os.path.abspath(program), *words[1:]]
+
+
+def compiler_family() -> str | None:
+    """The C++ compiler's family, whatever its name. None if it is missing, fails, or is not recognised."""
+    with suppress(Unavailable, OSError):
+        macros = subprocess.run([*cxx(), "-dM", "-E", "-xc++", "-"], input=b"", capture_output=True).stdout
+        return next((name for name, macro in _FAMILIES.items() if macro.encode() in macros.split()), None)
+    return None
 
 
 def find_nvcc() -> str | None:
@@ -49,11 +70,10 @@ TOOLS = {"c++": cxx, "nvcc": nvcc}
 
 
 def version(tool: str) -> str:
+    check_platform()
     command = TOOLS[tool]()
     printed = subprocess.run([*command, "--version"], capture_output=True, text=True, errors="replace").stdout
-    return (
-        f"{command[0]}, {next(iter(re.findall(r'[0-9]+[.][0-9]+[.][0-9]+', printed)), 'of no known version')}"
-    )
+    return f"{command[0]}, {next(iter(re.findall(r'[0-9]+[.][0-9]+[.][0-9]+', printed)), 'unknown version')}"
 
 
 def find_tools(recipe: Recipe) -> dict[str, list[str]]:
@@ -92,17 +112,18 @@ def compile_module(recipe: Recipe, tools: dict[str, list[str]], name: str, folde
 
 
 def _explain_failure(log: str, for_gpu: bool, cache: Path) -> str:
-    """The cause and the cure. Another compiler is no cure for a machine that ran out of something."""
+    """The cause and the fix. Another compiler does not help if the machine ran out of disk or memory."""
     if re.search("No space left on device|quota exceeded", log):
         return (
-            f"the disk filled up while it was compiled. Make room in {cache} and in the temporary folder, "
+            f"the disk filled up during compilation. Free some space in {cache} and in the temporary folder, "
             "or set STRUCTDROP_CACHE and TMPDIR to folders on another disk"
         )
     if re.search("Killed|out of memory|memory exhausted|Cannot allocate memory", log):
         return (
-            "the compiler ran out of memory, or was killed. Free some, and run `python -m structdrop build`"
+            "the compiler ran out of memory or was killed. Free some memory, and run "
+            "`python -m structdrop build`"
         )
-    cure = "Set CXX to Apple's clang++" if platform.system() == "Darwin" else "Set CXX to g++ 9 or later"
+    advice = "Set CXX to Apple's clang++" if platform.system() == "Darwin" else "Set CXX to g++ 9 or later"
     if for_gpu:
-        cure += ", and CUDA_HOME to a toolkit for this GPU"
-    return f"compiling it failed. {cure}"
+        advice += ", and CUDA_HOME to a CUDA toolkit that supports this GPU"
+    return f"compilation failed. {advice}"

@@ -1,8 +1,8 @@
 """What one module's attributes and code show of it."""
 
+import functools
 import inspect
 import re
-from functools import cache
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -12,6 +12,8 @@ from .._core.checks import full_name
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+cache: Any = functools.cache  # whose own annotations refuse a class as a key
 
 _HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "nhead", "heads")
 _MOVES_AXES = {"einsum", "mT", "moveaxis", "movedim", "permute", "rearrange", "swapaxes", "transpose"}

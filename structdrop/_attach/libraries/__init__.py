@@ -4,9 +4,9 @@ The files are found by themselves. They know classes by name, so that no library
 """
 
 import pkgutil
-from functools import cache
 from importlib import import_module
 
+from ..anatomy import cache
 from .base import Library
 
 for _file in pkgutil.iter_modules(__path__):

@@ -27,6 +27,7 @@ from .._core.torch_internals import (
     REPLICATE,
     call_with_passing_effects,
     constant_when_compiled,
+    is_context_parallel,
     is_transforming,
 )
 from .._core.tracers import is_exporting
@@ -149,7 +150,7 @@ def _is_served(p: Any, query: Tensor, *others: Tensor | None) -> bool:
     for each in (query, *others):
         if each is not None and (type(each) not in PLAIN or each.is_nested or not each.is_cpu):
             return False
-    return query.dtype != torch.float64 and _has_cpu_kernels()
+    return query.dtype != torch.float64 and not is_context_parallel() and _has_cpu_kernels()
 
 
 def _is_large(planes: int, queries: int, keys: int) -> bool:

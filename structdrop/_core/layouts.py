@@ -45,6 +45,10 @@ class Layout:
     def _map_axes(self) -> int:
         return 2
 
+    def _channel_axis(self) -> int | None:
+        """The axis of the input that numbers a sample's planes, if there is one."""
+        return 1
+
     def _padding_shape(self, x: Tensor) -> tuple[int, ...]:
         """The shape of an attention mask for the sequences in `x`."""
         return x.shape[0], x.shape[2]
@@ -88,6 +92,9 @@ class Tokens(Layout):
 
     def _for_causal_masks(self) -> Layout:
         return _cached_rows(self.heads) if type(self.heads) is int else _Rows(as_int(self.heads))
+
+    def _channel_axis(self) -> None:
+        return None
 
     def _padding_shape(self, x: Tensor) -> tuple[int, ...]:
         return tuple(x.shape[:-1])
@@ -138,6 +145,9 @@ class TokenGrid(Layout):
     def _map_axes(self) -> int:
         return len(self._sides())
 
+    def _channel_axis(self) -> int:
+        return 2
+
     def _check_input(self, x: Tensor) -> None:
         _check_axes(self, x, 3)
         tokens = self.prefix + math.prod(self._sides())
@@ -185,7 +195,10 @@ class _Spelled(Layout):
         return repr(self.axes)
 
     def _planes(self, x: Tensor) -> Tensor:
-        return x.movedim(self.axes.index("C"), 1)
+        return x.movedim(self._channel_axis(), 1)
+
+    def _channel_axis(self) -> int:
+        return self.axes.index("C")
 
     def _map_axes(self) -> int:
         return len(self.axes) - 2

@@ -1,9 +1,10 @@
-"""Every private name of torch's that structdrop uses.
+"""The private functions of torch's that structdrop calls, and what it reads from torch's inner workings.
 
-Each is looked up with a stand-in, for a release that lacks it. A stand-in gives the answer that sends a call
-down a slower way, which needs only public names. Where there is no such way, it says what is missing.
+Most are looked up with a stand-in, for a release that lacks them. A stand-in gives the answer that sends a
+call down a slower way, which needs only public names. Where there is no such way, it says what is missing.
 """
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
@@ -14,6 +15,7 @@ from uuid import uuid4
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.nn.functional import scaled_dot_product_attention
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -90,6 +92,36 @@ def is_ordinary(x: Tensor) -> bool:
     )
 
 
+def is_dtensor(x: object) -> bool:
+    """Without importing `DTensor`, which takes a second."""
+    return type(x) not in PLAIN and isinstance(x, Tensor) and hasattr(x, "device_mesh")
+
+
+def whole(x: Any) -> Any:
+    """All of a `DTensor`, as an ordinary tensor. Anything else is returned as it is."""
+    return x.full_tensor() if is_dtensor(x) else x
+
+
+def is_context_parallel() -> bool:
+    """Whether this runs within torch's `context_parallel`, which replaces its attention function."""
+    function = nn.functional.scaled_dot_product_attention
+    if function is scaled_dot_product_attention:
+        return False
+    return str(getattr(function, "__module__", "")).startswith("torch.distributed.")
+
+
+def is_asked_by_tensor_parallelism() -> bool:
+    """Whether the walk over modules that has reached the caller is `distribute_module`'s or a style's."""
+    if torch.compiler.is_compiling():
+        return False
+    frame = inspect.currentframe()
+    for _ in range(2):  # past this function and its caller
+        frame = frame.f_back if frame else None
+    while frame and frame.f_globals.get("__name__") == nn.Module.__module__:
+        frame = frame.f_back
+    return frame is not None and frame.f_globals.get("__name__", "").startswith("torch.distributed.tensor.")
+
+
 def base_of(x: Tensor) -> Tensor:
     """The tensor that `x` is a view of, or else `x`."""
     base = getattr(x, "_base", None)
@@ -149,6 +181,11 @@ def hooks_of(module: nn.Module) -> list[Any]:
         for found in (getattr(module, name, None), getattr(nn.modules.module, f"_global{name}", None)):
             hooks += [None] if found is None else list(found.values())
     return hooks
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    """torch gives these the gradient of what the module's last forward hook returns."""
+    return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
 def forward_hooks(module: nn.Module) -> list[Any]:

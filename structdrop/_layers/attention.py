@@ -8,7 +8,7 @@ from torch import Tensor
 from .._backends.attention import Inputs
 from .._core.checks import check_flag, full_name
 from .._core.layouts import AttentionMap, check_layout
-from .._core.torch_internals import has_tangents, is_transforming
+from .._core.torch_internals import has_tangents, is_dtensor, is_transforming
 from .._ops import attention
 from .._ops.attention import checked_inputs
 from .fusion import observers_if_fusable
@@ -23,7 +23,7 @@ def attend(layer: object, inputs: Inputs) -> Tensor:
     layer = _checked_layer(layer, inputs)
     observers = observers_if_fusable(layer)
     # `torch.func` and forward mode need rules that only the plain steps have.
-    if observers is None or is_transforming() or has_tangents():
+    if observers is None or is_transforming() or has_tangents() or (observers and is_dtensor(inputs.query)):
         out, _ = attend_in_steps(layer, inputs)
         return out
     request = layer._request(inputs.query, _LAYOUT)

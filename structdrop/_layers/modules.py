@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any, TypeGuard
 
@@ -13,7 +13,7 @@ from torch.fx import Proxy
 from .._core.checks import BlockSize, check_count, check_flag, check_p
 from .._core.layouts import ELEMENTS, LayoutOption, check_layout, is_sequence, real_tokens
 from .._core.spec import DROPOUT, Spec, block_spec, salient_spec, shared_spec, wide_dtype
-from .._core.torch_internals import PLAIN
+from .._core.torch_internals import PLAIN, is_asked_by_tensor_parallelism
 from .._core.tracers import NO_TORCHSCRIPT, as_leaf
 from .._ops.blocks import Request, drop_blocks
 from .._ops.draw import Odds
@@ -69,6 +69,11 @@ class Layer(nn.Dropout):
     def train(self, mode: bool = True) -> Any:
         """A layer that is attached to a BatchNorm follows the model's mode, and not the BatchNorm's own."""
         return self if is_switching_a_norm(mode) else super().train(mode)
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        """torch's parallel styles are not shown a layer: they take any module in a Linear for a Linear."""
+        if not is_asked_by_tensor_parallelism():
+            yield from super().named_modules(*args, **kwargs)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._options)
@@ -147,7 +152,7 @@ class Dropout(Layer):
         inplace: overwrite the input.
 
     Shape:
-        Any. The output has the input's. Nested tensors and `DTensor`s go to torch's own dropout.
+        Any. The output has the input's. Nested tensors go to torch's own dropout.
 
     Example:
         >>> y = sd.Dropout(0.1)(torch.randn(8, 768))
@@ -156,10 +161,12 @@ class Dropout(Layer):
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__(p, inplace)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Any = None, *, input: Tensor | None = None) -> Tensor:
+        """`input` is `torch.nn.Dropout`'s name for `x`."""
+        x = input if x is None else x
         if isinstance(x, Proxy):
             return as_leaf(self, x)
-        if getattr(x, "is_nested", False) or (type(x) not in PLAIN and hasattr(x, "device_mesh")):
+        if getattr(x, "is_nested", False):
             return nn.functional.dropout(x, self._p, self.training, self.inplace)
         return drop_blocks(x, self._request(x))
 

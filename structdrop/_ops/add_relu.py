@@ -11,6 +11,7 @@ from .._backends.interface import Backend, LayerInput, Operands
 from .._core.checks import check_flag, check_input
 from .._core.layouts import Layout, resolve_layout
 from .._core.masks import Saved, storage_for
+from .._core.torch_internals import is_dtensor
 from .blocks import Request, drop_blocks
 from .draw import Draw, new_draw
 from .masking import MaskingOperation
@@ -33,12 +34,18 @@ def add_relu(x: Tensor, residual: Tensor | None, request: Request) -> Tensor:
 def fusable_layout(x: Tensor, request: Request) -> Layout | None:
     """The layout of `x`, or None if the kernels have no ReLU for it."""
     check_input(x)
+    if type(x) is not Tensor and is_dtensor(x):
+        return None
     layout = resolve_layout(request.layout, request.spec.block, x)
     return None if request.spec.causal or layout._is_sequence or layout._prefix() else layout
 
 
 def plain_add_relu(x: Tensor, residual: Tensor | None) -> Tensor:
-    return x.relu() if residual is None else (x + residual).relu_()
+    if residual is None:
+        return x.relu()
+    total = x + residual
+    # A partial sum must be added up before its ReLU, which cannot be done in place.
+    return total.relu() if type(total) is not Tensor and is_dtensor(total) else total.relu_()
 
 
 def are_alike(x: Tensor, residual: Tensor) -> bool:

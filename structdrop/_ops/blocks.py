@@ -10,7 +10,9 @@ from torch.compiler import is_compiling
 from .._backends.interface import Backend, Operands
 from .._core.checks import check_flag, check_input, check_tensor
 from .._core.layouts import (
+    ELEMENTS,
     SIGNALS,
+    Layout,
     LayoutOption,
     Tokens,
     check_attention_mask,
@@ -19,7 +21,7 @@ from .._core.layouts import (
 )
 from .._core.masks import Saved, storage_for
 from .._core.spec import NOT_A_SEQUENCE, SeedRate, Spec
-from .._core.torch_internals import base_of
+from .._core.torch_internals import base_of, is_dtensor
 from . import causal, fusible_drop
 from .draw import Draw, Odds, new_draw
 from .masking import MaskingOperation
@@ -58,6 +60,8 @@ def drop_blocks(x: Tensor, request: Request, attention_mask: Tensor | None = Non
         attention_mask = attention_mask.detach()
     if odds.is_off():
         return x
+    if type(x) is not Tensor and is_dtensor(x):
+        return _drop_shards(x, request, layout, attention_mask)
     if inplace and not is_compiling():
         _check_writable(x)
     # A running mean reads the elements before a tile, which in place another tile may have overwritten.
@@ -74,6 +78,29 @@ def drop_blocks(x: Tensor, request: Request, attention_mask: Tensor | None = Non
         return x
     y = y if batch is x else y.view(x.shape)
     return x.copy_(y) if inplace else y
+
+
+def _drop_shards(x: Tensor, request: Request, layout: Layout, attention_mask: Tensor | None) -> Tensor:
+    from .shards import Shards
+
+    shards = Shards(x, independent_axes(request.spec, layout, x.dim()))
+    local = shards.local(x)
+    real = shards.local_padding(attention_mask, range(x.dim() - 1 if isinstance(layout, Tokens) else 1))
+    own = request._replace(odds=shards.local_odds(request.odds, local), inplace=False)
+    y = shards.output(drop_blocks(local, own, real), x.shape)
+    return x.copy_(y) if request.inplace else y
+
+
+def independent_axes(spec: Spec, layout: Layout, dims: int) -> list[int]:
+    """The axes on which an input may be cut, since no mask or scale in one part needs another part."""
+    if layout is ELEMENTS:
+        return list(range(dims))
+    if spec.share == "batch" or (spec.rescale == "batch" and not spec.causal):
+        return []
+    if isinstance(layout, Tokens):
+        return list(range(dims - 1 if spec.causal else dims - 2))
+    channels = layout._channel_axis()
+    return [0] if channels is None or spec.share == "channels" else [0, channels]
 
 
 def _check_writable(x: Tensor) -> None:

@@ -22,6 +22,7 @@ class Odds(NamedTuple):
     live_p: Tensor | None = None  # a 0-dim float64 copy of p on a GPU, which a graph reads on each run
     generator: Generator | None = None
     gain: float | None = None  # multiplies p, up to 1
+    key: Tensor | None = None  # one that several ranks have agreed on, in place of a new one
 
     def is_off(self) -> bool:
         """A graph may not branch on p, since a schedule will change it."""
@@ -38,19 +39,21 @@ class Draw(NamedTuple):
 
 
 def new_draw(x: Tensor, odds: Odds) -> Draw:
-    p, live_p, generator, gain = odds
+    p, live_p, generator, gain, key = odds
     if is_compiling():
         draw = _compiled_draw(x, odds)
     elif is_jit_tracing():
         raise RuntimeError(NO_JIT_TRACE)
     else:
-        draw = Draw(_draw_key(x, generator), p, live_p)
+        draw = Draw(_draw_key(x, generator) if key is None else key, p, live_p)
     return draw if gain is None else with_gain(draw, gain)
 
 
 def _compiled_draw(x: Tensor, odds: Odds) -> Draw:
     warn_if_exporting()
-    if compiler_may_recompute():
+    if odds.key is not None:
+        key = odds.key
+    elif compiler_may_recompute():
         # To save memory the compiler may draw the key again in backward. A checkpoint makes it the same key.
         key = checkpoint(_draw_key, x, odds.generator, use_reentrant=False)
     else:

@@ -17,6 +17,7 @@ from .._core.frames import frame_for
 from .._core.geometry import geometry_for
 from .._core.layouts import PLANES, resolve_layout
 from .._core.masks import Saved, storage_for
+from .._core.torch_internals import is_dtensor
 from . import add_relu
 from .blocks import Request
 from .draw import DRAW_SCHEMA, Draw, new_draw
@@ -49,7 +50,7 @@ class Norm(NamedTuple):
 
 def suits(norm: Norm, x: Tensor, residual: Tensor, request: Request, ending: Ending = None) -> bool:
     """Whether a kernel may do all the steps at once. `x` is the BatchNorm's output."""
-    if x.dim() != 4 or x.dtype not in _DTYPES:
+    if x.dim() != 4 or x.dtype not in _DTYPES or is_dtensor(x):
         return False
     # Inductor mostly runs an NCHW model in channels_last too. If not, the operator applies the norm first.
     if not (x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)):

@@ -14,7 +14,7 @@ from .._backends.interface import Backend, Lottery, TokenCopy
 from .._core.checks import check_count, check_flag, check_input, check_tensor
 from .._core.layouts import Tokens, check_attention_mask, real_tokens
 from .._core.spec import wide_dtype
-from .._core.torch_internals import below_autograd, has_tangents, is_transforming
+from .._core.torch_internals import below_autograd, has_tangents, is_dtensor, is_transforming
 from .draw import DRAW_SCHEMA, Draw, Odds, new_draw
 from .registry import Transformable, backend_of, define
 
@@ -33,12 +33,24 @@ def drop_tokens(
     if odds.is_off() and not learns:
         return x
     attention_mask = None if attention_mask is None else attention_mask.detach()
+    if type(x) is not Tensor and is_dtensor(x):
+        return _drop_shards(x, weight, attention_mask, odds, prefix)
     draw = new_draw(x, odds)
     if torch.compiler.is_compiling():
         y, *_ = operator(x, weight, attention_mask, *draw, None, prefix)
     else:
         y, *_ = _DropTokens.run(x, weight, attention_mask, *draw, backend_of(x), prefix)
     return y
+
+
+def _drop_shards(x: Tensor, weight: Tensor, attention_mask: Tensor | None, odds: Odds, prefix: int) -> Tensor:
+    """A sample's tokens are ranked against each other, so only the samples stay sharded."""
+    from .shards import Shards
+
+    shards = Shards(x, [0])
+    local, weight, real = shards.local(x), shards.local(weight, []), shards.local_padding(attention_mask, [0])
+    y = drop_tokens(local, weight, real, odds=shards.local_odds(odds, local), prefix=prefix, training=True)
+    return shards.output(y, x.shape)
 
 
 def check_tokens(x: Tensor, weight: Tensor, attention_mask: Tensor | None) -> None:

@@ -295,3 +295,15 @@ def test_it_compiles_to_one_graph(name):
         assert fused_calls(partial(compiled, x)) == int(COMPILES)
         if COMPILES:
             torch.testing.assert_close(seeded(compiled, x), seeded(model, x))
+
+
+def test_a_swapped_dropout_takes_its_input_by_torchs_keyword():
+    dropout, x = nn.Dropout(0.5), torch.ones(8, 64)
+    sd.accelerate(dropout, dropout=True)
+    outputs = []
+    for arguments in ({"input": x}, {"x": x}):
+        torch.manual_seed(0)
+        outputs.append(dropout(**arguments))
+    assert torch.equal(*outputs)
+    assert outputs[0].unique().tolist() == [0, 2]
+    assert dropout.eval()(input=x) is x

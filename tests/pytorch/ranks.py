@@ -1,4 +1,4 @@
-"""What each process of test_distributed.py does. It saves what it saw in the folder given."""
+"""What each process of test_distributed.py does. It runs the checks, and saves what it saw in a folder."""
 
 import sys
 
@@ -10,9 +10,16 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 import structdrop as sd
+from tests.pytorch import dtensors, parallel_models
 from tests.support.every_layer import EveryLayer, Network, batch
 
 STEPS = 4
+CHECKS = {
+    name: check
+    for module in (dtensors, parallel_models)
+    for name, check in vars(module).items()
+    if name.startswith("check_")
+}
 
 
 def shard(network):
@@ -52,5 +59,8 @@ if __name__ == "__main__":
         "one seed": outputs(0),
         "own seed": outputs(rank),
     }
+    for name, check in CHECKS.items():
+        check()
+        seen.setdefault("passed", []).append(name)
     torch.save(seen, f"{sys.argv[1]}/{rank}.pt")
     dist.destroy_process_group()

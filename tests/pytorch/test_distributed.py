@@ -1,4 +1,4 @@
-"""DDP and FSDP2 on two real processes."""
+"""DDP, FSDP2, `DTensor`s, and tensor and context parallelism, on two real processes."""
 
 import pytest
 import torch
@@ -13,6 +13,7 @@ from tests.support.torchrun import torchrun
 def test_two_ranks_train_as_one_process_would_and_follow_torchs_seeding(tmp_path):
     torchrun("-m", "tests.pytorch.ranks", tmp_path)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    assert first["passed"] == second["passed"] == list(ranks.CHECKS)
     expected = ranks.train(lambda network: network, [0, 1])
     for wrapper in ("DDP", "FSDP2"):
         torch.testing.assert_close(first[wrapper], second[wrapper], rtol=0, atol=0)

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from ..._core.layouts import AttentionMap
-from ..._core.torch_internals import call_with_passing_effects
+from ..._core.torch_internals import call_with_passing_effects, whole
 from ..._layers import attention
 from .arguments import Args, Kwargs, may_attend
 from .calls import is_traced
@@ -98,9 +98,9 @@ def has_attention_site(module: nn.Module) -> bool:
 
 def real_keys(layer: nn.Module, query: Tensor, key: Tensor, mask: Tensor | None) -> Tensor | None:
     """Returns which keys are real, as `(N, T)`: those that some query may see. None if that is of no use."""
-    if type(mask) is not Tensor or query.dim() != 4 or query.shape[2] != key.shape[2]:
+    if mask is None or query.dim() != 4 or query.shape[2] != key.shape[2]:
         return None
-    if not needs_padding(layer, _LAYOUT):
+    if not needs_padding(layer, _LAYOUT) or type(mask := whole(mask)) is not Tensor:
         return None
     seen = may_attend(mask.detach()[(None,) * (4 - mask.dim())].amax((1, 2)))
     return seen.expand(query.shape[0], key.shape[2])

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from ..._core.layouts import LayoutOption
-from ..._core.torch_internals import BatchNorm
+from ..._core.torch_internals import BatchNorm, backward_pass, has_backward_hooks, is_transforming
 from ..._layers.fusion import layer_after_add_relu, layer_before_add_relu
 from ..._ops.add_relu import plain_add_relu
 from ..._ops.norm_add_relu import Norm
@@ -21,6 +21,11 @@ from .reading import Reading, View, needs_padding, restore
 
 # The keyword by which a block's pre-hook tells its `forward` to run the layer, and the site's hook not to.
 FUSED = "_structdrop_fused_block"
+
+RUN_AGAIN = (
+    "site {site!r} is in a module that Opacus runs again for its per-sample gradients, which would not "
+    "repeat the mask; register a grad sampler for that module, or leave the site out with exclude="
+)
 
 
 @dataclass(eq=False)
@@ -93,6 +98,8 @@ class OutputSite(Site):
         if len(rest) == 1:  # a tool has copied the hook to another module; the `Keeper` sees to the site
             return None
         kwargs, output = rest
+        if has_backward_hooks(module) or is_transforming():
+            self._check_gradients(module)
         if FUSED in kwargs:
             return None
         if torch.compiler.is_compiling() or type(output) is not Tensor or not self._needs_no_view(output):
@@ -102,6 +109,17 @@ class OutputSite(Site):
             return None
         self.has_run, self.seen = True, (tuple(output.shape), None)
         return layer(output)
+
+    def _check_gradients(self, module: nn.Module) -> None:
+        """Tools such as Opacus work out the gradients of a module's own weights in its backward hooks."""
+        learns = torch.is_grad_enabled() and any(each.requires_grad for each in module.parameters(False))
+        if learns and has_backward_hooks(module) and self.layer_in(module).training:
+            raise RuntimeError(
+                f"the backward hooks of site {self.name!r}, such as Opacus's, would get the gradient from "
+                'after its layer; attach with where="block", or after a module with no weights of its own'
+            )
+        if not torch.compiler.is_compiling() and is_transforming() and backward_pass() >= 0:
+            raise RuntimeError(RUN_AGAIN.format(site=self.name))
 
     def _needs_no_view(self, x: Tensor) -> bool:
         """Whether the layer takes `x` as it is, with no other argument."""

@@ -13,6 +13,7 @@ from ..._core.checks import DTYPES, check_flag, check_tensor, is_number
 from ..._core.layouts import AttentionMap, check_attention_mask
 from ..._core.torch_internals import constant_when_compiled
 from . import axes
+from .sharded import check_whole_sequences
 
 
 def is_autocasting(x: Tensor) -> bool:
@@ -41,6 +42,7 @@ def checked_inputs(
     query, key, value = (
         _checked_tokens(name, each) for name, each in (("query", query), ("key", key), ("value", value))
     )
+    check_whole_sequences(query, key, value)
     for name, each in (("key", key), ("value", value)):
         _check_device(name, each, query)
         if each.dtype != query.dtype:

@@ -11,20 +11,30 @@ from ..._backends import backend_for, on_backend
 from ..._backends.attention import Gradients, Inputs, Results
 from ..._core.layouts import AttentionMap, real_tokens
 from ..._core.spec import DROPOUT
-from ..._core.torch_internals import has_tangents, is_ordinary, is_transforming
+from ..._core.torch_internals import has_tangents, is_dtensor, is_ordinary, is_transforming
 from ..blocks import Request
 from ..draw import DRAW_SCHEMA, Draw, new_draw
 from ..method import METHOD_SCHEMA, Method, method_from
 from ..registry import backend_of, define
 from . import evaluation, launch, steps
 from .axes import with_batch
+from .sharded import local_inputs
 
 _LAYOUT = AttentionMap()
 
 
 def attend(inputs: Inputs, request: Request) -> Tensor:
     """For checked inputs, outside any transform."""
+    if type(inputs.query) is not Tensor and is_dtensor(inputs.query):
+        return with_batch(_attend_in_shards(inputs, request), inputs.batch)
     return with_batch(_attend(inputs, request), inputs.batch)
+
+
+def _attend_in_shards(inputs: Inputs, request: Request) -> Tensor:
+    shards, local = local_inputs(inputs, request.spec)
+    if request.training:
+        request = request._replace(odds=shards.local_odds(request.odds, local.query))
+    return shards.output(_attend(local, request), _output_shape(inputs))
 
 
 def _attend(inputs: Inputs, request: Request) -> Tensor:
@@ -47,12 +57,26 @@ def _attend(inputs: Inputs, request: Request) -> Tensor:
 
 def attend_in_steps(inputs: Inputs, drop: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
     """The output, and all the weights that `drop` made of the probabilities."""
+    if is_dtensor(inputs.query):
+        return _steps_in_shards(inputs, drop)
     dtype = inputs.query.dtype
     with launch.without_autocast(inputs.query):
         inputs = steps.widened(with_real_tokens(inputs))
         weights = drop(steps.probabilities_of(inputs))
         out = weights @ inputs.value
     return with_batch(out.to(dtype), inputs.batch), with_batch(weights.to(dtype), inputs.batch)
+
+
+def _steps_in_shards(inputs: Inputs, drop: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    """`drop` is given a `DTensor`, and gathers what its layer needs."""
+    shards, local = local_inputs(inputs, DROPOUT)
+    out, weights = attend_in_steps(local, lambda x: shards.local(drop(shards.joined(x, inputs.shape))))
+    out, weights = shards.output(out, _output_shape(inputs)), shards.output(weights, inputs.shape)
+    return with_batch(out, inputs.batch), with_batch(weights, inputs.batch)
+
+
+def _output_shape(inputs: Inputs) -> tuple[int, ...]:
+    return *inputs.query.shape[:3], inputs.value.shape[3]
 
 
 def with_real_tokens(inputs: Inputs) -> Inputs:

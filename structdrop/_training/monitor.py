@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .._core.checks import check_model
 from .._core.layouts import SIGNALS, AttentionMap, Tokens
 from .._core.spec import is_visible, wide_dtype
+from .._core.torch_internals import whole
 from .._layers.fusion import Observer
 from .._layers.modules import Layer
 from .._layers.rates import users_rate
@@ -135,8 +136,8 @@ class _Meter(Observer):
     def __call__(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not layer.training:
             return
-        options = dict(kwargs)
-        x, *rest = args or [options.pop("x" if "x" in options else "input")]
+        options = {name: whole(each) for name, each in kwargs.items()}
+        x, *rest = [whole(each) for each in args] or [options.pop("x" if "x" in options else "input")]
         # Within inference mode, torch 2.11's jvp would try to save the mask for backward.
         with torch.inference_mode(False), torch.no_grad():
             y, dropped = _rehearse(layer, x, rest, options)

@@ -27,6 +27,8 @@ class Shards:
 
     def __init__(self, x: Any, independent: Container[int]) -> None:
         self._mesh = x.device_mesh
+        if self._mesh.get_coordinate() is None:
+            raise ValueError("this rank is not in the DTensor's mesh; call the layer only on those that are")
         self._output_placements = [Replicate() if each.is_partial() else each for each in x.placements]
         axes = [each.dim % x.dim() if type(each) is Shard else None for each in x.placements]
         # For each dimension of the mesh, the axis that it shards, or None if its ranks are replicas.
@@ -55,6 +57,14 @@ class Shards:
         """`local`, of an attention mask. That is checked as a whole, since a shard may be all padding."""
         return None if attention_mask is None else self.local(real_tokens(whole(attention_mask)), axes)
 
+    def local_weight(self, weight: Tensor) -> Tensor:
+        """All of it. Replicas take the first one's values, since other seeds may have initialised theirs."""
+        local = self.local(weight, [])
+        if isinstance(weight, DTensor):
+            return local
+        ranks = [self._mesh.get_local_rank(dim) for dim, axis in enumerate(self._axes) if axis is None]
+        return self._over_replicas("sum", weight.detach() * (sum(ranks) == 0)) + (local - local.detach())
+
     def local_odds(self, odds: Odds, local: Tensor) -> Odds:
         """With a key that this rank has in common with its replicas, and with no other shard.
 
@@ -63,13 +73,12 @@ class Shards:
         """
         if odds.is_off():
             return odds
-        placements = [Partial("max") if axis is None else Replicate() for axis in self._axes]
-        key = DTensor.from_local(new_draw(local, odds).key, self._mesh, placements, run_check=False)
+        key = self._over_replicas("max", new_draw(local, odds).key)
         shard = 0
         for dim, axis in enumerate(self._axes):
             if axis is not None:
                 shard = shard * self._mesh.size(dim) + self._mesh.get_local_rank(dim)
-        return odds._replace(key=key.full_tensor() ^ (shard * _SPREAD % 2**63))
+        return odds._replace(key=key ^ (shard * _SPREAD % 2**63))
 
     def joined(self, local: Tensor, shape: tuple[int, ...]) -> DTensor:
         """The tensor of that shape whose parts are each rank's `local`."""
@@ -83,6 +92,10 @@ class Shards:
     def output(self, local: Tensor, shape: tuple[int, ...]) -> Tensor:
         """The same, sharded as the first operand was."""
         return self.joined(local, shape).redistribute(self._mesh, self._output_placements)
+
+    def _over_replicas(self, reduction: str, x: Tensor) -> Tensor:
+        placements = [Partial(reduction) if axis is None else Replicate() for axis in self._axes]
+        return DTensor.from_local(x, self._mesh, placements, run_check=False).full_tensor()
 
 
 def _placement(axis: int | None) -> Placement:

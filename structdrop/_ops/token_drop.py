@@ -48,7 +48,11 @@ def _drop_shards(x: Tensor, weight: Tensor, attention_mask: Tensor | None, odds:
     from .shards import Shards
 
     shards = Shards(x, [0])
-    local, weight, real = shards.local(x), shards.local(weight, []), shards.local_padding(attention_mask, [0])
+    local, weight, real = (
+        shards.local(x),
+        shards.local_weight(weight),
+        shards.local_padding(attention_mask, [0]),
+    )
     y = drop_tokens(local, weight, real, odds=shards.local_odds(odds, local), prefix=prefix, training=True)
     return shards.output(y, x.shape)
 

@@ -1,12 +1,13 @@
 """Layers and attention on `DTensor`s, against the same on whole tensors. Every rank runs each check."""
 
+from contextlib import nullcontext
 from functools import cache, partial
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing import assert_close
@@ -69,8 +70,9 @@ def check_replicas_and_partial_sums_give_the_unsharded_result():
 
 
 def check_replicas_get_one_mask_from_different_seeds():
-    for _, site, x in every_kind():
+    for name, _, x in every_kind():
         torch.manual_seed(dist.get_rank())
+        site = Site(name)  # so a layer vector differs between the ranks too
         first, second = (site(spread(x, Replicate())).to_local() for _ in range(2))
         assert all(torch.equal(first, each) for each in of_every_rank(first))
         assert not torch.equal(first == 0, second == 0)
@@ -157,6 +159,12 @@ def check_meshes_of_two_dimensions():
                 y = site(DTensor.from_local(x, grid, placements)).to_local()
                 masks = {each.eq(0).numpy().tobytes() for each in of_every_rank(y)}
                 assert len(masks) == (grid.size(0) if Replicate() in placements else size)
+
+
+def check_a_rank_outside_the_mesh_is_told_so():
+    x = spread(torch.ones(64), Shard(0), on=DeviceMesh("cpu", [0]))
+    with pytest.raises(ValueError, match="not in the DTensor's mesh") if dist.get_rank() else nullcontext():
+        assert sd.Dropout(0.5)(x).to_local().unique().tolist() == [0, 2]
 
 
 def check_a_checkpoint_recomputes_the_mask():

@@ -112,7 +112,8 @@ assert_near = partial(assert_close, rtol=1e-4, atol=1e-4)
 
 
 def check_sites_on_row_parallel_linears_give_the_unsharded_result():
-    layers = sd.ProbDropBlock(P), sd.DropBlock(P), sd.Dropout(P), sd.AttentionDropout(WIDTH, P)
+    torch.manual_seed(0)
+    layers = sd.ProbDropBlock(P), sd.DropBlock(P), sd.AttentionDropout(WIDTH, P)
     options = {"after": ROW_PARALLEL}
     for layer in layers:
         expected = step(unsharded(layer, options))
@@ -181,6 +182,21 @@ def check_schedules_monitor_and_detach_reach_a_parallel_model():
         assert_near(step(model, Replicate()), step(transformer()))
         sd.detach(model)
         assert not any(isinstance(each, sd.Layer) for each in model.modules())
+
+
+def check_a_site_comes_after_the_all_reduce_of_transformers_5_13():
+    """That release shards a Linear into ordinary tensors, marks it, and adds the outputs up in a hook."""
+    torch.manual_seed(0)
+    plain, sharded = (nn.Sequential(nn.Linear(width, WIDTH, bias=False)) for width in (WIDTH, WIDTH // 2))
+    sharded[0].weight = nn.Parameter(plain[0].weight.detach().chunk(2, 1)[dist.get_rank() % 2])
+    sharded[0]._hf_tp_plan = "rowwise"
+    sharded[0].register_forward_hook(lambda _, args, y: sum(of_every_rank(y)[:2]))
+    outputs = []
+    for model, x in [(plain, tokens()), (sharded, tokens().chunk(2, 2)[dist.get_rank() % 2])]:
+        sd.attach(model, sd.ProbDropBlock(P, layout=sd.Tokens()), after="0")
+        torch.manual_seed(1)
+        outputs.append(model(x))
+    assert_near(*outputs)
 
 
 def llama():

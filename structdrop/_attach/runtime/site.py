@@ -82,8 +82,9 @@ class OutputSite(Site):
     seen: tuple[tuple[int, ...], LayoutOption] | None = None  # the shape and layout in the latest eager call
 
     def put_on(self, module: nn.Module) -> None:
-        # First, so that hooks that collect outputs see what the next module does.
-        module.register_forward_hook(self, prepend=True, with_kwargs=True)
+        # First, so that hooks that collect outputs see what the next module does. But in transformers 5.13,
+        # tensor parallelism's hook has yet to add up the ranks' outputs, which are ordinary tensors.
+        module.register_forward_hook(self, prepend=not hasattr(module, "_hf_tp_plan"), with_kwargs=True)
         if isinstance(self.padding, Enclosing) and type(module).__module__.startswith("torch.nn"):
             # By this attribute torch.fx would take the module for a leaf, and trace away the call around it.
             replace(module, "__module__", "structdrop")

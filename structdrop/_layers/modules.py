@@ -161,9 +161,9 @@ class Dropout(Layer):
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__(p, inplace)
 
-    def forward(self, x: Any = None, *, input: Tensor | None = None) -> Tensor:
-        """`input` is `torch.nn.Dropout`'s name for `x`."""
-        x = input if x is None else x
+    def forward(self, input: Any = None, *, x: Any = None) -> Tensor:
+        """The tensor's keyword is `input`, as in `torch.nn.Dropout`, or `x`, as in the other layers."""
+        x = x if input is None else input
         if isinstance(x, Proxy):
             return as_leaf(self, x)
         if getattr(x, "is_nested", False):

@@ -235,9 +235,15 @@ def check_context_parallelism_refuses_our_attention():
     calls += [
         lambda x, mode=mode: sd.fused.attention(sd.Dropout(P).train(mode), x, x, x) for mode in (True, False)
     ]
-    for call in calls:
+
+    def refused(call, x):
+        """Caught inside the context, which in torch 2.11 does not clean up after an error."""
         with pytest.raises(RuntimeError, match="context parallelism"):
-            in_context_parallel(call)
+            call(x)
+        return x
+
+    for call in calls:
+        in_context_parallel(partial(refused, call))
         call(tokens())
 
 

@@ -8,18 +8,17 @@ import structdrop as sd
 
 
 class Block(nn.Module):
-    def __init__(self, gated=False):
+    def __init__(self):
         super().__init__()
         self.conv, self.norm = nn.Conv2d(4, 4, 3, padding=1), nn.GroupNorm(2, 4)
-        self.gate = nn.Parameter(torch.ones(())) if gated else 1.0
 
     def forward(self, x):
-        return torch.relu(x + self.gate * self.norm(self.conv(x)))
+        return torch.relu(x + self.norm(self.conv(x)))
 
 
-def network(gated=False):
+def network():
     torch.manual_seed(0)
-    return nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), Block(gated), Block(gated), nn.Conv2d(4, 2, 1))
+    return nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), Block(), Block(), nn.Conv2d(4, 2, 1))
 
 
 def train(model):
@@ -73,6 +72,9 @@ class TestOpacus:
             train(model)
 
     @pytest.mark.parametrize("p", [0.0, 0.3])  # a schedule would not reach the rate of Opacus's copy
-    def test_a_site_in_a_module_that_is_run_again_is_named(self, attaches_first, p):
-        with pytest.raises((RuntimeError, ValueError), match=r"site '1\.conv' is in a module that Opacus"):
-            train(private(network(gated=True), attaches_first, sd.DropBlock(p), after="1.conv"))
+    @pytest.mark.parametrize("where", ["branch", "block"])
+    def test_a_site_in_a_module_that_is_run_again_is_named(self, attaches_first, p, where):
+        model = network()
+        model.register_parameter("own", nn.Parameter(torch.ones(())))  # for which Opacus has no grad sampler
+        with pytest.raises((RuntimeError, ValueError), match=r"site '1(\.norm)?' is in a module that Opacus"):
+            train(private(model, attaches_first, sd.DropBlock(p), where=where))

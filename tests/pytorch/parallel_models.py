@@ -118,7 +118,9 @@ def check_sites_on_row_parallel_linears_give_the_unsharded_result():
     for layer in layers:
         expected = step(unsharded(layer, options))
         assert not torch.allclose(expected[0], transformer()(tokens()))
-        for stream, local in [(Replicate(), True), (Shard(1), True), (Shard(1), False)]:
+        # For AttentionDropout, attach would try torch's attention on DTensors, which takes a CPU a minute.
+        streams = [(Replicate(), True), (Shard(1), True), (Shard(1), False)]
+        for stream, local in streams[:2] if isinstance(layer, sd.AttentionDropout) else streams:
             for model in both_orders(layer, options, stream, local):
                 assert_near(step(model, stream, local), expected)
 

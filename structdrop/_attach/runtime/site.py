@@ -60,6 +60,8 @@ class Site(Stored):
         raise NotImplementedError
 
     def layer_in(self, module: nn.Module) -> nn.Module:
+        if is_transforming() and not torch.compiler.is_compiling() and backward_pass() >= 0:
+            raise RuntimeError(RUN_AGAIN.format(site=self.name))  # every kind of site passes here
         layer = module._modules.get(self.path)  # which is quicker, and mostly enough
         return module.get_submodule(self.path) if layer is None else layer
 
@@ -99,8 +101,8 @@ class OutputSite(Site):
         if len(rest) == 1:  # a tool has copied the hook to another module; the `Keeper` sees to the site
             return None
         kwargs, output = rest
-        if has_backward_hooks(module) or is_transforming():
-            self._check_gradients(module)
+        if has_backward_hooks(module):
+            self._check_backward_hooks(module)
         if FUSED in kwargs:
             return None
         if torch.compiler.is_compiling() or type(output) is not Tensor or not self._needs_no_view(output):
@@ -111,16 +113,14 @@ class OutputSite(Site):
         self.has_run, self.seen = True, (tuple(output.shape), None)
         return layer(output)
 
-    def _check_gradients(self, module: nn.Module) -> None:
+    def _check_backward_hooks(self, module: nn.Module) -> None:
         """Tools such as Opacus work out the gradients of a module's own weights in its backward hooks."""
         learns = torch.is_grad_enabled() and any(each.requires_grad for each in module.parameters(False))
-        if learns and has_backward_hooks(module) and self.layer_in(module).training:
+        if learns and self.layer_in(module).training:
             raise RuntimeError(
                 f"the backward hooks of site {self.name!r}, such as Opacus's, would get the gradient from "
                 'after its layer; attach with where="block", or after a module with no weights of its own'
             )
-        if not torch.compiler.is_compiling() and is_transforming() and backward_pass() >= 0:
-            raise RuntimeError(RUN_AGAIN.format(site=self.name))
 
     def _needs_no_view(self, x: Tensor) -> bool:
         """Whether the layer takes `x` as it is, with no other argument."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from ..._core.layouts import LayoutOption
-from ..._core.torch_internals import BatchNorm
+from ..._core.torch_internals import BatchNorm, backward_pass, has_backward_hooks, is_transforming
 from .arguments import Args, Argument, Kwargs, Mask, Source
 from .calls import Enclosing
 from .first_call import THREAD
@@ -19,6 +19,11 @@ from .reading import Reading, View, needs_padding, restore
 
 # The keyword by which a block's pre-hook tells its `forward` to run the layer, and the site's hook not to.
 FUSED = "_structdrop_fused_block"
+
+RUN_AGAIN = (
+    "site {site!r} is in a module that Opacus runs again for its per-sample gradients, which would not "
+    "repeat the mask; register a grad sampler for that module, or leave the site out with exclude="
+)
 
 
 @dataclass(eq=False)
@@ -53,6 +58,8 @@ class Site(Stored):
         raise NotImplementedError
 
     def layer_in(self, module: nn.Module) -> nn.Module:
+        if is_transforming() and not torch.compiler.is_compiling() and backward_pass() >= 0:
+            raise RuntimeError(RUN_AGAIN.format(site=self.name))  # every kind of site passes here
         layer = module._modules.get(self.path)  # which is quicker, and mostly enough
         return module.get_submodule(self.path) if layer is None else layer
 
@@ -76,8 +83,9 @@ class OutputSite(Site):
     is_checked: bool = True  # False for a branch's site, until a call has shown it to lie before the add
 
     def put_on(self, module: nn.Module) -> None:
-        # First, so that hooks that collect outputs see what the next module does.
-        module.register_forward_hook(self, prepend=True, with_kwargs=True)
+        # First, so that hooks that collect outputs see what the next module does. But in transformers 5.13,
+        # tensor parallelism's hook has yet to add up the ranks' outputs, which are ordinary tensors.
+        module.register_forward_hook(self, prepend=not hasattr(module, "_hf_tp_plan"), with_kwargs=True)
         if isinstance(self.padding, Enclosing) and type(module).__module__.startswith("torch.nn"):
             # By this attribute torch.fx would take the module for a leaf, and trace away the call around it.
             replace(module, "__module__", "structdrop")
@@ -92,6 +100,8 @@ class OutputSite(Site):
         if len(rest) == 1:  # a tool has copied the hook to another module; the `Keeper` sees to the site
             return None
         kwargs, output = rest
+        if has_backward_hooks(module):
+            self._check_backward_hooks(module)
         if FUSED in kwargs:
             return None
         if torch.compiler.is_compiling() or type(output) is not Tensor or not self._needs_no_view(output):
@@ -101,6 +111,15 @@ class OutputSite(Site):
             return None
         self.has_run, self.seen = True, (tuple(output.shape), None)
         return layer(output)
+
+    def _check_backward_hooks(self, module: nn.Module) -> None:
+        """Tools such as Opacus work out the gradients of a module's own weights in its backward hooks."""
+        learns = torch.is_grad_enabled() and any(each.requires_grad for each in module.parameters(False))
+        if learns and self.layer_in(module).training:
+            raise RuntimeError(
+                f"the backward hooks of site {self.name!r}, such as Opacus's, would get the gradient from "
+                'after its layer; attach with where="block", or after a module with no weights of its own'
+            )
 
     def _needs_no_view(self, x: Tensor) -> bool:
         """Whether the layer takes `x` as it is, with no other argument."""

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._core.torch_internals import whole
 from ..scratch import scratch_copy
 from .arguments import Args, Kwargs
 from .site import first_tensor
@@ -64,10 +65,11 @@ def on_sequences(reach: Reach, axis: int, index: Tensor, growth: float) -> bool:
 
 def _opened(tensor: Tensor, is_generated: bool) -> Tensor:
     is_weight = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
-    if tensor.is_meta:
+    if tensor.is_meta or hasattr(tensor, "device_mesh"):  # a DTensor's values lie on other ranks too
         if tensor.dim() > 1 and not is_weight:
             raise ValueError("this may be a mask, and it has no values")
-        tensor = torch.full_like(tensor, not is_weight, device="cpu")
+        device = "cpu" if tensor.is_meta else tensor.device
+        tensor = torch.full(tensor.shape, not is_weight, dtype=tensor.dtype, device=device)
     tensor = tensor.detach().clone()
     if is_generated:
         tensor = tensor.to("cpu", torch.float32 if tensor.is_floating_point() else None)
@@ -79,17 +81,18 @@ def _opened(tensor: Tensor, is_generated: bool) -> Tensor:
 def _run(copy: nn.Module, x: Tensor, args: Args, kwargs: Kwargs) -> tuple[Tensor, Tensor]:
     """The output, and a tensor whose gradient is that of the input, or of its embeddings."""
     leaf = torch.zeros(x.shape if x.is_floating_point() else (*x.shape, 1), device=x.device).requires_grad_()
+    given = whole(x.detach()).clone()
+    given = given + leaf.type_as(given) if x.is_floating_point() else given
     for each in copy.modules():
         if isinstance(each, nn.Embedding) and not x.is_floating_point():
             each.register_forward_hook(lambda _, ids, y: y + (y * leaf).type_as(y) if ids[0] is given else y)
-    given = x.detach().clone() + leaf.type_as(x) if x.is_floating_point() else x.clone()
 
     def passed(value: Any) -> Any:
         """Any other object, such as a cache of keys, might be changed by the run."""
         if type(value) in (tuple, list):
             return type(value)(map(passed, value))
         if isinstance(value, Tensor):
-            return given if value is x else value.detach().clone()
+            return given if value is x else whole(value.detach()).clone()
         return value if isinstance(value, (int, float, str, torch.Size)) else None
 
     return first_tensor(copy.forward(*passed(args), **{k: passed(v) for k, v in kwargs.items()})), leaf

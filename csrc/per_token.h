@@ -21,9 +21,9 @@ SD_INLINE uint32_t phase_of(uint64_t key, int64_t sample, uint32_t run) {
 // Turns draws into limits: the saliency above which each makes a seed, or infinity if that is past the bound.
 class SaliencyLimit {
  public:
-  SD_INLINE SaliencyLimit(const Method& method, const Odds& odds)
-      : ceiling_(static_cast<float>(method.max_saliency) * odds.threshold),
-        inverse_(1 / (odds.threshold > FLT_MIN ? odds.threshold : FLT_MIN)) {}
+  SD_INLINE SaliencyLimit(const Method& method, const Seeding& seeding)
+      : ceiling_(static_cast<float>(method.max_saliency) * seeding.threshold),
+        inverse_(1 / (seeding.threshold > FLT_MIN ? seeding.threshold : FLT_MIN)) {}
 
   // For a float, or a vector of them.
   template <class V> SD_INLINE V operator()(V draw) const {

@@ -11,15 +11,15 @@ namespace structdrop {
 // In the per-token form, a key with less than this probability counts as hidden from the query.
 constexpr float kLeastVisible = 0x1p-100f;
 
-struct Odds {
+struct Seeding {
   double seed_rate;
   float threshold;      // the seed rate, on the scale of a draw
   uint32_t everything;  // all ones if p == 1, which drops even what could not be a seed
 
-  SD_INLINE Odds(const Job& job, const Method& method, int64_t sample)
-      : Odds(method, job.padding ? sample : 0) {}
+  SD_INLINE Seeding(const Job& job, const Method& method, int64_t sample)
+      : Seeding(method, job.padding ? sample : 0) {}
 
-  SD_INLINE explicit Odds(const Method& method, int64_t sample = 0)
+  SD_INLINE explicit Seeding(const Method& method, int64_t sample = 0)
       : seed_rate(method.seed_rate.value(sample)),
         threshold(static_cast<float>(seed_rate) * 4294967296.0f),
         everything(method.fraction && seed_rate == 1 ? ~0u : 0u) {}
@@ -55,9 +55,9 @@ SD_INLINE W scale_of(Rescale rescale, Index count, Index dropped, double seed_ra
 
 // One over the chance that no seed's block reaches an element of a signal, unless that could overflow.
 template <class T>
-SD_INLINE Wide<T> signal_scale(const CausalJob& job, const Method& method, const Odds& odds) {
+SD_INLINE Wide<T> signal_scale(const CausalJob& job, const Method& method, const Seeding& seeding) {
   constexpr double kLeastKept = std::is_same_v<T, Float16> ? 0x1p-8 : 1e-30;
-  double power = 1 - static_cast<double>(static_cast<float>(odds.seed_rate)), kept = 1;
+  double power = 1 - static_cast<double>(static_cast<float>(seeding.seed_rate)), kept = 1;
   for (int block = static_cast<int>(job.later_rows) + 1; block; block >>= 1, power *= power)
     if (block & 1) kept *= power;
   return is_counted(method.rescale) && kept > kLeastKept ? static_cast<Wide<T>>(1 / kept) : 1;

@@ -11,7 +11,7 @@ from ._core import layouts as _layouts
 from ._core import spec as _spec
 from ._ops import blocks as _blocks
 from ._ops import token_drop as _token_drop
-from ._ops.draw import Odds as _Odds
+from ._ops.draw import DrawSettings as _DrawSettings
 
 __all__ = ["attention_dropout", "batch_drop_block", "drop_block", "dropout", "prob_drop_block"]
 
@@ -61,8 +61,8 @@ def prob_drop_block(
         >>> y = sd.functional.prob_drop_block(torch.randn(8, 64, 14, 14), p=0.1, block_size=4)
     """
     spec = _spec.salient_spec(block_size, rate, rescale, layout, causal, max_saliency)
-    odds = _Odds(_checks.check_p(p), generator=generator)
-    return _blocks.drop_blocks(x, _blocks.Request(spec, layout, odds, training, inplace), attention_mask)
+    settings = _DrawSettings(_checks.check_p(p), generator=generator)
+    return _blocks.drop_blocks(x, _blocks.Request(spec, layout, settings, training, inplace), attention_mask)
 
 
 def drop_block(
@@ -96,8 +96,8 @@ def drop_block(
         >>> y = sd.functional.drop_block(torch.randn(8, 64, 1000), 0.1, 20, layout="NCL")
     """
     spec = _spec.block_spec(block_size, rate, rescale)
-    odds = _Odds(_checks.check_p(p), generator=generator)
-    return _blocks.drop_blocks(x, _blocks.Request(spec, layout, odds, training, inplace), attention_mask)
+    settings = _DrawSettings(_checks.check_p(p), generator=generator)
+    return _blocks.drop_blocks(x, _blocks.Request(spec, layout, settings, training, inplace), attention_mask)
 
 
 def batch_drop_block(
@@ -133,8 +133,8 @@ def batch_drop_block(
         >>> y = sd.functional.batch_drop_block(torch.randn(8, 64, 24, 8), 0.3, (6, 8), share="batch")
     """
     spec = _spec.shared_spec(block_size, rate, rescale, share)
-    odds = _Odds(_checks.check_p(p), generator=generator)
-    return _blocks.drop_blocks(x, _blocks.Request(spec, layout, odds, training, inplace), attention_mask)
+    settings = _DrawSettings(_checks.check_p(p), generator=generator)
+    return _blocks.drop_blocks(x, _blocks.Request(spec, layout, settings, training, inplace), attention_mask)
 
 
 def dropout(
@@ -162,8 +162,10 @@ def dropout(
     Example:
         >>> y = sd.functional.dropout(torch.randn(8, 768), 0.1)
     """
-    odds = _Odds(_checks.check_p(p), generator=generator)
-    return _blocks.drop_blocks(x, _blocks.Request(_spec.DROPOUT, _layouts.ELEMENTS, odds, training, inplace))
+    settings = _DrawSettings(_checks.check_p(p), generator=generator)
+    return _blocks.drop_blocks(
+        x, _blocks.Request(_spec.DROPOUT, _layouts.ELEMENTS, settings, training, inplace)
+    )
 
 
 def attention_dropout(
@@ -195,5 +197,7 @@ def attention_dropout(
     Example:
         >>> y = sd.functional.attention_dropout(torch.randn(2, 10, 64), torch.randn(64), 0.2, prefix=1)
     """
-    odds = _Odds(_checks.check_p(p), generator=generator)
-    return _token_drop.drop_tokens(x, weight, attention_mask, odds=odds, prefix=prefix, training=training)
+    settings = _DrawSettings(_checks.check_p(p), generator=generator)
+    return _token_drop.drop_tokens(
+        x, weight, attention_mask, settings=settings, prefix=prefix, training=training
+    )

@@ -57,13 +57,13 @@ void make_masks(const Job& job, const Method& method, const std::vector<Pass>& p
   if (!is_counted(method.rescale))
     *job.scale.at<W>(0, 0) = scale_of<W>(method.rescale, 0, 0, method.seed_rate.value());
   tiling.for_each([&](const Tile& tile, int thread) {
-    const Odds odds(job, method, tile.sample);
+    const Seeding seeding(job, method, tile.sample);
     uint32_t* bits = buffers[thread] + dilation.margin();
     if (relu_first) Steps::rectify(job, tile, false);
     if (method.salient) steps.inverse_means(tile, inverses[thread]);
-    (steps.*seeds)(tile, *method.key, method.draws_for(tile.plane(job)), odds.threshold, bound,
+    (steps.*seeds)(tile, *method.key, method.draws_for(tile.plane(job)), seeding.threshold, bound,
                    method.salient ? inverses[thread] : nullptr, bits);
-    steps.keep_mask(tile, dilation.grow(bits, bits + dilation.buffer_size()), odds.everything, relu_first,
+    steps.keep_mask(tile, dilation.grow(bits, bits + dilation.buffer_size()), seeding.everything, relu_first,
                     counts[thread]);
     const int64_t* dropped = counts[thread];
     if (method.rescale == Rescale::kPlane) {

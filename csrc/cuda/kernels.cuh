@@ -25,14 +25,14 @@ template <class T, Access kHow> SD_KERNEL whole_layer_kernel(const Job job, cons
                                                              const Tiling tiling, Count* total) {
   using W = Wide<T>;
   const Tile<T, kHow> tile(job, tiling, Extent::kWholePlanes);
-  const Odds odds(job, method, tile.kMayBePadded ? tile.sample : 0);
+  const Seeding seeding(job, method, tile.kMayBePadded ? tile.sample : 0);
   const uint64_t key = *method.key;
   if (job.x.data) load(tile);
   const W inverse = method.salient ? inverse_mean(part_of_mean(tile)) : 0;
 
   const int words = words_in(tile.size);
   Bits bits = tile.bits_at(tiling.bits_offset), spare = tile.bits_at(tiling.spare_offset);
-  draw_seeds(tile, method, key, odds, inverse, bits);
+  draw_seeds(tile, method, key, seeding, inverse, bits);
   __syncthreads();
 #pragma unroll 1
   for (int i = 0; i < dilations.count; ++i) {
@@ -53,7 +53,7 @@ template <class T, Access kHow> SD_KERNEL whole_layer_kernel(const Job job, cons
     });
   });
   if (method.rescale == Rescale::kBatch) return add_to_total(total, dropped);
-  const W scale = scale_of<W>(method.rescale, count, tile.sum(dropped), odds.seed_rate);
+  const W scale = scale_of<W>(method.rescale, count, tile.sum(dropped), seeding.seed_rate);
   if (method.rescale == Rescale::kPlane ? tile.leads() : (blockIdx.x | threadIdx.x) == 0)
     job.scale.at<W>(0, 0)[tile.plane()] = scale;
   if (job.y.data) apply(tile, bits, scale, spare);
@@ -86,14 +86,14 @@ template <class T, Access kHow>
 SD_KERNEL seed_kernel(const Job job, const Method method, const Tiling tiling, const Wide<T>* inverses) {
   using W = Wide<T>;
   const Tile<T, kHow> tile(job, tiling, Extent::kPieces);
-  const Odds odds(job, method, tile.kMayBePadded ? tile.sample : 0);
+  const Seeding seeding(job, method, tile.kMayBePadded ? tile.sample : 0);
   const uint64_t key = *method.key;
   const W inverse = method.salient && tile.live ? inverses[tile.plane()] : 0;
-  const W scale = scale_of<W>(method.rescale, 1, 0, odds.seed_rate);
+  const W scale = scale_of<W>(method.rescale, 1, 0, seeding.seed_rate);
   if (!is_counted(method.rescale) && thread_in_grid() == 0) *job.scale.at<W>(0, 0) = scale;
   if (job.x.data) load(tile);
   const Bits bits = tile.bits_at(tiling.bits_offset);
-  draw_seeds(tile, method, key, odds, inverse, bits);
+  draw_seeds(tile, method, key, seeding, inverse, bits);
   __syncthreads();
   if (stores_mask(job)) store_bits(tile, bits, job.mask);
   if (job.y.data) apply(tile, bits, scale, tile.bits_at(tiling.spare_offset));

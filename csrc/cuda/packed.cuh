@@ -12,8 +12,8 @@ SD_DEVICE double widen(double x) { return x; }
 SD_DEVICE void narrow(float x, float& to) { to = x; }
 SD_DEVICE void narrow(double x, double& to) { to = x; }
 
-template <class T, int kWidth>
-struct alignas(kWidth * sizeof(T) < kAccess ? kWidth * sizeof(T) : kAccess) Packed {
+template <class T, int kWidth> struct alignas(kWidth * sizeof(T) < kAccess ? kWidth * sizeof(T) : kAccess)
+    Packed {
   using W = Wide<T>;
 
   // 16-bit elements stay two to a register, where one instruction serves both.

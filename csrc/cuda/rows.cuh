@@ -64,8 +64,8 @@ template <class T, int kVectors, RowKind kKind> class RowSteps {
         key_(key),
         run_(stretch.run),
         plane_(method.first_plane + stretch.sample * job.channels + stretch.channel),
-        odds_(method),
-        limit_(method, odds_),
+        seeding_(method),
+        limit_(method, seeding_),
         length_(static_cast<Index>(job.row)),
         words_(words_in(length_)),
         padding_(job.padding ? job.padding + int64_t{stretch.sample} * words_ : nullptr) {}
@@ -116,7 +116,7 @@ template <class T, int kVectors, RowKind kKind> class RowSteps {
     Index dropped = 0;
     team_.for_words(row.size ? words_ : 0, [&](Index word) {
       uint32_t bits = plan_.dilation.reached(team_.string(kSeedBits), words_, word) & can_seed(mean);
-      bits = real ? (bits | odds_.everything) & within_plane(word, length_) : 0;
+      bits = real ? (bits | seeding_.everything) & within_plane(word, length_) : 0;
       if (has_padding()) bits &= ~padding_[word];
       mask[word] = team_.string(kDroppedBits)[word] = bits;
       dropped += __popc(is_attention() ? bits & team_.string(kVisibleBits)[word] : bits);
@@ -185,7 +185,7 @@ template <class T, int kVectors, RowKind kKind> class RowSteps {
   const uint64_t key_;
   const uint32_t run_;
   const int64_t plane_;
-  const Odds odds_;
+  const Seeding seeding_;
   const SaliencyLimit limit_;
   const Index length_, words_;
   const uint32_t* const padding_;  // a bit for each padded key, or null

@@ -26,7 +26,7 @@ SD_DEVICE uint32_t smear_up(uint32_t seeds, int64_t reach) {
 // The seeds of a word, from the sum over all that comes before it.
 template <class T> SD_DEVICE uint32_t seeds_in_signal(const Slot<T>& slot, int size, uint32_t real,
                                                       RunningSum before, const Method& method, uint64_t key,
-                                                      const Odds& odds, int64_t group, int64_t plane) {
+                                                      const Seeding& seeding, int64_t group, int64_t plane) {
   using W = Wide<T>;
   constexpr W kLargestInverse = static_cast<W>(1 / (sizeof(W) == sizeof(double) ? DBL_MIN : FLT_MIN));
   // Dividing by the most that the count can reach keeps the sum from overflowing.
@@ -41,9 +41,9 @@ template <class T> SD_DEVICE uint32_t seeds_in_signal(const Slot<T>& slot, int s
       x[k] = fmaxf(static_cast<float>(magnitude(x[k]) * inverse), 0);
     }
     bound(x, method);
-    seeds |= seeds_in_group(key, group++, plane, x, odds) << first;
+    seeds |= seeds_in_group(key, group++, plane, x, seeding) << first;
   });
-  return (seeds | odds.everything) & real;
+  return (seeds | seeding.everything) & real;
 }
 
 // y = x * kept * (1 - seed_rate) ** -B, where a seed at t drops t to t + B - 1. An element is a seed if
@@ -57,9 +57,9 @@ signals_kernel(const CausalJob job, const Method method, const LineTiling tiling
   const int signals = static_cast<int>(lesser<int64_t>(job.channels - first_channel, tiling.lines));
   const int64_t plane = method.first_plane + sample * job.channels + channel;
   const int64_t reach = lesser(job.later_rows, job.rows);
-  const Odds odds(method);
+  const Seeding seeding(method);
   const uint64_t key = *method.key;
-  const W scale = signal_scale<T>(job, method, odds);
+  const W scale = signal_scale<T>(job, method, seeding);
   if (block == 0 && threadIdx.x == 0) *job.scale.at<W>(0, 0) = scale;
   Slot<T>& slot = lines.slots[lines.member];
 
@@ -79,7 +79,8 @@ signals_kernel(const CausalJob job, const Method method, const LineTiling tiling
     const Scan<int> counts = lines.sum(__popc(real));
     const RunningSum before{passed.sum + sums.before, passed.count + counts.before};
     passed = {passed.sum + sums.total, passed.count + counts.total};
-    const uint32_t seeds = seeds_in_signal(slot, size, real, before, method, key, odds, position >> 3, plane);
+    const uint32_t seeds =
+        seeds_in_signal(slot, size, real, before, method, key, seeding, position >> 3, plane);
 
     // Of the seeds before a word, only the last matters. These are counted from 1, within the piece.
     const Scan<int> last = lines.scan(seeds ? (lines.member + 1) * kWord - __clz(seeds) : 0,

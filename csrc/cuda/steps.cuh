@@ -56,13 +56,13 @@ template <class W, int kCount> SD_DEVICE void bound(W (&saliencies)[kCount], con
 // NaN, times the seed rate.
 template <class W, int kCount> SD_DEVICE uint32_t seeds_in_group(uint64_t key, uint64_t group, uint64_t plane,
                                                                  const W (&weights)[kCount],
-                                                                 const Odds& odds) {
+                                                                 const Seeding& seeding) {
   uint32_t words[4], byte = 0;
   philox_at(key, group, plane, words);
   // Shifting in a sign takes one instruction, where compare, select and OR take three.
   for (int k = kCount - 1; k >= 0; --k) {
     const float excess =
-        static_cast<float>(draw_of(words, k)) - static_cast<float>(weights[k]) * odds.threshold;
+        static_cast<float>(draw_of(words, k)) - static_cast<float>(weights[k]) * seeding.threshold;
     byte = shift_in(__float_as_uint(excess), byte, 1);
   }
   return byte;
@@ -70,12 +70,12 @@ template <class W, int kCount> SD_DEVICE uint32_t seeds_in_group(uint64_t key, u
 
 // Sets the bits of seeds. Those past the plane's end may hold anything.
 template <class Tile> SD_DEVICE void draw_seeds(const Tile& tile, const Method& method, uint64_t key,
-                                                const Odds& odds, typename Tile::W inverse, Bits bits) {
+                                                const Seeding& seeding, typename Tile::W inverse, Bits bits) {
   const int64_t plane = method.draws_for(tile.plane());
   const int groups = (tile.size + kGroup - 1) >> 3;
   const auto seeds = [&](int group, const auto& weights) {
     // A plane's later tiles begin at multiples of a power of two, so nothing would carry.
-    return seeds_in_group(key, tile.first >> 3 | static_cast<uint32_t>(group), plane, weights, odds);
+    return seeds_in_group(key, tile.first >> 3 | static_cast<uint32_t>(group), plane, weights, seeding);
   };
   if (method.salient) {
     // With no inverse there are no seeds. x may then hold a NaN, whose sign says nothing.
@@ -84,7 +84,7 @@ template <class Tile> SD_DEVICE void draw_seeds(const Tile& tile, const Method& 
       tile.read(group, 0, x);
       for (auto& each : x) each = magnitude(each) * inverse;
       if (decltype(bounded)::value) bound(x, method);
-      bits.byte(group) = (seeds(group, x) & possible) | odds.everything;
+      bits.byte(group) = (seeds(group, x) & possible) | seeding.everything;
     };
     // A square map with an odd side ends in a group of one element, which needs far less work.
     const bool ends_in_one = Tile::kWidth == 1 && (tile.size & 7) == 1;
@@ -101,7 +101,7 @@ template <class Tile> SD_DEVICE void draw_seeds(const Tile& tile, const Method& 
     if (ends_in_one && next == groups - 1) draw(next, last, std::true_type{});
   } else {
     const float ones[kGroup] = {1, 1, 1, 1, 1, 1, 1, 1};
-    tile.for_own(groups, [&](int group) { bits.byte(group) = seeds(group, ones) | odds.everything; });
+    tile.for_own(groups, [&](int group) { bits.byte(group) = seeds(group, ones) | seeding.everything; });
   }
   with_padding(tile, [&](auto padding) {
     if (padding.kAny) tile.for_own(groups, [&](int group) { bits.byte(group) &= ~padding.byte(group); });

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._attach.anatomy import names_in_forward
+from .._attach.introspection import names_in_forward
 from .._attach.libraries import library_of
 from .._attach.libraries.torch import MULTIHEAD_ARGUMENTS, MultiheadSite
 from .._attach.runtime.arguments import Args

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from .._layers.modules import Layer, is_our_layer
-from .anatomy import runs_its_children
+from .introspection import runs_its_children
 from .runtime.hooks import replace
 
 

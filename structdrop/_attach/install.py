@@ -7,8 +7,8 @@ from .._layers.rates import COPIED, DETACHED, UNUSED
 from .._layers.vectors import expect_vectors_to_learn
 from .changes import Changes
 from .runtime.hooks import ORIGINALS, left_on, take_off
-from .runtime.keeper import Keeper, descend
 from .runtime.site import sites_on
+from .runtime.site_guard import SiteGuard, descend
 
 
 def install(model: nn.Module, changes: Changes, given: object) -> None:
@@ -35,7 +35,7 @@ def uninstall(model: nn.Module) -> bool:
     before = set(model.modules())
     changed = [module for module in model.modules() if ORIGINALS in vars(module) or left_on(module)]
     for module in changed:
-        kept = [pair for each in left_on(module) if isinstance(each, Keeper) for pair in each.sites]
+        kept = [pair for each in left_on(module) if isinstance(each, SiteGuard) for pair in each.sites]
         for path, site in [*kept, *(("", site) for site in sites_on(module))]:
             site.is_detached = True
             # A tool that replaced the site's module may have moved the layer to the new one.

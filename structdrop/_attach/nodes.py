@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from .._layers.modules import is_our_layer
-from .anatomy import Weights, own_heads
+from .introspection import Weights, own_heads
 
 
 class Node:

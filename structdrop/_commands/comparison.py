@@ -78,8 +78,8 @@ def outcome(case: Case, backend: str, device: torch.device) -> dict[str, Tensor]
             else:
                 y = affine_drop_add_relu(x, exact_affine(x.shape[1]).to(device), residual, layer._request(x))
         elif case.fused == "mask":  # as in a compiled transformer
-            spec, layout, odds, *_ = layer._request(x)
-            y = fusible_drop.drop(x, new_draw(x, odds), spec, check_layout(layout, spec.block))
+            spec, layout, settings, *_ = layer._request(x)
+            y = fusible_drop.drop(x, new_draw(x, settings), spec, check_layout(layout, spec.block))
         elif case.fused:
             y = fused.add_relu(layer, x, other if case.fused == "add_relu" else None)
         else:

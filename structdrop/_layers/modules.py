@@ -16,7 +16,7 @@ from .._core.spec import DROPOUT, Spec, block_spec, salient_spec, shared_spec, w
 from .._core.torch_internals import PLAIN, is_asked_by_tensor_parallelism
 from .._core.tracers import NO_TORCHSCRIPT, as_leaf
 from .._ops.blocks import Request, drop_blocks
-from .._ops.draw import Odds
+from .._ops.draw import DrawSettings
 from .._ops.token_drop import check_tokens, drop_tokens
 from .modes import is_switching_a_norm
 from .rates import MEMORY
@@ -115,25 +115,25 @@ class Layer(nn.Dropout):
             with torch.inference_mode(False):
                 self._live_p[device] = torch.full((), self._p, dtype=torch.float64, device=device)
 
-    def _odds(self, x: Tensor) -> Odds:
+    def _settings(self, x: Tensor) -> DrawSettings:
         """With `p` in device memory too, if this call may become part of a CUDA graph."""
         if not (self.training and isinstance(x, Tensor) and (x.is_cuda or self._live_p)):
-            return Odds(self._p)
+            return DrawSettings(self._p)
         if torch.compiler.is_compiling():
             live_p = self._live_p.get(x.device)
-            return Odds(self._p) if live_p is None else Odds(0.0, live_p)
+            return DrawSettings(self._p) if live_p is None else DrawSettings(0.0, live_p)
         if type(x) not in PLAIN or not x.is_cuda:
-            return Odds(self._p)
+            return DrawSettings(self._p)
         if not torch.cuda.is_current_stream_capturing():
             self._keep_p_on(x.device)
             # A capture is warmed up on a side stream. Its kernels must be verified then, even if p is 0.
             warms_up = self._p == 0 and torch.cuda.current_stream(x.device) != torch.cuda.default_stream(
                 x.device
             )
-            return Odds(self._p, self._live_p[x.device] if warms_up else None)
+            return DrawSettings(self._p, self._live_p[x.device] if warms_up else None)
         if x.device not in self._live_p:
             raise RuntimeError("run the model once in training mode before capturing it in a CUDA graph")
-        return Odds(self._p, self._live_p[x.device])
+        return DrawSettings(self._p, self._live_p[x.device])
 
 
 def is_our_layer(module: object) -> TypeGuard[Layer]:
@@ -171,7 +171,7 @@ class Dropout(Layer):
         return drop_blocks(x, self._request(x))
 
     def _request(self, x: Tensor, layout: LayoutOption = None) -> Request:
-        return Request(DROPOUT, ELEMENTS, self._odds(x), self.training, self.inplace)
+        return Request(DROPOUT, ELEMENTS, self._settings(x), self.training, self.inplace)
 
 
 class BlockLayer(Layer):
@@ -199,7 +199,7 @@ class BlockLayer(Layer):
 
     def _request(self, x: Tensor, layout: LayoutOption = None) -> Request:
         layout = self.layout if layout is None else layout
-        return Request(self._spec(layout), layout, self._odds(x), self.training, self.inplace)
+        return Request(self._spec(layout), layout, self._settings(x), self.training, self.inplace)
 
     def _spec(self, layout: LayoutOption = None) -> Spec:
         """What the layer computes on an input in that layout."""
@@ -406,8 +406,10 @@ class AttentionDropout(Layer):
         weight = self.weight if self._learn else self.weight.detach()
         if self._learn and not weight.requires_grad:
             self._warn_of_freezing()
-        odds = self._odds(x)
-        return drop_tokens(x, weight, attention_mask, odds=odds, prefix=self.prefix, training=self.training)
+        settings = self._settings(x)
+        return drop_tokens(
+            x, weight, attention_mask, settings=settings, prefix=self.prefix, training=self.training
+        )
 
     def _warn_of_freezing(self) -> None:
         trains = self.training and torch.is_grad_enabled() and isinstance(self.weight, nn.Parameter)

@@ -20,15 +20,15 @@ from .placement import placement_of
 
 
 def add_relu(x: Tensor, residual: Tensor | None, request: Request) -> Tensor:
-    spec, _, odds, training, _ = request
-    if not check_flag("training", training) or odds.is_off():
+    spec, _, settings, training, _ = request
+    if not check_flag("training", training) or settings.is_off():
         return drop_blocks(plain_add_relu(x, residual), request)
     if residual is not None and not are_alike(x, residual):
         # torch broadcasts and promotes, or raises. The other two steps are still fused.
         x, residual = x + residual, None
     if (layout := fusable_layout(x, request)) is None:
         return drop_blocks(plain_add_relu(x, residual), request._replace(inplace=False))
-    return _operation.run(x, residual, new_draw(x, odds), spec, layout, False)
+    return _operation.run(x, residual, new_draw(x, settings), spec, layout, False)
 
 
 def fusable_layout(x: Tensor, request: Request) -> Layout | None:

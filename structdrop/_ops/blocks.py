@@ -23,7 +23,7 @@ from .._core.masks import Saved, storage_for
 from .._core.spec import NOT_A_SEQUENCE, SeedRate, Spec
 from .._core.torch_internals import base_of, is_dtensor
 from . import causal, fusible_drop
-from .draw import Draw, Odds, new_draw
+from .draw import Draw, DrawSettings, new_draw
 from .masking import MaskingOperation
 from .method import Method, prepare
 from .padding import find_padding
@@ -35,13 +35,13 @@ class Request(NamedTuple):
 
     spec: Spec
     layout: LayoutOption
-    odds: Odds
+    settings: DrawSettings
     training: bool
     inplace: bool
 
 
 def drop_blocks(x: Tensor, request: Request, attention_mask: Tensor | None = None) -> Tensor:
-    spec, option, odds, training, inplace = request
+    spec, option, settings, training, inplace = request
     if inplace is not False:
         check_flag("inplace", inplace)
     if training is not True and not check_flag("training", training):
@@ -58,7 +58,7 @@ def drop_blocks(x: Tensor, request: Request, attention_mask: Tensor | None = Non
     if attention_mask is not None:
         check_attention_mask(attention_mask, x, layout)
         attention_mask = attention_mask.detach()
-    if odds.is_off():
+    if settings.is_off():
         return x
     if type(x) is not Tensor and is_dtensor(x):
         return _drop_shards(x, request, layout, attention_mask)
@@ -71,9 +71,9 @@ def drop_blocks(x: Tensor, request: Request, attention_mask: Tensor | None = Non
         batch = x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
         attention_mask = None if attention_mask is None else attention_mask.reshape(batch.shape[:2])
     if is_compiling() and attention_mask is None and fusible_drop.is_worthwhile(batch, layout):
-        y = fusible_drop.drop(batch, new_draw(x, odds), spec, layout)
+        y = fusible_drop.drop(batch, new_draw(x, settings), spec, layout)
     else:
-        y = _operation.run(batch, attention_mask, new_draw(x, odds), spec, layout, overwrites)
+        y = _operation.run(batch, attention_mask, new_draw(x, settings), spec, layout, overwrites)
     if y is batch and y.data_ptr() == x.data_ptr():
         return x
     y = y if batch is x else y.view(x.shape)
@@ -86,7 +86,7 @@ def _drop_shards(x: Tensor, request: Request, layout: Layout, attention_mask: Te
     shards = Shards(x, independent_axes(request.spec, layout, x.dim()))
     local = shards.local(x)
     real = shards.local_padding(attention_mask, range(x.dim() - 1 if isinstance(layout, Tokens) else 1))
-    own = request._replace(odds=shards.local_odds(request.odds, local), inplace=False)
+    own = request._replace(settings=shards.local_settings(request.settings, local), inplace=False)
     y = shards.output(drop_blocks(local, own, real), x.shape)
     return x.copy_(y) if request.inplace else y
 

@@ -15,7 +15,7 @@ from .._core.tracers import NO_JIT_TRACE, warn_if_exporting
 DRAW_SCHEMA = "Tensor key, float p, Tensor? live_p"
 
 
-class Odds(NamedTuple):
+class DrawSettings(NamedTuple):
     """How much a call is to drop, and where its key comes from."""
 
     p: float
@@ -38,10 +38,10 @@ class Draw(NamedTuple):
         return self.p if self.live_p is None else self.live_p
 
 
-def new_draw(x: Tensor, odds: Odds) -> Draw:
-    p, live_p, generator, gain, key = odds
+def new_draw(x: Tensor, settings: DrawSettings) -> Draw:
+    p, live_p, generator, gain, key = settings
     if is_compiling():
-        draw = _compiled_draw(x, odds)
+        draw = _compiled_draw(x, settings)
     elif is_jit_tracing():
         raise RuntimeError(NO_JIT_TRACE)
     else:
@@ -49,20 +49,20 @@ def new_draw(x: Tensor, odds: Odds) -> Draw:
     return draw if gain is None else with_gain(draw, gain)
 
 
-def _compiled_draw(x: Tensor, odds: Odds) -> Draw:
+def _compiled_draw(x: Tensor, settings: DrawSettings) -> Draw:
     warn_if_exporting()
-    if odds.key is not None:
-        key = odds.key
+    if settings.key is not None:
+        key = settings.key
     elif compiler_may_recompute():
         # To save memory the compiler may draw the key again in backward. A checkpoint makes it the same key.
-        key = checkpoint(_draw_key, x, odds.generator, use_reentrant=False)
+        key = checkpoint(_draw_key, x, settings.generator, use_reentrant=False)
     else:
-        key = _draw_key(x, odds.generator)
-    if odds.live_p is not None:
-        return Draw(key, 0.0, odds.live_p)
+        key = _draw_key(x, settings.generator)
+    if settings.live_p is not None:
+        return Draw(key, 0.0, settings.live_p)
     # As a float argument, each value of p would be a new graph.
     return Draw(
-        key, 0.0, torch.ones((), dtype=torch.float64, device=x.device if x.is_cuda else "cpu") * odds.p
+        key, 0.0, torch.ones((), dtype=torch.float64, device=x.device if x.is_cuda else "cpu") * settings.p
     )
 
 

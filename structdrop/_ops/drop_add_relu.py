@@ -29,15 +29,15 @@ from .registry import Transformable, backend_of, define
 
 def drop_add_relu(x: Tensor, residual: Tensor, request: Request, norm: Norm | None = None) -> Tensor:
     """If `norm` made `x`, the kernel applies it, as in `norm_add_relu`. That is for compiled graphs only."""
-    spec, _, odds, training, _ = request
-    fuses = check_flag("training", training) and not odds.is_off() and are_alike(x, residual)
+    spec, _, settings, training, _ = request
+    fuses = check_flag("training", training) and not settings.is_off() and are_alike(x, residual)
     if not fuses or (layout := fusable_layout(x, request)) is None:
         return plain_add_relu(drop_blocks(x, request._replace(inplace=False)), residual)
     if norm is not None:
         return affine_drop_add_relu(
             _StandsFor.apply(norm.input.detach(), x), norm.affine(), residual, request
         )
-    draw = new_draw(x, odds)
+    draw = new_draw(x, settings)
     if is_compiling():
         y, *_ = operator(x, residual, None, *draw, **Method(spec, layout, None).as_keywords())
     elif is_ordinary(x) and is_ordinary(residual):
@@ -50,7 +50,7 @@ def drop_add_relu(x: Tensor, residual: Tensor, request: Request, norm: Norm | No
 def affine_drop_add_relu(x: Tensor, affine: Tensor, residual: Tensor, request: Request) -> Tensor:
     """The gradient that `x` gets is that of `x * affine[0] + affine[1]`."""
     method = Method(request.spec, PLANES, None).as_keywords()
-    y, *_ = operator(x, residual, affine, *new_draw(x, request.odds), **method)
+    y, *_ = operator(x, residual, affine, *new_draw(x, request.settings), **method)
     return y
 
 

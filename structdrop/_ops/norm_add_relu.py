@@ -75,7 +75,7 @@ def norm_add_relu(norm: Norm, x: Tensor, residual: Tensor, request: Request) -> 
 def affine_add_relu(x: Tensor, affine: Tensor, residual: Tensor, request: Request) -> Tensor:
     """Its derivative is in the residual only."""
     method = Method(request.spec, PLANES, None).as_keywords()
-    y, *_ = operator(x, affine, residual, *new_draw(x, request.odds), **method)
+    y, *_ = operator(x, affine, residual, *new_draw(x, request.settings), **method)
     return y
 
 

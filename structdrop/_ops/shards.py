@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from .._core.layouts import real_tokens
 from .._core.torch_internals import whole
-from .draw import Odds, new_draw
+from .draw import DrawSettings, new_draw
 
 # 2**64 over the golden ratio. Its multiples differ in both halves of a key.
 _SPREAD = 0x9E3779B97F4A7C15
@@ -65,20 +65,20 @@ class Shards:
         ranks = [self._mesh.get_local_rank(dim) for dim, axis in enumerate(self._axes) if axis is None]
         return self._over_replicas("sum", weight.detach() * (sum(ranks) == 0)) + (local - local.detach())
 
-    def local_odds(self, odds: Odds, local: Tensor) -> Odds:
+    def local_settings(self, settings: DrawSettings, local: Tensor) -> DrawSettings:
         """With a key that this rank has in common with its replicas, and with no other shard.
 
         Every rank draws one, as an unsharded layer does, and replicas take the largest of theirs. So
         generators stay in step, and a checkpoint, which restores each rank's, gets the same key again.
         """
-        if odds.is_off():
-            return odds
-        key = self._over_replicas("max", new_draw(local, odds).key)
+        if settings.is_off():
+            return settings
+        key = self._over_replicas("max", new_draw(local, settings).key)
         shard = 0
         for dim, axis in enumerate(self._axes):
             if axis is not None:
                 shard = shard * self._mesh.size(dim) + self._mesh.get_local_rank(dim)
-        return odds._replace(key=key ^ (shard * _SPREAD % 2**63))
+        return settings._replace(key=key ^ (shard * _SPREAD % 2**63))
 
     def joined(self, local: Tensor, shape: tuple[int, ...]) -> DTensor:
         """The tensor of that shape whose parts are each rank's `local`."""

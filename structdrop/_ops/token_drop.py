@@ -15,14 +15,20 @@ from .._core.checks import check_count, check_flag, check_input, check_tensor
 from .._core.layouts import Tokens, check_attention_mask, real_tokens
 from .._core.spec import wide_dtype
 from .._core.torch_internals import below_autograd, has_tangents, is_dtensor, is_transforming
-from .draw import DRAW_SCHEMA, Draw, Odds, new_draw
+from .draw import DRAW_SCHEMA, Draw, DrawSettings, new_draw
 from .registry import Transformable, backend_of, define
 
 _TOKENS = Tokens()
 
 
 def drop_tokens(
-    x: Tensor, weight: Tensor, attention_mask: Tensor | None, *, odds: Odds, prefix: int, training: bool
+    x: Tensor,
+    weight: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    settings: DrawSettings,
+    prefix: int,
+    training: bool,
 ) -> Tensor:
     prefix = check_count("prefix", prefix, 0)
     if not check_flag("training", training):
@@ -30,12 +36,12 @@ def drop_tokens(
     check_tokens(x, weight, attention_mask)
     # DDP waits for a gradient of a vector that learns, even at p == 0.
     learns = weight.requires_grad and torch.is_grad_enabled()
-    if odds.is_off() and not learns:
+    if settings.is_off() and not learns:
         return x
     attention_mask = None if attention_mask is None else attention_mask.detach()
     if type(x) is not Tensor and is_dtensor(x):
-        return _drop_shards(x, weight, attention_mask, odds, prefix)
-    draw = new_draw(x, odds)
+        return _drop_shards(x, weight, attention_mask, settings, prefix)
+    draw = new_draw(x, settings)
     if torch.compiler.is_compiling():
         y, *_ = operator(x, weight, attention_mask, *draw, None, prefix)
     else:
@@ -43,7 +49,9 @@ def drop_tokens(
     return y
 
 
-def _drop_shards(x: Tensor, weight: Tensor, attention_mask: Tensor | None, odds: Odds, prefix: int) -> Tensor:
+def _drop_shards(
+    x: Tensor, weight: Tensor, attention_mask: Tensor | None, settings: DrawSettings, prefix: int
+) -> Tensor:
     """A sample's tokens are ranked against each other, so only the samples stay sharded."""
     from .shards import Shards
 
@@ -53,7 +61,9 @@ def _drop_shards(x: Tensor, weight: Tensor, attention_mask: Tensor | None, odds:
         shards.local_weight(weight),
         shards.local_padding(attention_mask, [0]),
     )
-    y = drop_tokens(local, weight, real, odds=shards.local_odds(odds, local), prefix=prefix, training=True)
+    y = drop_tokens(
+        local, weight, real, settings=shards.local_settings(settings, local), prefix=prefix, training=True
+    )
     return shards.output(y, x.shape)
 
 

@@ -21,9 +21,9 @@ from .._attach.runtime.attention import CALLED
 from .._attach.runtime.causality import CausalWatch
 from .._attach.runtime.grids import PatchGrid
 from .._attach.runtime.hooks import Stored, original
-from .._attach.runtime.keeper import Keeper
-from .._attach.runtime.reading import Reading
+from .._attach.runtime.reading import OutputReader
 from .._attach.runtime.site import OutputSite
+from .._attach.runtime.site_guard import SiteGuard
 from .._attach.tail.forward import FusedForward
 from .._layers.vectors import rename_vectors
 
@@ -49,6 +49,10 @@ def _reading_3(in_chunks: bool = False, expects_grid: bool = False, **same: Any)
     return same
 
 
+def _site_3(reading: Any, **same: Any) -> dict[str, Any]:
+    return same | {"reader": reading}
+
+
 def _watch_3(token_axes: tuple[int, ...], calls: int, **same: Any) -> dict[str, Any]:
     return same | {"channels": 1 if token_axes == (2,) else -1 if token_axes else None}
 
@@ -65,9 +69,9 @@ def _reading(site: str, axes: Any = None, of_images: bool = False, **same: Any) 
 def _site(name: str, path: str, padding: Any, grid: Any, reading: Any = None, **rest: Any) -> dict[str, Any]:
     if "on_grid" in rest:  # release 0.1.0
         options = {key: rest[key] for key in ("on_grid", "batch_first", "missing_axis")}
-        reading = Reading(name, **options) if padding or grid or not rest["batch_first"] else None
+        reading = OutputReader(name, **options) if padding or grid or not rest["batch_first"] else None
     at = "probabilities" if name.endswith("attn.attn_drop") else "output"
-    return {"name": name, "path": path, "padding": padding, "grid": grid, "reading": reading, "at": at}
+    return {"name": name, "path": path, "padding": padding, "grid": grid, "reader": reading, "at": at}
 
 
 def _padding(name: str, index: int | None) -> dict[str, Any]:
@@ -95,11 +99,11 @@ class _Changes(dict[str, tuple[Any, ...]]):
         return dict, (), None, None, iter(self.items())
 
 
-class OldRollCall(Keeper):
+class OldRollCall(SiteGuard):
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Keeper.__init__(self, [], [], [])
+        SiteGuard.__init__(self, [], [], [])
 
-    __call__ = Keeper.after
+    __call__ = SiteGuard.after
 
 
 class OldFusedForward(FusedForward):
@@ -216,7 +220,9 @@ class LoadRenamedVectors(saving.KeepsThePlan):
 
 
 for _format in (3, 4):
-    Stored.earlier["Reading", _format] = _turning_into(Reading, _reading_3)
+    Stored.earlier["Keeper", _format] = SiteGuard
+    Stored.earlier["OutputSite", _format] = _turning_into(OutputSite, _site_3)
+    Stored.earlier["Reading", _format] = _turning_into(OutputReader, _reading_3)
     Stored.earlier["CausalWatch", _format] = _turning_into(CausalWatch, _watch_3)
 
 _GUARD = _turning_into(CausalWatch, _guard)
@@ -248,7 +254,7 @@ _MODULES: dict[str, dict[str, Any]] = {
     "grids": {"FixedGrid": timm.FixedGrid, "PatchGrid": PatchGrid},
     "guards": {"CausalGuard": _GUARD, "RollCall": OldRollCall},
     "hooks": {"CausalGuard": _GUARD, "Site": _turning_into(OutputSite, _site)},
-    "reading": {"Axes": _Axes, "Reading": _turning_into(Reading, _reading)},
+    "reading": {"Axes": _Axes, "Reading": _turning_into(OutputReader, _reading)},
     "relay": {"Relay": Relay},
 }
 for _name, _names in _MODULES.items():

@@ -7,7 +7,7 @@ from torch import Tensor
 from .._core.checks import check_block, check_count, check_input, is_number
 from .._layers.modules import Layer
 from .._ops.blocks import Request, drop_blocks
-from .._ops.draw import Odds
+from .._ops.draw import DrawSettings
 from ._rules import Rule
 
 LAYOUTS = {2: "NCHW", 3: "NCDHW"}
@@ -46,6 +46,6 @@ def check_amount(name: str, value: float) -> float:
     return float(value)
 
 
-def drop_by(rule: Rule, x: Tensor, odds: Odds, inplace: bool = False) -> Tensor:
-    odds = Odds(odds.p, odds.live_p, gain=rule.gain)
-    return drop_blocks(x, Request(rule.spec, LAYOUTS[x.dim() - 2], odds, True, inplace))
+def drop_by(rule: Rule, x: Tensor, settings: DrawSettings, inplace: bool = False) -> Tensor:
+    settings = DrawSettings(settings.p, settings.live_p, gain=rule.gain)
+    return drop_blocks(x, Request(rule.spec, LAYOUTS[x.dim() - 2], settings, True, inplace))

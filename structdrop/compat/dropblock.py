@@ -37,7 +37,7 @@ class DropBlock2D(DropProbLayer):
         if not self.training:
             return check_tensor(x)
         rule = dropblock_rule(check_side(self.block_size), map_of(x, self._map_axes))
-        return drop_by(rule, x, self._odds(x))
+        return drop_by(rule, x, self._settings(x))
 
 
 class DropBlock3D(DropBlock2D):

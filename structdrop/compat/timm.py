@@ -10,7 +10,7 @@ from torch.fx import Proxy
 from .._core.checks import check_flag, check_p, check_tensor
 from .._core.spec import Rescale, Share
 from .._core.tracers import as_leaf, as_one_call
-from .._ops.draw import Odds
+from .._ops.draw import DrawSettings
 from ._rules import timm_rule
 from ._shared import DropProbLayer, check_amount, check_side, drop_by, map_of
 
@@ -40,7 +40,7 @@ def drop_block_2d(
     options = _Options(block_size, gamma_scale, with_noise, inplace, couple_channels, scale_by_keep)
     if isinstance(x, Proxy):
         return as_one_call(drop_block_2d, x, drop_prob, *options)
-    return _drop(x, Odds(check_p(drop_prob)), _checked(options))
+    return _drop(x, DrawSettings(check_p(drop_prob)), _checked(options))
 
 
 class DropBlock2d(DropProbLayer):
@@ -95,7 +95,7 @@ class DropBlock2d(DropProbLayer):
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(x, Proxy):
             return as_leaf(self, x)
-        return _drop(x, self._odds(x), self._checked_options()) if self.training else check_tensor(x)
+        return _drop(x, self._settings(x), self._checked_options()) if self.training else check_tensor(x)
 
     def _checked_options(self) -> "_Options":
         return _checked(_Options(**{name: getattr(self, name) for name in _Options._fields}))
@@ -121,12 +121,12 @@ def _checked(options: _Options) -> _Options:
     )
 
 
-def _drop(x: Tensor, odds: Odds, options: _Options) -> Tensor:
+def _drop(x: Tensor, settings: DrawSettings, options: _Options) -> Tensor:
     share: Share = "channels" if options.couple_channels else "none"
     rescale: Rescale = "batch" if options.scale_by_keep and not options.with_noise else "none"
     rule = timm_rule(options.block_size, map_of(x, 2), share, rescale, options.gamma_scale)
-    if odds.is_off() or not options.with_noise:
-        return drop_by(rule, x, odds, options.inplace)
-    kept = drop_by(rule, x.new_ones(()).expand_as(x[:, :1] if options.couple_channels else x), odds)
+    if settings.is_off() or not options.with_noise:
+        return drop_by(rule, x, settings, options.inplace)
+    kept = drop_by(rule, x.new_ones(()).expand_as(x[:, :1] if options.couple_channels else x), settings)
     y = torch.where(kept == 0, torch.randn_like(kept), x)
     return x.copy_(y) if options.inplace else y

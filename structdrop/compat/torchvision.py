@@ -9,7 +9,7 @@ from .._core.checks import check_flag, check_p, check_tensor
 from .._core.spec import wide_dtype
 from .._core.tracers import as_leaf, as_one_call
 from .._layers.modules import Layer
-from .._ops.draw import Odds
+from .._ops.draw import DrawSettings
 from ._rules import torchvision_rule
 from ._shared import check_amount, check_side, drop_by, map_of
 
@@ -34,7 +34,7 @@ def drop_block2d(
     """
     if isinstance(input, Proxy):
         return as_one_call(drop_block2d, input, p, block_size, inplace, eps, training)
-    return _drop(input, 2, Odds(check_p(p)), _Options(block_size, inplace, eps, training))
+    return _drop(input, 2, DrawSettings(check_p(p)), _Options(block_size, inplace, eps, training))
 
 
 def drop_block3d(
@@ -50,7 +50,7 @@ def drop_block3d(
     """
     if isinstance(input, Proxy):
         return as_one_call(drop_block3d, input, p, block_size, inplace, eps, training)
-    return _drop(input, 3, Odds(check_p(p)), _Options(block_size, inplace, eps, training))
+    return _drop(input, 3, DrawSettings(check_p(p)), _Options(block_size, inplace, eps, training))
 
 
 class DropBlock2d(Layer):
@@ -80,7 +80,7 @@ class DropBlock2d(Layer):
         if isinstance(input, Proxy):
             return as_leaf(self, input)
         options = _Options(self.block_size, self.inplace, self.eps, self.training)
-        return _drop(input, self._map_axes, self._odds(input), options)
+        return _drop(input, self._map_axes, self._settings(input), options)
 
 
 class DropBlock3d(DropBlock2d):
@@ -103,22 +103,22 @@ class _Options(NamedTuple):
     training: bool
 
 
-def _drop(x: Tensor, map_axes: int, odds: Odds, options: _Options) -> Tensor:
+def _drop(x: Tensor, map_axes: int, settings: DrawSettings, options: _Options) -> Tensor:
     block_size = check_side(options.block_size)
     inplace = check_flag("inplace", options.inplace)
     eps = check_amount("eps", options.eps)
     if not check_flag("training", options.training):
         return check_tensor(x)
     map = map_of(x, map_axes)
-    if min(block_size, *map) % 2 == 0 and (odds.live_p is not None or odds.p > 0):
+    if min(block_size, *map) % 2 == 0 and (settings.live_p is not None or settings.p > 0):
         raise ValueError(
             f"block_size={block_size}, cut to a map of {map}, is even, which torchvision "
             "refuses; use an odd size that fits the map, or structdrop.DropBlock, which takes any"
         )
-    if eps <= _NEGLIGIBLE_EPS or odds.is_off():
-        return drop_by(torchvision_rule(block_size, map, "batch"), x, odds, inplace)
+    if eps <= _NEGLIGIBLE_EPS or settings.is_off():
+        return drop_by(torchvision_rule(block_size, map, "batch"), x, settings, inplace)
 
-    kept = drop_by(torchvision_rule(block_size, map, "none"), x.new_ones(()).expand(x.shape), odds)
+    kept = drop_by(torchvision_rule(block_size, map, "none"), x.new_ones(()).expand(x.shape), settings)
     wide = wide_dtype(x.dtype)
     scale = x.numel() / (kept.sum(dtype=wide) + eps)
     y = (x.to(wide) * scale).masked_fill_(kept == 0, 0).to(x.dtype)

@@ -281,7 +281,7 @@ def test_no_hook_is_put_around_a_site(build, layer):
     model = build()
     sd.attach(model, layer)
     hooks = [hook for module in model.modules() for hook in module._forward_pre_hooks.values()]
-    assert {hook.__qualname__ for hook in hooks} == {"Keeper.before", "Keeper.start"}
+    assert {hook.__qualname__ for hook in hooks} == {"SiteGuard.before", "SiteGuard.start"}
 
 
 @WITHOUT_PADDING

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import structdrop as sd
-from structdrop._attach.anatomy import class_names
+from structdrop._attach.introspection import class_names
 from structdrop._attach.libraries import Library
 from tests import attach_models as m
 from tests.attach_models import HEADS, MASK, WIDTH, Case

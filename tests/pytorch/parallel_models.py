@@ -124,6 +124,19 @@ def check_sites_on_row_parallel_linears_give_the_unsharded_result():
                 assert_near(step(model, stream, local), expected)
 
 
+def check_a_parallel_causal_model_refuses_attention_dropout():
+    class Causal(Attention):
+        def forward(self, x):
+            return self.out(self.v(x)).cumsum(1)
+
+    model = transformer()
+    for block in (each for each in model.modules() if isinstance(each, Block)):
+        block.attention.__class__ = Causal
+    parallelize(model, Replicate())
+    with pytest.raises(ValueError, match="causal"):
+        sd.attach(model, sd.AttentionDropout(WIDTH))
+
+
 def check_sites_on_other_modules_give_the_unsharded_result():
     """The MLP returns an `AsyncCollectiveTensor`, and a column-parallel Linear shards of channels."""
     cases = [{}, {"where": "block"}, {"after": ["*.mlp", "*.mlp.up"]}]

@@ -15,7 +15,7 @@ from torchvision.models.resnet import BasicBlock
 
 import structdrop as sd
 from structdrop._ops.blocks import drop_blocks
-from structdrop._ops.draw import Odds
+from structdrop._ops.draw import DrawSettings
 from tests.support.targets import needs_gpu
 
 
@@ -148,13 +148,13 @@ def test_kernels_work_out_the_seed_rate_of_a_p_in_memory(on_kernels, layer, shap
     x = on_kernels.randn(*shape, dtype=torch.float64 if layer.layout == "NCL" else torch.bfloat16)
     live_p = torch.tensor(p, dtype=torch.float64, device=x.device)
 
-    def output(odds):
+    def output(settings):
         torch.manual_seed(0)
-        return drop_blocks(x, layer._request(x)._replace(odds=odds))
+        return drop_blocks(x, layer._request(x)._replace(settings=settings))
 
-    expected = output(Odds(p))
-    assert torch.equal(output(Odds(0.0, live_p)), expected)
+    expected = output(DrawSettings(p))
+    assert torch.equal(output(DrawSettings(0.0, live_p)), expected)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
-        output(Odds(0.0, live_p))
+        output(DrawSettings(0.0, live_p))
     operators = {event.name.removeprefix("aten::") for event in profiler.events() if "aten::" in event.name}
     assert {name for name in operators if "empty" not in name} - {"view"} == {"randint", "random_"}

@@ -36,9 +36,9 @@ class PlaneMask {
 
   void begin(int64_t plane) {
     const int64_t sample = plane / planes_.heads;
-    const Odds odds(draw_.method, draw_.padding ? sample : 0);
-    threshold_ = odds.threshold;
-    everything_ = odds.everything;
+    const Seeding seeding(draw_.method, draw_.padding ? sample : 0);
+    threshold_ = seeding.threshold;
+    everything_ = seeding.everything;
     plane_ = plane;
     mask_ = planes_.mask.at<uint32_t>(sample, plane % planes_.heads);
     padding_ = draw_.padding ? draw_.padding + sample * words_in(size_) : nullptr;

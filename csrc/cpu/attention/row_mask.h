@@ -13,7 +13,7 @@ class RowMask {
   RowMask(const AttentionJob& job, const BlockDraw& draw)
       : job_(job),
         method_(draw.method),
-        everything_(Odds(draw.method).everything),
+        everything_(Seeding(draw.method).everything),
         words_(words_in(job.keys)),
         run_(draw.run),
         along_row_(1, job.keys, draw.passes),

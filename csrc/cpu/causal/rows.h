@@ -17,7 +17,7 @@ template <class T> class RowSweep {
   RowSweep(const CausalJob& job, const Method& method, int threads, const std::vector<Pass>& passes)
       : job_(job),
         method_(method),
-        everything_(Odds(method).everything),
+        everything_(Seeding(method).everything),
         heads_(job.attention ? 1 : job.channels),
         words_(words_in(job.row)),
         band_tokens_(std::clamp<int64_t>(kBandElements / (heads_ * words_ * kWord), 1, job.rows)),

@@ -15,7 +15,7 @@ template <class T> class RunDraws {
 
   RunDraws(const Method& method, int64_t heads, int64_t row)
       : key_(*method.key),
-        limit_(method, Odds(method)),
+        limit_(method, Seeding(method)),
         heads_(heads),
         groups_(divide_up<int64_t>(row, kGroup)),
         counters_(divide_up<int64_t>(heads * groups_, kLanes)),

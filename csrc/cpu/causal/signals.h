@@ -18,8 +18,9 @@ template <class T> class SignalSweep {
  public:
   using W = Wide<T>;
 
-  SignalSweep(const CausalJob& job, const Method& method, int) : job_(job), method_(method), odds_(method) {
-    *job.scale.at<W>(0, 0) = signal_scale<T>(job, method, odds_);
+  SignalSweep(const CausalJob& job, const Method& method, int)
+      : job_(job), method_(method), seeding_(method) {
+    *job.scale.at<W>(0, 0) = signal_scale<T>(job, method, seeding_);
     for (int lane = 0; lane < kLanes; ++lane) lane_groups_[lane] = group_of_lane(lane);
     // Each shift doubles the blocks, and the last one only completes them.
     const int within_word = static_cast<int>(std::min<int64_t>(job.later_rows, kWord - 1));
@@ -98,7 +99,7 @@ template <class T> class SignalSweep {
 
   template <bool kPadded>
   SD_STEP void seeds(const Chunk chunk, const Past& past, const uint32_t* random, uint32_t* bits) const {
-    const float threshold = odds_.threshold, bound = static_cast<float>(method_.max_saliency);
+    const float threshold = seeding_.threshold, bound = static_cast<float>(method_.max_saliency);
     const W weight = past.weight();
     const Vector<W> ones = Vector<W>{} + 1, past_sum = ones * static_cast<W>(past.sum * weight),
                     past_count = ones * static_cast<W>(past.count);
@@ -129,7 +130,7 @@ template <class T> class SignalSweep {
       const uint32_t from_earlier = (uint64_t{1} << std::clamp<int64_t>(dropped - first, 0, kWord)) - 1;
       const int64_t last_seed = first + kWord - 1 - __builtin_clz(seeds[w] | 1);
       dropped = std::max(dropped, (last_seed + block) & -int64_t{seeds[w] != 0});
-      mask[w] = (blocks[w] | from_earlier | odds_.everything) & ~(chunk.padding ? chunk.padding[w] : 0);
+      mask[w] = (blocks[w] | from_earlier | seeding_.everything) & ~(chunk.padding ? chunk.padding[w] : 0);
     }
     mask[words - 1] &= within_plane(words - 1, chunk.size);
     past.dropped = dropped;
@@ -150,7 +151,7 @@ template <class T> class SignalSweep {
 
   const CausalJob job_;
   const Method method_;
-  const Odds odds_;
+  const Seeding seeding_;
   uint32_t lane_groups_[kLanes];
   int shifts_[5], shift_count_ = 0;  // which grow a seed within its word
 };

@@ -6,7 +6,7 @@ The files are found by themselves. They know classes by name, so that no library
 import pkgutil
 from importlib import import_module
 
-from ..anatomy import cache
+from ..introspection import cache
 from .base import Library
 
 for _file in pkgutil.iter_modules(__path__):

@@ -6,8 +6,8 @@ from typing import Any, ClassVar, NamedTuple
 from torch import nn
 
 from ..._layers.modules import Layer
-from ..anatomy import Weights, class_names, moves_axes, parameters, weights_of
 from ..changes import Changes
+from ..introspection import Weights, class_names, moves_axes, parameters, weights_of
 from ..nodes import Node
 from ..runtime.arguments import Padding, Source
 from ..runtime.site import Site

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..anatomy import class_names, names_with_helpers
+from ..introspection import class_names, names_with_helpers
 from ..nodes import Node
 from ..runtime.arguments import Args, Kwargs
 from ..runtime.attention import AttentionSite

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ..anatomy import moves_axes, names_in_forward, parameters
+from ..introspection import moves_axes, names_in_forward, parameters
 from ..nodes import Node
 from ..runtime.arguments import Args, Kwargs
 from ..runtime.attention import AttentionSite

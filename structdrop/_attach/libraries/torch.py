@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..._layers import attention
-from ..anatomy import moves_axes, names_in_forward, parameters
+from ..introspection import moves_axes, names_in_forward, parameters
 from ..nodes import Node
 from ..runtime.arguments import Padding
 from ..runtime.attention import AttentionSite, real_keys

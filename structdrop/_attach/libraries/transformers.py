@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from ..._core.torch_internals import LOAD_STATE
 from ..._layers import attention
 from ..._layers.modules import Layer
-from ..anatomy import Weights, class_names, names_in_forward, parameters
 from ..changes import Changes
+from ..introspection import Weights, class_names, names_in_forward, parameters
 from ..nodes import Node
 from ..runtime.arguments import Args, Kwargs, Padding
 from ..runtime.attention import real_keys
 from ..runtime.calls import in_open_calls
 from ..runtime.hooks import Stored, replace
-from ..runtime.keeper import descend
 from ..runtime.site import Site
+from ..runtime.site_guard import descend
 from .base import PATCHES, SEQUENCE, Family, Library
 from .saving import KeepsThePlan
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
-from .. import anatomy
+from .. import introspection
 from ..libraries.base import is_among
 from ..nodes import Node
 from .branches import find_branches
@@ -50,7 +50,7 @@ def is_transformer(block: Node) -> bool:
     """Whether it is a block of attention, or of other layers that mix tokens between layer norms."""
     if block.family:
         return block.family.output != "NCHW"
-    if not anatomy.has_forward(block.module) or output_of(block).is_map:
+    if not introspection.has_forward(block.module) or output_of(block).is_map:
         return False
     if block.map_axes - {1}:  # a convolutional block's "attention" may be a gate on its channels
         return block.heads is not None
@@ -59,7 +59,7 @@ def is_transformer(block: Node) -> bool:
 
 def repeated_classes(root: Node) -> list[tuple[str, int]]:
     """Each class that repeats, with its count. Those made of modules, the likelier blocks, come first."""
-    nodes = [node for node in root.downwards if anatomy.has_forward(node.module)]
+    nodes = [node for node in root.downwards if introspection.has_forward(node.module)]
     composite = {node.kind for node in nodes if node.children}
     counts = Counter(node.kind for node in nodes).most_common()
     return sorted(((kind, n) for kind, n in counts if n > 1), key=lambda row: row[0] not in composite)
@@ -71,7 +71,7 @@ def gives_predictions(node: Node) -> bool:
     if not root.weights or node.family or node.library.is_block(node.module):
         return False
     last = root.weighted[-1]
-    if not isinstance(last.module, (nn.Linear, *anatomy.CONVOLUTIONS)):
+    if not isinstance(last.module, (nn.Linear, *introspection.CONVOLUTIONS)):
         return False
     if node is last:
         return True
@@ -122,13 +122,17 @@ class _BlockFinder:
             return True
         if node.parent is None or node.depth < 2 or node is node.tower:
             return False
-        if type(module) is nn.Sequential or not anatomy.has_forward(module) or node.kind.endswith("Stage"):
+        if (
+            type(module) is nn.Sequential
+            or not introspection.has_forward(module)
+            or node.kind.endswith("Stage")
+        ):
             return False
         if node.library.is_block(module):
             return True
         if type(module) in self._scaffolds or (_PART.search(node.kind) and not whatever_its_name):
             return False
-        if node.library.is_regular and anatomy.runs_its_children(node.parent.module):
+        if node.library.is_regular and introspection.runs_its_children(node.parent.module):
             return True
         # Linear layers alone may work on (N, C), which has nowhere for a block to lie.
         mixes_tokens = node.batch_first is not None or _attends(node)
@@ -138,7 +142,7 @@ class _BlockFinder:
         """Whether it holds a list of blocks. A list of unlike steps, or of experts, does not count."""
         for inner in node.downwards:
             members = inner.children
-            if not members or not anatomy.runs_its_children(inner.module) or "expert" in inner.key:
+            if not members or not introspection.runs_its_children(inner.module) or "expert" in inner.key:
                 continue
             if node.library.is_block(node.module) and inner.key not in ("blocks", "layers"):
                 continue
@@ -165,8 +169,8 @@ def _outermost(node: Node, is_wanted: Callable[[Node], bool]) -> Iterator[Node]:
 
 def _is_unit(node: Node) -> bool:
     """Whether it is one or two convolutions, with their norms and activations."""
-    convolutions = [child for child in node.children if isinstance(child.module, anatomy.CONVOLUTIONS)]
-    if node.parent is None or not anatomy.has_forward(node.module):
+    convolutions = [child for child in node.children if isinstance(child.module, introspection.CONVOLUTIONS)]
+    if node.parent is None or not introspection.has_forward(node.module):
         return False
     return node.depth == len(convolutions) in (1, 2) and len(node.children) > len(convolutions)
 
@@ -183,6 +187,6 @@ def _ends_convolution(node: Node) -> bool:
 
 def _attends(node: Node) -> bool:
     return node.heads is not None or any(
-        re.search("Attention|Attn", each.kind) or _ATTENDS & anatomy.names_in_forward(type(each.module))
+        re.search("Attention|Attn", each.kind) or _ATTENDS & introspection.names_in_forward(type(each.module))
         for each in node.downwards
     )

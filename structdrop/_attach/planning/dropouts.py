@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..._layers.modules import Dropout, Layer
-from ..anatomy import CONTAINERS, names_in_forward
+from ..introspection import CONTAINERS, names_in_forward
 from ..nodes import Node
 from ..operations import RESHAPES, SCALES, within
 from .stand_ins import DROPS_PATHS, Run, StandIn, Step, first_step

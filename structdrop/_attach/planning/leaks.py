@@ -4,12 +4,12 @@ import torch
 
 from ..._core.layouts import TokenGrid
 from ..._layers.modules import AttentionDropout, Layer, ProbDropBlock
-from ..anatomy import parameters
 from ..changes import Changes
+from ..introspection import parameters
 from ..nodes import Node
 from ..runtime.arguments import Argument
 from ..runtime.causality import CausalWatch, leak
-from ..runtime.reading import Reading, no_evidence
+from ..runtime.reading import OutputReader, no_evidence
 from ..runtime.trial import on_sequences, try_module
 from .blocks import is_in_a_head, is_transformer
 from .maps import Maps
@@ -28,34 +28,34 @@ class Leaks:
         self._watches: dict[tuple[type, Node | None], CausalWatch] = {}
         self._watched: set[Node] = set()
 
-    def check_maps(self, node: Node, layer: ProbDropBlock, reading: Reading | None) -> None:
+    def check_maps(self, node: Node, layer: ProbDropBlock, reader: OutputReader | None) -> None:
         """For a layer whose layout is attach's choice. Without evidence, channels-last maps become tokens."""
         block = node.block or node
         if block.has_patches and not node.is_causal and (block.family or is_transformer(block)):
-            if reading:
-                reading.per_token = layer.causal is True
+            if reader:
+                reader.per_token = layer.causal is True
             return
-        if layer.layout not in _MAPS and not (reading and reading.finds_layout):
+        if layer.layout not in _MAPS and not (reader and reader.finds_layout):
             return
         verdicts = self._maps.verdicts(node)
         if not all(verdicts) and (layer.layout in _MAPS or (False in verdicts and not is_transformer(block))):
             raise ValueError(no_evidence(block))
-        if reading:
-            reading.map_axes = max(len(verdicts), 1) if all(verdicts) else 1
-            has_tokens = reading.map_axes == 1 or is_transformer(block)
-            reading.per_token = layer.causal is True or (has_tokens and layer.causal is None)
+        if reader:
+            reader.map_axes = max(len(verdicts), 1) if all(verdicts) else 1
+            has_tokens = reader.map_axes == 1 or is_transformer(block)
+            reader.per_token = layer.causal is True or (has_tokens and layer.causal is None)
 
-    def check(self, node: Node, layer: Layer, reading: Reading | None) -> None:
+    def check(self, node: Node, layer: Layer, reader: OutputReader | None) -> None:
         """Raise if the layer would leak between tokens. Patches on a grid are read as a sequence instead."""
         if isinstance(layer, ProbDropBlock):
-            can_yield = reading is not None and reading.on_grid and layer.layout is None
+            can_yield = reader is not None and reader.on_grid and layer.layout is None
             leaks = layer.causal is False or isinstance(layer.layout, TokenGrid)
         else:
             can_yield, leaks = False, isinstance(layer, AttentionDropout)
         if not (leaks or can_yield) or output_of(node.block or node).kind in _MAPS:
             return
-        if node.is_causal and reading and isinstance(layer, ProbDropBlock) and is_in_a_head(node):
-            reading.takes_only_pooled = True
+        if node.is_causal and reader and isinstance(layer, ProbDropBlock) and is_in_a_head(node):
+            reader.takes_only_pooled = True
             return
         watches = [None] if node.is_causal else [self._watch(each, leaks) for each in _mixers(node)]
         if None in watches and leaks:
@@ -63,10 +63,10 @@ class Leaks:
         for watch in watches:
             if watch and leaks:
                 watch.layers.append(layer)
-            elif watch and reading:
-                watch.grids.append((layer, reading))
-            elif reading:
-                reading.leave_the_grid()
+            elif watch and reader:
+                watch.grids.append((layer, reader))
+            elif reader:
+                reader.leave_the_grid()
 
     def _watch(self, node: Node, must_know: bool) -> CausalWatch | None:
         """The pre-hook that watches the module's calls. None if a trial already shows that it is causal."""

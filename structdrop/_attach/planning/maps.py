@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..anatomy import CONVOLUTIONS, has_forward, names_with_helpers
+from ..introspection import CONVOLUTIONS, has_forward, names_with_helpers
 from ..nodes import Node
 from ..runtime.trial import on_maps, try_module
 

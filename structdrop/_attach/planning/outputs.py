@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import nn
 
 from ..._core.layouts import LayoutOption, TokenGrid, Tokens
-from .. import anatomy
+from .. import introspection
 from ..libraries.base import PATCHES, SEQUENCE, is_among
 from ..nodes import Node
 
@@ -17,7 +17,7 @@ class Output(NamedTuple):
     heads: int = 1
     batch_first: bool | None = None  # the flag of torch's own layers, where they decide
     knows_batch: bool = True  # whether it is sure which of N and T comes first, in tokens
-    # How a call tells, as in `Reading`. `widths` is None if it cannot.
+    # How a call tells, as in `OutputReader`. `widths` is None if it cannot.
     widths: tuple[tuple[int, ...], ...] | None = None
     channels_last: bool | None = True
 
@@ -48,7 +48,9 @@ def output_of(node: Node) -> Output:
 def output_of_branch(node: Node) -> Output:
     """What a branch returns: the same as the stream, unless the module that adds it moves axes."""
     adder = next(
-        n for n in list(node.upwards())[1:] if n.weights and not isinstance(n.module, anatomy.CONTAINERS)
+        n
+        for n in list(node.upwards())[1:]
+        if n.weights and not isinstance(n.module, introspection.CONTAINERS)
     )
     own, stream = output_of(node), output_of(adder)
     if stream.kind == "NHWC":  # a branch may be flattened to tokens
@@ -113,7 +115,7 @@ def _order_of_axes(node: Node, holder: Node) -> tuple[tuple[tuple[int, ...], ...
     """`Output`'s `widths` and `channels_last`."""
     layers = holder.weights
     # Attention moves the axes, but also moves them back.
-    is_plain = all(each is not holder and anatomy.own_heads(each.module) for each in _movers(holder))
+    is_plain = all(each is not holder and introspection.own_heads(each.module) for each in _movers(holder))
     if is_plain and len({layer.channels_last for layer in layers}) == 1:
         return (), layers[0].channels_last
     widths = tuple(sorted({width for layer in layers for width in (layer.takes, layer.gives)}))
@@ -127,7 +129,7 @@ def _usually_last(node: Node, holder: Node) -> bool | None:
     # A library's block returns what it takes, and its first layer is made to take that.
     if node.is_block and node.library.is_regular:
         return layers[0].channels_last
-    if all(layer.channels_last for layer in layers) and (not moves or anatomy.own_heads(holder.module)):
+    if all(layer.channels_last for layer in layers) and (not moves or introspection.own_heads(holder.module)):
         return True
     if node is holder:
         is_settled = not moves and layers[0].channels_last == layers[-1].channels_last

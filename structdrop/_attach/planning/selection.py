@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from torch import nn
 
 from ..._core.names import fits, is_a
-from ..anatomy import has_forward
+from ..introspection import has_forward
 from ..nodes import Node
 from .blocks import repeated_classes
 

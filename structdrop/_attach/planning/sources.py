@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from ..anatomy import parameters
 from ..changes import Changes
+from ..introspection import parameters
 from ..libraries.base import is_among
 from ..nodes import Node
 from ..runtime.arguments import Argument, Padding, Shape, Sides, Source

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from ..._core.torch_internals import replace_call
-from ..anatomy import parameters
+from ..introspection import parameters
 from ..nodes import Node
 from ..operations import within
 from ..scratch import scratch_copy

@@ -7,15 +7,15 @@ from torch import nn
 from ..._core.layouts import AttentionMap, TokenGrid, Tokens, check_layout
 from ..._core.torch_internals import BatchNorm
 from ..._layers.modules import AttentionDropout, BlockLayer, Layer, ProbDropBlock
-from ..anatomy import own_heads, runs_its_children
 from ..changes import Changes
+from ..introspection import own_heads, runs_its_children
 from ..libraries import all_libraries
 from ..libraries.base import PATCHES, SEQUENCE
 from ..nodes import Node
 from ..runtime.hooks import replace
-from ..runtime.keeper import Keeper
-from ..runtime.reading import Reading, needs_padding
+from ..runtime.reading import OutputReader, needs_padding
 from ..runtime.site import OutputSite, Site, sites_on
+from ..runtime.site_guard import SiteGuard
 from ..table import FROM_A_PLAN, Choice
 from ..tail.fusing import Fusing
 from .blocks import is_like_a_head
@@ -34,7 +34,7 @@ class Wiring:
         self.unreplaced: list[tuple[Node, str]] = []  # sites, with the dropout that they could not replace
         self._sources, self._leaks = Sources(self.changes), Leaks(self.changes)
         self._fusing = Fusing(self.changes)
-        self._keepers: dict[Node, Keeper] = {}
+        self._guards: dict[Node, SiteGuard] = {}
         self._taken: set[tuple[nn.Module, bool]] = set()
         self._layers: dict[Node, Layer] = {}
         self._outputs: dict[Node, Site] = {}
@@ -64,11 +64,11 @@ class Wiring:
                 check_layout(layer.layout or "NCHW", layer._spec(layer.layout).block)
         elif isinstance(layer, AttentionDropout):
             _fit_vector(layer, node, output, node.block if is_branch else node)
-        if _needs_reading(layer, output):
+        if _needs_reader(layer, output):
             self._connect(site, node, layer, output)
         if isinstance(layer, ProbDropBlock) and site.chose_layout:
-            self._leaks.check_maps(node, layer, site.reading)
-        self._leaks.check(node, layer, site.reading)
+            self._leaks.check_maps(node, layer, site.reader)
+        self._leaks.check(node, layer, site.reader)
         site.is_checked = not is_branch
         site.path = self.changes.add_layer(node.module, layer)
         if isinstance(node.module, BatchNorm):
@@ -80,7 +80,7 @@ class Wiring:
         self._add(site, node, layer, choice, fuses, is_expected=not named.is_block and not choice.note)
         self._outputs[node] = site
         if is_default and not is_branch and node.parent and is_like_a_head(named):
-            self._keeper(node.root).like_heads.append(site)
+            self._guard(node.root).like_heads.append(site)
 
     def _add_to_attention(self, node: Node, choice: Choice) -> None:
         if isinstance(choice.layer, AttentionDropout):
@@ -148,8 +148,8 @@ class Wiring:
         self.sites.append((choice.name, site, layer, fuses))
         self._layers.setdefault(node, layer)
         if node.parent:
-            self._keeper(node.parent.tower).sites.append((node.path_from(node.parent.tower), site))
-            near = self._keeper(node.parent.block or node.root)
+            self._guard(node.parent.tower).sites.append((node.path_from(node.parent.tower), site))
+            near = self._guard(node.parent.block or node.root)
             near.expected += [site] if is_expected else []
 
     def _claim(self, node: Node, in_attention: bool) -> None:
@@ -161,27 +161,27 @@ class Wiring:
             )
         self._taken.add((node.module, in_attention))
 
-    def _keeper(self, node: Node) -> Keeper:
-        if node not in self._keepers:
-            self._keepers[node] = Keeper([], [], [], is_new=True)
-            self.changes.add(self._keepers[node].put_on, node.module)
-        return self._keepers[node]
+    def _guard(self, node: Node) -> SiteGuard:
+        if node not in self._guards:
+            self._guards[node] = SiteGuard([], [], [], is_new=True)
+            self.changes.add(self._guards[node].put_on, node.module)
+        return self._guards[node]
 
     def _connect(self, site: OutputSite, node: Node, layer: Layer, output: Output) -> None:
         """Give the site what its layer needs on each call: a way to read its output, a grid and padding."""
         layout, is_branch, block = getattr(layer, "layout", None), site.at == "branch", node.block
-        reading = site.reading = Reading(node.name, heads=output.heads, channels_last=layout != "NCL")
+        reader = site.reader = OutputReader(node.name, heads=output.heads, channels_last=layout != "NCL")
         if isinstance(layer, BlockLayer) and layout is None:
             if output.widths is not None:
-                reading.finds_layout, reading.convolves = True, bool((block or node).map_axes)
-                reading.widths, reading.channels_last = output.widths, output.channels_last
-            self._find_grid(site, reading, node, output, getattr(layer, "causal", None) is True)
-        reading.on_grid = site.grid is not None or isinstance(layout, TokenGrid)
+                reader.finds_layout, reader.convolves = True, bool((block or node).map_axes)
+                reader.widths, reader.channels_last = output.widths, output.channels_last
+            self._find_grid(site, reader, node, output, getattr(layer, "causal", None) is True)
+        reader.on_grid = site.grid is not None or isinstance(layout, TokenGrid)
         # Unless a call shows a grid or signals, a layer without a layout of its own gets tokens.
-        may_be_signals = reading.channels_last is not True or 1 in (block or node.parent or node).map_axes
-        only_tokens = layout is None and not reading.on_grid and not may_be_signals
+        may_be_signals = reader.channels_last is not True or 1 in (block or node.parent or node).map_axes
+        only_tokens = layout is None and not reader.on_grid and not may_be_signals
         if needs_padding(layer, Tokens() if only_tokens else None):
-            self._find_padding(site, reading, node, output)
+            self._find_padding(site, reader, node, output)
         if isinstance(layout, AttentionMap):
             return
         if (
@@ -190,39 +190,39 @@ class Wiring:
             and node.parent
             and not is_branch
         ):
-            reading.attention_heads = own_heads(node.parent.module)
+            reader.attention_heads = own_heads(node.parent.module)
         mixes_tokens = needs_padding(layer, Tokens())
         # A layout that the user gave describes the output as it is, unless more is known.
         if is_branch and not (output.knows_batch or mixes_tokens):  # at worst, blocks lie across samples
-            reading.batch_first = node.batch_first is not False
+            reader.batch_first = node.batch_first is not False
         elif output.kind == SEQUENCE or is_branch or (layout is None and output.knows_batch):
-            reading.batch_first = output.batch_first is not False
-        elif reading.finds_layout and mixes_tokens:
-            reading.batch_first = None
+            reader.batch_first = output.batch_first is not False
+        elif reader.finds_layout and mixes_tokens:
+            reader.batch_first = None
         # Two axes are a sequence without a batch in torch.nn, and all of a batch's tokens on a branch.
         # Elsewhere they are one pooled token for each sample, which AttentionDropout must not drop.
         if output.kind == SEQUENCE and output.batch_first is not None:
-            reading.missing_axis = 0
-        elif not mixes_tokens and (reading.finds_layout or isinstance(layout, Tokens)):
-            reading.missing_axis = 0 if is_branch or not site.chose_layout else 1
+            reader.missing_axis = 0
+        elif not mixes_tokens and (reader.finds_layout or isinstance(layout, Tokens)):
+            reader.missing_axis = 0 if is_branch or not site.chose_layout else 1
         elif output.kind == SEQUENCE and not isinstance(layer, AttentionDropout):
-            reading.missing_axis = 1
+            reader.missing_axis = 1
 
-    def _find_padding(self, site: OutputSite, reading: Reading, node: Node, output: Output) -> None:
-        site.padding = self._sources.padding(node, site.at == "branch", reading.on_grid, site.mask)
+    def _find_padding(self, site: OutputSite, reader: OutputReader, node: Node, output: Output) -> None:
+        site.padding = self._sources.padding(node, site.at == "branch", reader.on_grid, site.mask)
         near = node.nearest_block
         if site.padding is None and site.mask is None and output.kind == SEQUENCE and near and near.family:
             raise ValueError(f"the padding mask of {node} is passed further up; attach to the whole model")
 
     def _find_grid(
-        self, site: OutputSite, reading: Reading, node: Node, output: Output, causal: bool
+        self, site: OutputSite, reader: OutputReader, node: Node, output: Output, causal: bool
     ) -> None:
         tower, block = node.tower, node.block or node
         drops_patches = any(each.library.drops_patches(each.module) for each in node.upwards(tower))
         if block.has_patches and block.width and output.knows_batch and not (drops_patches or causal):
             site.grid = self._sources.grid(node, site.at == "branch")
-        reading.finds_layout |= output.kind == PATCHES and site.grid is None
-        reading.spared = tower.class_tokens if site.grid is None else 0
+        reader.finds_layout |= output.kind == PATCHES and site.grid is None
+        reader.spared = tower.class_tokens if site.grid is None else 0
 
 
 def _end_of(node: Node) -> Node:
@@ -242,7 +242,7 @@ def _copy(layer: Layer, node: Node) -> Layer:
     return layer
 
 
-def _needs_reading(layer: Layer, output: Output) -> bool:
+def _needs_reader(layer: Layer, output: Output) -> bool:
     """Whether the layer needs a layout, padding or a grid on each call. Dropout and maps need none."""
     if not isinstance(layer, BlockLayer):
         return isinstance(layer, AttentionDropout)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..anatomy import parameters
+from ..introspection import parameters
 from .hooks import Stored
 
 Args = tuple[Any, ...]

@@ -13,7 +13,7 @@ from ..._layers.modules import AttentionDropout
 from .arguments import HIDDEN, Args, Argument, Kwargs, can_look
 from .calls import is_traced
 from .hooks import Stored
-from .reading import Reading
+from .reading import OutputReader
 from .trial import on_sequences, try_module
 
 
@@ -33,7 +33,7 @@ class CausalWatch(Stored):
     """A forward pre-hook, for alike modules, that finds out whether a call of one is causal."""
 
     layers: list[nn.Module]  # which cannot be causal, so that such a call is an error
-    grids: list[tuple[nn.Module, Reading]]  # layers that can, if their patches are read as a sequence
+    grids: list[tuple[nn.Module, OutputReader]]  # layers that can, if their patches are read as a sequence
     flags: list[Argument]
     masks: list[Argument]
     channels: int | None = None  # the input's axis of channels, if the module's behaviour is to be tried
@@ -52,8 +52,8 @@ class CausalWatch(Stored):
         if self._is_causal(module, args, kwargs, message):
             if self.layers or torch.compiler.is_compiling():
                 raise ValueError(message)
-            for _, reading in self.grids:
-                reading.leave_the_grid()
+            for _, reader in self.grids:
+                reader.leave_the_grid()
             self.grids = []
 
     def _is_causal(self, module: nn.Module, args: Args, kwargs: Kwargs, message: str) -> bool:

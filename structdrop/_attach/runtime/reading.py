@@ -43,7 +43,7 @@ class View(NamedTuple):
 
 
 @dataclass(eq=False)
-class Reading(Stored):
+class OutputReader(Stored):
     """What the plan found out about a site's output. Each call's shape settles the rest."""
 
     site: str  # its name, for errors

@@ -15,7 +15,7 @@ from .arguments import Args, Argument, Kwargs, Mask, Source
 from .calls import Enclosing
 from .first_call import THREAD
 from .hooks import Stored, left_on, replace
-from .reading import Reading, View, needs_padding, restore
+from .reading import OutputReader, View, needs_padding, restore
 
 # The keyword by which a block's pre-hook tells its `forward` to run the layer, and the site's hook not to.
 FUSED = "_structdrop_fused_block"
@@ -77,7 +77,7 @@ def sites_on(module: nn.Module) -> list[Site]:
 class OutputSite(Site):
     """A forward hook that passes a module's output through a layer."""
 
-    reading: Reading | None = None  # None if the layer takes the output as it is
+    reader: OutputReader | None = None  # None if the layer takes the output as it is
     grid: Source | None = None
     seen: tuple[tuple[int, ...], LayoutOption] | None = None  # the shape and layout in the latest eager call
     is_checked: bool = True  # False for a branch's site, until a call has shown it to lie before the add
@@ -97,7 +97,7 @@ class OutputSite(Site):
         return False
 
     def __call__(self, module: nn.Module, args: Args, *rest: Any) -> Any:
-        if len(rest) == 1:  # a tool has copied the hook to another module; the `Keeper` sees to the site
+        if len(rest) == 1:  # a tool has copied the hook to another module; the `SiteGuard` sees to the site
             return None
         kwargs, output = rest
         if has_backward_hooks(module):
@@ -125,7 +125,7 @@ class OutputSite(Site):
         """Whether the layer takes `x` as it is, with no other argument."""
         if self.padding or self.grid or x.is_nested or not self.is_checked:
             return False
-        return self.reading is None or (self.reading.has_plain_tokens and x.dim() == 3)
+        return self.reader is None or (self.reader.has_plain_tokens and x.dim() == 3)
 
     def finish(self, module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
         """The module's output, after the layer."""
@@ -162,19 +162,19 @@ class OutputSite(Site):
 
     def _view(self, layer: nn.Module, x: Tensor, args: Args, kwargs: Kwargs, new_grid: Any) -> View:
         view = View(x)
-        if self.reading is not None:
-            has_tokens = x.dim() > 2 and not self.reading.is_map(x)
+        if self.reader is not None:
+            has_tokens = x.dim() > 2 and not self.reader.is_map(x)
             grid = (new_grid or self.grid.read(args, kwargs)) if self.grid and has_tokens else None
-            view = self.reading.view(x, grid)
+            view = self.reader.view(x, grid)
             if self.padding:
-                view = self.reading.padded(view, layer, x, partial(self.padding.read, args, kwargs))
+                view = self.reader.padded(view, layer, x, partial(self.padding.read, args, kwargs))
         if not torch.compiler.is_compiling():
             self.has_run, self.seen = True, (tuple(x.shape), view.layout)
         return view
 
     def _trace(self, module: nn.Module, layer: Any, x: Any, args: Args, kwargs: Kwargs) -> Any:
         """`_drop` for torch.fx. The layer is a leaf in either mode, and shapes are read when it runs."""
-        if self.reading is None:
+        if self.reader is None:
             return layer(x)
         if "__module__" in vars(module) and isinstance(module, (nn.Dropout, BatchNorm)):
             raise TypeError(
@@ -193,11 +193,11 @@ def view_in_graph(layer: Any, x: Tensor, mask: Any, grid: Any) -> View:
     if not layer.training:
         return View(x)
     site = layer._site
-    if grid is None and site.grid and not site.reading.is_map(x):
+    if grid is None and site.grid and not site.reader.is_map(x):
         grid = site.grid.read((x,), {})
-    view = site.reading.view(x, grid)
+    view = site.reader.view(x, grid)
     argument: Any = getattr(site.padding, "argument", site.padding)
-    return view if mask is None else site.reading.padded(view, layer, x, lambda: Mask(argument, mask, None))
+    return view if mask is None else site.reader.padded(view, layer, x, lambda: Mask(argument, mask, None))
 
 
 torch.fx.wrap("view_in_graph")

@@ -16,8 +16,8 @@ from ..._layers.fusion import observers_if_fusable
 from ..runtime.arguments import Args, Kwargs
 from ..runtime.calls import is_traced
 from ..runtime.hooks import OfModule, replace
-from ..runtime.keeper import descend
 from ..runtime.site import FUSED, OutputSite
+from ..runtime.site_guard import descend
 from .call import Call, hands_on, runs_only
 from .twin import CALL, Twin, children_in_the_sum, twin_of
 

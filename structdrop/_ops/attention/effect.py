@@ -23,7 +23,9 @@ def rehearse(inputs: Inputs, request: Request) -> Iterator[tuple[Tensor, Tensor,
     inputs = with_real_tokens(inputs)
     query = inputs.query
     with torch.random.fork_rng([] if query.is_cpu else [query.device], device_type=query.device.type):
-        results = on_backend(None, launch.forward, query, inputs, new_draw(query, request.odds), request.spec)
+        results = on_backend(
+            None, launch.forward, query, inputs, new_draw(query, request.settings), request.spec
+        )
     for piece in chunked.pieces_of(inputs, whole_planes=False):
         part = chunked.part_of(inputs, piece)
         with launch.without_autocast(query):

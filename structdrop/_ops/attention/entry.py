@@ -33,20 +33,20 @@ def attend(inputs: Inputs, request: Request) -> Tensor:
 def _attend_in_shards(inputs: Inputs, request: Request) -> Tensor:
     shards, local = local_inputs(inputs, request.spec)
     if request.training:
-        request = request._replace(odds=shards.local_odds(request.odds, local.query))
+        request = request._replace(settings=shards.local_settings(request.settings, local.query))
     return shards.output(_attend(local, request), _output_shape(inputs))
 
 
 def _attend(inputs: Inputs, request: Request) -> Tensor:
-    spec, _, odds, training, _ = request
+    spec, _, settings, training, _ = request
     query, key, value, attn_mask, attention_mask, scale, causal, *_ = inputs
     if not training:
         return evaluation.attend(with_real_tokens(inputs))
-    if odds.is_off():
+    if settings.is_off():
         # As the layer would, this draws no key. torch's own attention would have no second derivative.
         spec, draw = DROPOUT, Draw(query.new_zeros((), dtype=torch.int64), 0.0, None)
     else:
-        draw = new_draw(query, odds)
+        draw = new_draw(query, settings)
     tensors = (query, key, value, attn_mask, attention_mask)
     if _are_ordinary(*tensors):
         return _AttendDirectly.apply(*tensors, scale, causal, draw, Method(spec, _LAYOUT, backend_for(query)))

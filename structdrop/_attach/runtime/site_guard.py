@@ -17,7 +17,7 @@ from .site import OutputSite, Site, first_tensor, sites_on
 
 
 @dataclass(eq=False)
-class Keeper(Stored):
+class SiteGuard(Stored):
     """The hooks of a module that holds sites. Other tools may swap or wrap those sites' modules."""
 
     sites: list[tuple[str, Site]]  # each with the path from this module to its own
@@ -41,7 +41,7 @@ class Keeper(Stored):
                 _mend(site, found)
 
     def start(self, module: nn.Module, args: Any) -> None:
-        """A forward pre-hook. The outermost keeper follows the call for all."""
+        """A forward pre-hook. The outermost guard follows the call for all."""
         if torch.compiler.is_compiling() or not module.training or is_traced(args, {}):
             return
         if (call := getattr(THREAD, "call", None)) and call.is_over():

@@ -1,5 +1,6 @@
-"""The docs' Python samples run."""
+"""The docs' samples run, and their tables, links and quoted messages are current."""
 
+import ast
 import doctest
 import inspect
 import re
@@ -12,8 +13,13 @@ from bench.draw import pages
 from tests.support.processes import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "bench/README.md"])
+DOWNLOADS_OR_NEEDS_AN_EXTRA = re.compile("AutoModel|diffusers")
 SAMPLES = [
-    pytest.param(code, id=f"{page.name}-{index}", marks=[pytest.mark.slow] * ("AutoModel" in code))
+    pytest.param(
+        code,
+        id=f"{page.name}-{index}",
+        marks=[pytest.mark.slow] * bool(DOWNLOADS_OR_NEEDS_AN_EXTRA.search(code)),
+    )
     for page in PAGES
     for index, code in enumerate(
         re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
@@ -43,6 +49,20 @@ def test_help_names_each_argument_and_has_an_example_that_runs(member):
 def test_the_tables_are_those_of_the_results():
     for page, text in pages.redrawn().items():
         assert page.read_text(encoding="utf-8") == text
+
+
+def test_the_troubleshooting_page_quotes_real_messages():
+    """Each starts a row of a table. An ellipsis stands for a part that varies."""
+    strings = [
+        "…".join(part.value for part in ast.walk(node) if isinstance(getattr(part, "value", None), str))
+        for file in (ROOT / "structdrop").rglob("*.py")
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))
+        if isinstance(node, ast.JoinedStr | ast.Constant)
+    ]
+    page = (ROOT / "docs/troubleshooting.md").read_text(encoding="utf-8")
+    quotes = re.findall(r"(?m)^\| `([^`]+)` \|", page)
+    assert quotes
+    assert [quote for quote in quotes if not any(quote in each for each in strings)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

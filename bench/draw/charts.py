@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from . import headline, speed, study
+from .results import LABELS
 
 OURS, OTHERS, SECOND = "#1668b8", "#a5abb3", "#e08a1e"
 
@@ -37,12 +38,13 @@ def _speed() -> Figure:
     times = {
         label: geometric_mean(float(each[name][time]) for each in stages) for label, name in names.items()
     }
-    _bars(layer, "The layer on ResNet-50's stages: time over x * 2", times, "%.1f")
+    _bars(layer, "The layer on ResNet-50's shapes: time relative to x * 2", times, "%.1f")
 
     _, steps = speed.model(rows, "ResNet-50")
-    shown = headline.STEPS
-    _bars(step, "A ResNet-50 step: time over none", {name: speed.times_floor(steps[name]) for name in shown})
-    peaks = {name: int(steps[name]["peak_bytes"]) / 1e6 for name in shown}
+    shown = {LABELS.get(name, name): steps[name] for name in headline.STEPS}
+    step_times = {name: speed.times_floor(row) for name, row in shown.items()}
+    _bars(step, "A ResNet-50 step: time relative to the stock model", step_times)
+    peaks = {name: int(row["peak_bytes"]) / 1e6 for name, row in shown.items()}
     _bars(memory, "A ResNet-50 step: peak memory, MB", peaks, "%.0f")
 
     measured = headline.attention_rows()
@@ -50,7 +52,7 @@ def _speed() -> Figure:
         name: geometric_mean(float(row["times_torch"]) for row in measured if row["contender"] == name)
         for name in headline.ATTENTIONS
     }
-    _bars(attention, "Attention: time over torch's with dropout", ratios)
+    _bars(attention, "Attention: time relative to torch's", ratios)
     places = dict.fromkeys(row["hardware"] for row in (rows[0], measured[0]))
     figure.supxlabel(
         f"Forward plus backward, on {'; attention on '.join(places)}. Shorter is better.", size=9

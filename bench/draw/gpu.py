@@ -10,13 +10,13 @@ from .speed import figure, model_table
 
 FOLDER = "gpu"
 
-_METHOD = """Measured on {machine} A layer's cell has three figures,
-for forward plus backward in bfloat16 at a batch of 256:
+_METHOD = """Measured on {machine} Each cell of a layer's table has three figures,
+for forward plus backward in bfloat16 with a batch size of 256:
 
-1. The device's time, over the floor's. It is that of a replayed CUDA graph, over inputs that
-   together are twice the L2 cache.
-2. Eager wall time, over the floor's, which includes the host's time.
-3. The bytes that must move, over the device's time, as a share of a large copy's bandwidth.
+1. GPU time relative to the baseline. It is measured by replaying a CUDA graph on inputs that
+   together are twice the size of the L2 cache.
+2. Eager wall time relative to the baseline. This includes host overhead.
+3. Memory bandwidth, as a percentage of what a large copy reaches. It counts only the bytes that must move.
 
 Each of our kernels is checked against the reference before it is timed."""
 
@@ -61,26 +61,26 @@ def _parts() -> Iterator[str]:
         yield "## On a GPU"
         yield _METHOD.format(machine=results.machine(anything[0]))
     if stages := _of(headline, "ResNet-50"):
-        yield from ("The layers alone, over `x * 2`:", _layers(stages))
+        yield from ("The layers alone, relative to `x * 2`:", _layers(stages))
     workloads = {row["workload"] for row in headline}
     if tails := [row for row in _of(layers, "Tails") if row["workload"] in workloads]:
-        yield from ("The end of a residual block, over the add and the ReLU alone:", _layers(tails))
+        yield from ("The end of a residual block, relative to the add and the ReLU alone:", _layers(tails))
     if large := read("large"):
-        yield from ("Tokens and large maps, over `x * 2`:", _layers(large))
+        yield from ("Tokens and large maps, relative to `x * 2`:", _layers(large))
     if has_plain_step(read("resnet")):
         yield "An eager ResNet-50 step, under autocast and in channels_last:"
         yield model_table(models, "ResNet-50")
     if has_plain_step(read("roberta")):
-        yield "An eager RoBERTa-base step under autocast, beside the stock model with its own dropout:"
+        yield "An eager RoBERTa-base step under autocast, relative to the stock model with its own dropout:"
         yield model_table(models, "RoBERTa-base")
     if has_plain_step(compiled):
-        yield "A step under `torch.compile`, beside a compiled step with no layer:"
+        yield "A step under `torch.compile`, relative to a compiled step with no layer:"
         yield model_table(compiled, "ResNet-50", "Compiled models")
     if attention:
-        yield "Attention's time, over torch's with `dropout_p=0.1`:"
+        yield "Attention's time, relative to torch's with `dropout_p=0.1`:"
         yield pivot(_cells(attention, "times_torch"))
     if causal := _of(read("attention"), "causal attention"):
-        yield "Causal attention's time, over torch's with no dropout:"
+        yield "Causal attention's time, relative to torch's with no dropout:"
         yield pivot(_cells(causal, "times_torch"))
 
 
@@ -91,6 +91,6 @@ def tables() -> dict[str, str]:
 if __name__ == "__main__":
     (path,) = sys.argv[1:]
     measured = results.read(Path(path).absolute())
-    print("Over the floor: the device's time / eager wall time / share of the copy bandwidth")
+    print("Relative to the baseline: GPU time / eager wall time / share of the copy bandwidth")
     for group in dict.fromkeys(row["group"] for row in measured):
         print(f"\n{group}\n{_layers(_of(measured, group))}")

@@ -47,38 +47,82 @@ def attention_rows() -> list[Row]:
     return [row for row in rows if row["group"] == "attention"]
 
 
-def _peak(row: Row) -> str:
-    return f"{int(row['peak_bytes']) / 1e6:.0f} MB"
+def _roberta() -> tuple[speed.Contenders, speed.Contenders]:
+    """Its steps after `attach` and after `accelerate`. The README shows a CPU's."""
+    attached = speed.model(read("cpu.csv"), "RoBERTa-base")[1]
+    return attached, speed.model(read("accelerate.csv"), "RoBERTa-base", "Accelerated")[1]
 
 
-def _step(row: Row) -> str:
-    return f"{figure(speed.times_floor(row))} times as long, and {_peak(row)}"
+def gains() -> str:
+    """The README's opening claims."""
+    resnet = speed.model(read("cpu.csv"), "ResNet-50")[1]
+    ours, theirs = (speed.times_floor(resnet[name]) - 1 for name in ("ProbDropBlock", "torchvision"))
+    accelerated, stock = (_roberta()[1][name] for name in ("accelerate", "stock"))
+    return (
+        f"- **Structured dropout costs little.** On a CPU, ProbDropBlock adds {ours:.0%} to a ResNet-50 "
+        f"training step. torchvision's DropBlock adds {theirs:.0%}.\n"
+        "- **Ordinary dropout gets cheaper too.** On a CPU, `accelerate` cuts a stock RoBERTa's step time by "
+        f"{1 - speed.times_floor(accelerated):.0%}, and its peak memory by "
+        f"{1 - speed.relative(accelerated, stock, 'peak_bytes'):.0%}."
+    )
+
+
+def _step(row: Row, stock: Row) -> tuple[str, str]:
+    peaks = (f"{int(each['peak_bytes']) / 1e6:.0f} MB" for each in (row, stock))
+    return figure(speed.times_floor(row)), " vs. ".join(peaks)
+
+
+def _hardware(parts: dict[str, Row]) -> str:
+    places = {part: row["hardware"] for part, row in parts.items()}
+    if len(set(places.values())) == 1:
+        return f"Everything was measured on {places.popitem()[1]}."
+    return " ".join(f"{part} was measured on {place}." for part, place in places.items())
 
 
 def text() -> str:
     rows, ours, time = source()
     stages = speed.by_workload(rows, "ResNet-50").values()
     own = [float(each[f"ProbDropBlock{ours}"][time]) for each in stages]
-    speedups = [float(each["torchvision"][time]) / mine for each, mine in zip(stages, own, strict=True)]
+    peer = [float(each["torchvision"][time]) for each in stages]
     fused = f"ProbDropBlock, fused{ours}"
     tails = [float(each[fused][time]) for each in speed.by_workload(rows, "Tails").values()]
-    workload, steps = speed.model(rows, "ResNet-50")
+    resnet = speed.model(rows, "ResNet-50")[1]
+    attached, accelerated = _roberta()
     attention = [row for row in attention_rows() if row["contender"] == "ProbDropBlock"]
-    cells = {
-        "Alone, on ResNet-50's shapes": (
-            f"**{_span(speedups)} times as fast as torchvision's DropBlock.** "
-            f"It takes {_span(own)} times as long as `x * 2`."
+    lines = [
+        (
+            "Forward plus backward",
+            "Baseline",
+            "Time relative to the baseline",
+            "Peak memory vs. the baseline",
         ),
-        "Fused with a block's add and ReLU": f"{_span(tails)} times as long as those two alone",
-        f"A step of {workload}, and its peak memory": (
-            f"With no layer, {float(steps['none']['median_ms']):.0f} ms and {_peak(steps['none'])}. "
-            f"With 16 of ours, **{_step(steps['ProbDropBlock'])}**. "
-            f"With torchvision's, {_step(steps['torchvision'])}."
+        ("---", "---", "--:", "--:"),
+        ("ResNet-50 with ProbDropBlock", "Stock model", *_step(resnet["ProbDropBlock"], resnet["none"])),
+        (
+            "ResNet-50 with torchvision's DropBlock",
+            "Stock model",
+            *_step(resnet["torchvision"], resnet["none"]),
         ),
-        f"Inside attention, on {attention[0]['hardware'].partition(',')[0]}": (
-            f"{_span([1 / float(row['times_torch']) for row in attention])} times as fast as torch's with "
-            f"dropout. It keeps {_span([float(row['saved_bits']) for row in attention])} bits a probability."
+        (
+            "RoBERTa-base with ProbDropBlock and `attention=True`",
+            "Stock model",
+            *_step(attached["ProbDropBlock, attention too"], attached["none"]),
         ),
-    }
-    head = [f"| ProbDropBlock, forward plus backward, on {rows[0]['hardware']} | |", "| --- | --- |"]
-    return "\n".join(head + [f"| {name} | {cell} |" for name, cell in cells.items()])
+        (
+            "RoBERTa-base after `accelerate`",
+            "Stock model",
+            *_step(accelerated["accelerate"], accelerated["stock"]),
+        ),
+        ("ProbDropBlock alone, on ResNet-50's shapes", "`x * 2`", _span(own), ""),
+        ("torchvision's DropBlock alone, on the same shapes", "`x * 2`", _span(peer), ""),
+        ("ProbDropBlock fused with a ResNet block's add and ReLU", "The add and ReLU", _span(tails), ""),
+        (
+            "Attention with ProbDropBlock",
+            "torch's attention with dropout",
+            _span([float(row["times_torch"]) for row in attention]),
+            "",
+        ),
+    ]
+    table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    hardware = _hardware({"ResNet-50": rows[0], "RoBERTa": attached["none"], "Attention": attention[0]})
+    return f"{table}\n\nLower is better. Peak memory excludes the weights. {hardware}"

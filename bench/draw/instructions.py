@@ -26,10 +26,10 @@ def _table(rows: list[Row]) -> str:
 
 def _tails(rows: list[Row]) -> str:
     columns = {
-        "bytes_an_element": "Bytes an element",
-        "use_of_64_bytes": "Use of 64 bytes",
+        "bytes_an_element": "Bytes per element",
+        "use_of_64_bytes": "Use of 64-byte segments",
         "barriers": "Barriers",
-        "warps_an_sm": "Warps an SM",
+        "warps_an_sm": "Warps per SM",
         "waves": "Waves",
     }
     tails = [row for row in rows if (row["backend"], row["direction"]) == ("triton", "add_relu")]
@@ -39,8 +39,8 @@ def _tails(rows: list[Row]) -> str:
 def _totals(rows: list[Row], workloads: str) -> str:
     columns = {
         "launches": "Launches",
-        "instructions_an_element": "Instructions",
-        "bytes_an_element": "Bytes",
+        "instructions_an_element": "Instructions per element",
+        "bytes_an_element": "Bytes per element",
         "waves": "Waves",
     }
     chosen = (row for row in rows if re.search(workloads, row["workload"]))
@@ -56,7 +56,7 @@ def tables() -> dict[str, str]:
     shown = [row for row in rows if "bfloat16" in row["workload"] and row["group"] == "ResNet-50"]
     return {
         "compilers": "; ".join(dict.fromkeys(row["compiler"] for row in rows))
-        + f". The most that any kernel spills is {max(int(row['spilled_bytes']) for row in rows)} bytes.",
+        + f". The largest register spill is {max(int(row['spilled_bytes']) for row in rows)} bytes.",
         "instructions": _table(shown),
         "sequences": _totals(rows, "(tokens|attention|x64) bfloat16"),
         "large planes": _totals(

@@ -9,11 +9,11 @@ DOCS = Path(__file__).resolve().parents[2] / "docs"
 
 
 def redrawn() -> dict[Path, str]:
-    pages = {DOCS / "benchmarks.md": speed.tables() | gpu.tables(), DOCS / "study.md": study.tables()}
+    pages = {DOCS / "benchmarks.md": speed.tables() | attention.tables() | gpu.tables()}
+    pages[DOCS / "study.md"] = study.tables()
     pages[DOCS.parent / "bench/README.md"] = instructions.tables() | {"targets": targets.table()}
-    pages[DOCS / "attention.md"] = attention.tables()
     pages[DOCS / "choosing.md"] = probe.tables()
-    pages[DOCS.parent / "README.md"] = {"headline": headline.text()}
+    pages[DOCS.parent / "README.md"] = {"gains": headline.gains(), "headline": headline.text()}
     return {page: _filled(page.read_text(encoding="utf-8"), tables) for page, tables in pages.items()}
 
 

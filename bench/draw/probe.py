@@ -1,4 +1,4 @@
-"""The table and the chart of which `p` pretrained models bear."""
+"""The table and the chart of how `p` raises the loss of pretrained models."""
 
 from pathlib import Path
 
@@ -27,10 +27,10 @@ def tables() -> dict[str, str]:
         suggested = _at(rows, rows[0]["suggested_p"])
         cells += [
             (model, "`suggested_p`", suggested["p"]),
-            (model, "Rise at that `p`", f"{float(suggested['rise']):.1%}"),
-            (model, "Rise at 0.1", f"{float(_at(rows, '0.1')['rise']):.1%}"),
-            (model, "The same, after blocks", f"{float(suggested['rise_after_blocks']):.0%}"),
-            (model, f"`probe`'s seconds on {suggested['hardware']}", suggested["probe_seconds"]),
+            (model, "Loss increase at that `p`", f"{float(suggested['rise']):.1%}"),
+            (model, "Loss increase at `p=0.1`", f"{float(_at(rows, '0.1')['rise']):.1%}"),
+            (model, 'At `p=0.1` with `where="block"`', f"{float(suggested['rise_after_blocks']):.0%}"),
+            (model, f"Seconds for `probe` on {suggested['hardware']}", suggested["probe_seconds"]),
         ]
     return {"probe": pivot(cells)}
 
@@ -44,7 +44,7 @@ def draw(folder: Path) -> None:
         axes.plot(float(suggested["p"]), float(suggested["rise"]), "o", ms=10, mfc="none", c=line.get_color())
     axes.axhline(TOLERANCE, color="gray", lw=0.8, ls=":", label="tolerance")
     axes.set_yscale("symlog", linthresh=2 * TOLERANCE)
-    axes.set(xscale="log", xlabel="p; a ring marks what probe suggested", ylabel="Rise of the loss")
+    axes.set(xscale="log", xlabel="p; a ring marks suggested_p", ylabel="Loss increase")
     axes.set_yticks([0, TOLERANCE, 0.1, 0.3, 1, 3])
     axes.set_ylim(-TOLERANCE / 2, 6)
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))

@@ -10,6 +10,15 @@ Row = dict[str, str]
 
 FOLDER = Path(__file__).resolve().parents[1] / "results"
 
+# What the tables call those contenders whose names in the results need explaining.
+LABELS = {
+    "none": "Stock model",
+    "ProbDropBlock, attention too": "ProbDropBlock, attention=True",
+    "timm, a mask a channel": "timm, one mask per channel",
+    "ProbDropBlock, plain steps": "ProbDropBlock, unfused",
+    "Plain": "No dropout in attention",
+}
+
 
 def machine(row: Row) -> str:
     return f"{row['hardware']}; {row['versions'].replace(' ', ', ').replace('=', ' ')}."
@@ -21,7 +30,7 @@ def read(name: str | Path) -> list[Row]:
 
 def pivot(cells: Iterable[tuple[str, str, str]], corner: str = "") -> str:
     """A Markdown table, from each cell's row, column and text. Columns are in the fullest row's order."""
-    frame = pd.DataFrame(cells, columns=["row", "column", "text"])
+    frame = pd.DataFrame(cells, columns=["row", "column", "text"]).replace(LABELS)
     table = frame.pivot_table("text", "row", "column", aggfunc="last", sort=False)
     fullest = frame[frame.row == table.count(axis=1).idxmax()]
     table = table[pd.concat([fullest, frame]).column.unique()].fillna("").rename_axis(index=corner)

@@ -33,6 +33,10 @@ def ratio(contenders: Contenders, name: str, *others: str) -> float:
     return times_floor(contenders[name]) / min(times_floor(contenders[each]) for each in others)
 
 
+def relative(row: Row, baseline: Row, column: str) -> float:
+    return int(row[column]) / int(baseline[column])
+
+
 def figure(value: float) -> str:
     return f"{value:.2f}" if value < 3 else f"{value:.1f}" if value < 30 else f"{value:.0f}"
 
@@ -40,7 +44,7 @@ def figure(value: float) -> str:
 def _layers(group: str, floor: str, shown: Callable[[str], bool]) -> Iterator[tuple[str, str, str]]:
     for workload, contenders in workloads(group).items():
         label = workload.partition(" B=")[0]
-        yield label, "Floor, ms", f"{float(contenders[floor]['median_ms']):.3g}"
+        yield label, "Baseline, ms", f"{float(contenders[floor]['median_ms']):.3g}"
         for name, row in contenders.items():
             if name != floor and shown(name):
                 yield label, name, figure(times_floor(row))
@@ -50,8 +54,8 @@ def _memory() -> Iterator[tuple[str, str, str]]:
     contenders = next(iter(workloads("ResNet-50").values()))
     floor = int(contenders[FLOOR]["peak_bytes"])
     for name, row in contenders.items():
-        yield name, "Peak, over the floor's", figure(int(row["peak_bytes"]) / floor)
-        yield name, "Saved for backward, bits an element", row["saved_bits_an_element"]
+        yield name, "Peak memory relative to the baseline", figure(int(row["peak_bytes"]) / floor)
+        yield name, "Saved for backward, bits per element", row["saved_bits_an_element"]
 
 
 def model(rows: list[Row], name: str, group: str = "Models") -> tuple[str, Contenders]:
@@ -63,14 +67,14 @@ def model_table(rows: list[Row], name: str, group: str = "Models") -> str:
     """A machine's speed drifts between contenders, so each has its ratio, and only the plain step a time."""
     workload, contenders = model(rows, name, group)
     plain = int(contenders["none"]["saved_bytes"])
-    corner = f"{workload}; a plain step took {float(contenders['none']['median_ms']):.0f} ms"
+    corner = f"{workload}; a stock step takes {float(contenders['none']['median_ms']):.0f} ms"
     cells = (
         (contender, column, text)
         for contender, row in contenders.items()
         for column, text in [
-            ("Time, over a plain step's beside it", figure(times_floor(row))),
-            ("Peak, MB", f"{int(row['peak_bytes']) / 1e6:.0f}"),
-            ("Saved for backward, over none", figure(int(row["saved_bytes"]) / plain)),
+            ("Step time relative to stock", figure(times_floor(row))),
+            ("Peak memory, MB", f"{int(row['peak_bytes']) / 1e6:.0f}"),
+            ("Saved for backward, relative to stock", figure(int(row["saved_bytes"]) / plain)),
         ]
     )
     return pivot(cells, corner)
@@ -84,8 +88,10 @@ def _accelerated() -> str:
         for column, text in [
             ("Stock step, ms", f"{float(stock['median_ms']):.0f}"),
             ("Step time relative to stock", figure(times_floor(ours))),
-            ("Stock saves, MB", f"{int(stock['saved_bytes']) / 1e6:.0f}"),
-            ("Saved bytes relative to stock", figure(int(ours["saved_bytes"]) / int(stock["saved_bytes"]))),
+            ("Stock peak memory, MB", f"{int(stock['peak_bytes']) / 1e6:.0f}"),
+            ("Peak memory relative to stock", figure(relative(ours, stock, "peak_bytes"))),
+            ("Stock saved for backward, MB", f"{int(stock['saved_bytes']) / 1e6:.0f}"),
+            ("Saved for backward, relative to stock", figure(relative(ours, stock, "saved_bytes"))),
         ]
     )
     return pivot(cells)
@@ -97,10 +103,10 @@ def _host() -> str:
 
 
 def _host_step() -> str:
-    titles = {"milliseconds": "Step time, ms", "times_stock": "Relative to the stock model"}
+    titles = {"milliseconds": "Step time, ms", "times_stock": "Step time relative to stock"}
     rows = read("host_step.csv")
     cells = ((row["contender"], title, row[column]) for row in rows for column, title in titles.items())
-    return pivot(cells, f"On {rows[0]['hardware']}")
+    return pivot(cells, f"On {rows[0]['hardware']}".replace(" 1 threads", " 1 thread"))
 
 
 def _few_channels() -> str:

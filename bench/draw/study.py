@@ -19,11 +19,11 @@ NAMES = {
 # The arms of the runs on pretrained models.
 ARMS = {
     "none": "None",
-    "default": "Our default",
-    "paper": "The paper's form",
+    "default": "ProbDropBlock, default",
+    "paper": "ProbDropBlock, the paper's form",
     "dropout": "Dropout, added",
     "block": "After blocks",
-    "branch": "On branches, our default",
+    "branch": "On branches (the default)",
 }
 
 # Student's t at 97.5%, by the number of seeds.
@@ -87,11 +87,11 @@ def _arms(rows: list[Row]) -> dict[str, list[Row]]:
 
 
 def _scores(arms: dict[str, list[Row]], arm: str, columns: dict[str, str]) -> Row:
-    scores = {"On training data": f"{interval(arms[arm], 'training').mean:.1f}"}
+    scores = {"Training": f"{interval(arms[arm], 'training').mean:.1f}"}
     for column, title in columns.items():
         scores[title] = f"{interval(arms[arm], column)}"
         if arm != "None":
-            scores[f"{title}, less none"] = f"{interval(arms[arm], column, arms['None']):+}"
+            scores[f"{title} minus None"] = f"{interval(arms[arm], column, arms['None']):+}"
     return scores
 
 
@@ -117,7 +117,7 @@ def _pretrained_table(model: str) -> str:
             cells.append((name, "Each seed", ", ".join(f"{100 * float(run['test']):.1f}" for run in runs)))
             cells.append((name, "Test", f"{interval(runs, 'test')}"))
             if arm != "none":
-                cells.append((name, "Test, less none", f"{interval(runs, 'test', arms['none']):+}"))
+                cells.append((name, "Test minus None", f"{interval(runs, 'test', arms['none']):+}"))
     return pivot(cells)
 
 

@@ -48,32 +48,44 @@ def _targets() -> Iterator[Target]:
         return lambda name: all(word in name for word in words)
 
     resnet, salient = ("ResNet-50",), ("ProbDropBlock",)
-    yield "float32, over the floor", 2.5, _cases(_over_floor, of("float32"))
-    yield "float32 on ResNet-50, over the floor", 1.5, _cases(_over_floor, of("float32"), salient, resnet)
-    yield "bfloat16 at 7x7, over the floor", 2.5, _cases(_over_floor, of("bfloat16", "x7x7"), salient, resnet)
+    yield "float32, relative to `x * 2`", 2.5, _cases(_over_floor, of("float32"))
+    yield (
+        "ProbDropBlock on ResNet-50's shapes in float32, relative to `x * 2`",
+        1.5,
+        _cases(_over_floor, of("float32"), salient, resnet),
+    )
+    yield (
+        "ProbDropBlock at 7x7 in bfloat16, relative to `x * 2`",
+        2.5,
+        _cases(_over_floor, of("bfloat16", "x7x7"), salient, resnet),
+    )
     blocks = (*LAYERS, "BatchDropBlock")
     for dtype, limit in (("float32", 1.35), ("bfloat16", 1.9)):
         yield (
-            f"Block layers on tokens in {dtype}, over the floor",
+            f"Block layers on tokens in {dtype}, relative to `x * 2`",
             limit,
             _cases(_over_floor, of("tokens", dtype), blocks),
         )
     tails = _cases(_over_floor, of("float32"), ("ProbDropBlock, fused",), ("Tails",))
-    yield "float32 fused, over the add and ReLU alone", 1.3, {"the mean of ResNet-50's": mean(tails.values())}
-    yield "Over `F.dropout`", 1, _cases(_over("F.dropout"))
-    yield "Over the better naive layer", 0.2, _cases(_over(*NAIVE))
-    yield "Over torchvision", 0.2, _cases(_over("torchvision"), groups=("ResNet-50",))
-    shared = _cases(_over("timm"), lambda name: "NCDHW" not in name, ("BatchDropBlock",))
-    yield "BatchDropBlock over timm's, which shares its mask too", 1, shared
-    tokens = ("AttentionDropout", "AttentionDropout, learning")
-    yield "Attention Dropout over the floor", 2, _cases(_over_floor, layers=tokens)
     yield (
-        "Attention Dropout over the naive one",
+        "Fused ProbDropBlock in float32, relative to the add and ReLU alone",
+        1.3,
+        {"the mean over ResNet-50's shapes": mean(tails.values())},
+    )
+    yield "Relative to `F.dropout`", 1, _cases(_over("F.dropout"))
+    yield "Relative to the faster naive layer", 0.2, _cases(_over(*NAIVE))
+    yield "Relative to torchvision", 0.2, _cases(_over("torchvision"), groups=("ResNet-50",))
+    shared = _cases(_over("timm"), lambda name: "NCDHW" not in name, ("BatchDropBlock",))
+    yield "BatchDropBlock relative to timm's default DropBlock", 1, shared
+    tokens = ("AttentionDropout", "AttentionDropout, learning")
+    yield "Attention Dropout relative to `x * 2`", 2, _cases(_over_floor, layers=tokens)
+    yield (
+        "Attention Dropout relative to the naive one",
         1,
         _cases(_over("naive Attention Dropout"), layers=tokens[:1]),
     )
-    yield "A block of 31 over one of 4", 2, _over_block_4("B=31")
-    yield "`p = 0.5` over `p = 0.1`", 2, _over_block_4("p=0.5")
+    yield "Block size 31 relative to block size 4", 2, _over_block_4("B=31")
+    yield "`p = 0.5` relative to `p = 0.1`", 2, _over_block_4("p=0.5")
 
 
 def table() -> str:
@@ -81,9 +93,13 @@ def table() -> str:
     for text, limit, ratios in _targets():
         worst = max(ratios, key=ratios.__getitem__)
         cells += [
-            (text, "At most", str(limit)),
-            (text, "Holds on", f"{sum(each <= limit for each in ratios.values())} of {len(ratios)}"),
-            (text, "Worst", figure(ratios[worst])),
-            (text, "Where", worst),
+            (text, "Target, at most", str(limit)),
+            (
+                text,
+                "Cases that meet it",
+                f"{sum(each <= limit for each in ratios.values())} of {len(ratios)}",
+            ),
+            (text, "Worst ratio", figure(ratios[worst])),
+            (text, "Worst case", worst),
         ]
     return pivot(cells, "Time")

@@ -1,4 +1,4 @@
-"""The recipes of docs/libraries.md and docs/trl.md, run as they are printed. None may reach the network."""
+"""The guides' recipes for other libraries, run as they are printed. None may reach the network."""
 
 import json
 import re
@@ -150,7 +150,7 @@ def test_save_pretrained(tmp_path):
     model = m.transformer("bert")
     sd.attach(model, sd.AttentionDropout(WIDTH))
     model.save_pretrained(tmp_path)
-    resumed = recipe("`save_pretrained`", folder=tmp_path)["model"]
+    resumed = recipe("`save_pretrained`", "finetune-transformer", folder=tmp_path)["model"]
     assert len(_vectors(resumed)) == 2
     torch.testing.assert_close(_vectors(resumed), _vectors(model))
 
@@ -175,7 +175,7 @@ def test_trl(tmp_path):
     def run(folder):
         folder.mkdir(exist_ok=True)
         given = {"name": name, "folder": str(folder), "dataset": Dataset.from_dict({"text": texts})}
-        return recipe("Fine-tuning", "trl", settings=settings, **given)["trainer"]
+        return recipe("Fine-tune", "trl", settings=settings, **given)["trainer"]
 
     trainer = run(tmp_path / "whole")
     model, checkpoint = trainer.model, tmp_path / "whole/checkpoint-3"

@@ -42,7 +42,7 @@ def use_backend(name: str) -> Iterator[None]:
     Args:
         name: `"triton"`, `"cuda"`, `"cpu"` or `"reference"`.
 
-    Example:
+    Examples:
         >>> with sd.use_backend("reference"):
         ...     y = sd.DropBlock()(torch.randn(2, 8, 16, 16))
     """
@@ -61,7 +61,7 @@ def backend_for(x: Tensor) -> str:
     Args:
         x: any tensor. Only its device matters.
 
-    Example:
+    Examples:
         >>> sd.backend_for(torch.ones(1, device="meta"))
         'reference'
     """

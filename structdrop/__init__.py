@@ -1,4 +1,4 @@
-"""Structured dropout for PyTorch at the cost of a copy."""
+"""Structured dropout for PyTorch, in fused kernels."""
 
 from . import _stored, _verification, compat, functional, fused  # noqa: F401  (the first two only register)
 from ._accelerate import accelerate

@@ -1,7 +1,7 @@
-"""The layers as functions.
+"""Functional versions of the layers.
 
-Each returns `x` itself when `training` is false or `p` is 0. Otherwise it draws one key from `generator`, by
-default torch's own for `x`'s device.
+Each function returns `x` itself if `training` is `False` or `p` is 0. Otherwise it draws one random key from
+`generator`, which defaults to PyTorch's generator for the device of `x`.
 """
 
 from torch import Generator, Tensor
@@ -31,34 +31,37 @@ def prob_drop_block(
     inplace: bool = False,
     generator: Generator | None = None,
 ) -> Tensor:
-    """Drop blocks from each plane of `x`, more often where `|x|` is large.
+    """Randomly zero blocks of `x`, with a higher probability where `abs(x)` is large.
 
-    From Zhao et al., "Revisiting Structured Dropout" (2024), https://arxiv.org/abs/2210.02570.
+    See `ProbDropBlock` for details. Described in Zhao et al., "Revisiting Structured Dropout" (2024),
+    https://arxiv.org/abs/2210.02570.
 
     Args:
-        x: `(N, C, *map)`, with a map of 1 to 3 axes, or what `layout` says.
-        p: the fraction of a flat map that is dropped.
-        block_size: an int, or one int for each axis of the map. It may be even, or larger than the map.
-        training: whether to drop at all.
-        layout: `"NCL"`, `"NCHW"`, `"NCDHW"`, `"NHWC"`, or a `Tokens`, `TokenGrid` or `AttentionMap`.
-            4-D and 5-D inputs need none.
-        attention_mask: `(N, T)`, and nonzero for a real token. It needs `Tokens`, `AttentionMap` or
-            `"NCL"`.
-        rate: `"fraction"`, or `"seed"` to make `p` the chance of a seed itself, which drops far more.
-        rescale: multiply what is kept by `count / kept`, counted over the `"plane"` or the `"batch"`;
-            or `"none"`. The per-token form counts over each token's row instead.
-        causal: let no output depend on another token's value, or in `"NCL"` on a later one's. By default,
-            true for `Tokens`, `AttentionMap` and `"NCL"`. Other layouts are maps, which cannot be causal.
-        max_saliency: an element is at most this many times as likely to be a seed as an average one. By
-            default 2 for those three layouts, and `math.inf` for maps.
-        inplace: overwrite `x`.
-        generator: the source of randomness, on `x`'s device.
+        x: the input, of shape `(N, C, H, W)`, `(N, C, D, H, W)`, or the shape that `layout` describes.
+        p: the expected fraction of elements that are zeroed when all have the same magnitude, from 0 to 1.
+        block_size (int or sequence of ints): the size of a block, as one int for all dimensions of a plane or
+            one int per dimension. It may be even, or larger than the plane, and is at most 65,536.
+        training: apply dropout if `True`.
+        layout (str or layout object): how the input is divided into planes. See `ProbDropBlock`.
+        attention_mask: a padding mask of shape `(N, T)`, or `(..., T)` with `Tokens`, that is nonzero for
+            real tokens. It needs a sequence layout: `Tokens`, `AttentionMap` or `"NCL"`.
+        rate: `"fraction"` or `"seed"`, which sets the meaning of `p`. See `ProbDropBlock`.
+        rescale: `"plane"`, `"batch"` or `"none"`, which sets how kept elements are scaled. See
+            `ProbDropBlock`.
+        causal: if `True`, a token's output does not depend on the values of other tokens, or with `"NCL"`, on
+            later positions. The default is `True` for sequence layouts. Other layouts cannot be causal.
+        max_saliency: an upper bound on an element's magnitude relative to the mean, when blocks are sampled.
+            The default is 2 for sequence layouts, and `math.inf` otherwise.
+        inplace: if `True`, overwrite the input and return it.
+        generator: the random number generator, on the same device as `x`.
 
     Returns:
-        A tensor with the shape, dtype and memory format of `x`.
+        A tensor with the same shape, dtype and memory format as `x`.
 
-    Example:
+    Examples:
         >>> y = sd.functional.prob_drop_block(torch.randn(8, 64, 14, 14), p=0.1, block_size=4)
+        >>> audio, generator = torch.randn(8, 64, 1000), torch.Generator().manual_seed(0)
+        >>> y = sd.functional.prob_drop_block(audio, 0.1, 20, layout="NCL", generator=generator)
     """
     spec = _spec.salient_spec(block_size, rate, rescale, layout, causal, max_saliency)
     settings = _DrawSettings(_checks.check_p(p), generator=generator)
@@ -78,21 +81,30 @@ def drop_block(
     inplace: bool = False,
     generator: Generator | None = None,
 ) -> Tensor:
-    """Drop blocks from each plane of `x`, anywhere alike.
+    """Randomly zero blocks of `x`, at uniformly sampled positions.
 
-    From Ghiasi et al., "DropBlock: A regularization method for convolutional networks" (2018),
-    https://arxiv.org/abs/1810.12890.
+    See `DropBlock` for details. Described in Ghiasi et al., "DropBlock: A regularization method for
+    convolutional networks" (2018), https://arxiv.org/abs/1810.12890.
 
     Args:
-        x: `(N, C, *map)`, with a map of 1 to 3 axes, or what `layout` says.
-        p: the fraction of the map that is dropped.
-        block_size: an int, or one int for each axis of the map.
-        training, layout, attention_mask, rate, rescale, inplace, generator: as in `prob_drop_block`.
+        x: the input, of shape `(N, C, H, W)`, `(N, C, D, H, W)`, or the shape that `layout` describes.
+        p: the expected fraction of elements that are zeroed, from 0 to 1.
+        block_size (int or sequence of ints): the size of a block, as one int for all dimensions of a plane or
+            one int per dimension. It may be even, or larger than the plane, and is at most 65,536.
+        training: apply dropout if `True`.
+        layout (str or layout object): how the input is divided into planes. See `ProbDropBlock`.
+        attention_mask: a padding mask of shape `(N, T)`, or `(..., T)` with `Tokens`, that is nonzero for
+            real tokens. It needs a sequence layout: `Tokens`, `AttentionMap` or `"NCL"`.
+        rate: `"fraction"` or `"seed"`, which sets the meaning of `p`. See `ProbDropBlock`.
+        rescale: `"plane"`, `"batch"` or `"none"`, which sets how kept elements are scaled. See
+            `ProbDropBlock`.
+        inplace: if `True`, overwrite the input and return it.
+        generator: the random number generator, on the same device as `x`.
 
     Returns:
-        A tensor with the shape, dtype and memory format of `x`.
+        A tensor with the same shape, dtype and memory format as `x`.
 
-    Example:
+    Examples:
         >>> y = sd.functional.drop_block(torch.randn(8, 64, 1000), 0.1, 20, layout="NCL")
     """
     spec = _spec.block_spec(block_size, rate, rescale)
@@ -114,22 +126,31 @@ def batch_drop_block(
     inplace: bool = False,
     generator: Generator | None = None,
 ) -> Tensor:
-    """Drop the same blocks from every channel of a sample, or of the whole batch.
+    """Randomly zero the same blocks in every channel of a sample, or of the whole batch.
 
-    After Dai et al., "Batch DropBlock Network for Person Re-identification and Beyond" (2019),
-    https://arxiv.org/abs/1811.07130.
+    See `BatchDropBlock` for details. Based on Dai et al., "Batch DropBlock Network for Person
+    Re-identification and Beyond" (2019), https://arxiv.org/abs/1811.07130.
 
     Args:
-        x: `(N, C, *map)`, with a map of 1 to 3 axes, or what `layout` says.
-        p: the fraction of the map that is dropped.
-        block_size: an int, or one int for each axis of the map.
-        share: `"channels"` for one mask a sample, or `"batch"` for one in all.
-        training, layout, attention_mask, rate, rescale, inplace, generator: as in `prob_drop_block`.
+        x: the input, of shape `(N, C, H, W)`, `(N, C, D, H, W)`, or the shape that `layout` describes.
+        p: the expected fraction of elements that are zeroed, from 0 to 1.
+        block_size (int or sequence of ints): the size of a block, as one int for all dimensions of a plane or
+            one int per dimension. It may be even, or larger than the plane, and is at most 65,536.
+        training: apply dropout if `True`.
+        share: `"channels"` to use one mask per sample, or `"batch"` to use one mask for the whole batch.
+        layout (str or layout object): how the input is divided into planes. See `ProbDropBlock`.
+        attention_mask: a padding mask of shape `(N, T)`, or `(..., T)` with `Tokens`, that is nonzero for
+            real tokens. It needs a sequence layout: `Tokens`, `AttentionMap` or `"NCL"`.
+        rate: `"fraction"` or `"seed"`, which sets the meaning of `p`. See `ProbDropBlock`.
+        rescale: `"plane"`, `"batch"` or `"none"`, which sets how kept elements are scaled. See
+            `ProbDropBlock`.
+        inplace: if `True`, overwrite the input and return it.
+        generator: the random number generator, on the same device as `x`.
 
     Returns:
-        A tensor with the shape, dtype and memory format of `x`.
+        A tensor with the same shape, dtype and memory format as `x`.
 
-    Example:
+    Examples:
         >>> y = sd.functional.batch_drop_block(torch.randn(8, 64, 24, 8), 0.3, (6, 8), share="batch")
     """
     spec = _spec.shared_spec(block_size, rate, rescale, share)
@@ -145,21 +166,22 @@ def dropout(
     *,
     generator: Generator | None = None,
 ) -> Tensor:
-    """Drop each element of `x` with chance `p`, and multiply the rest by `1 / (1 - p)`.
+    """Randomly zero each element of `x` with probability `p`, and scale the others by `1 / (1 - p)`.
 
-    From Srivastava et al., "Dropout: A Simple Way to Prevent Neural Networks from Overfitting" (2014).
+    Described in Srivastava et al., "Dropout: A Simple Way to Prevent Neural Networks from Overfitting"
+    (2014).
 
     Args:
-        x: of any shape.
-        p: the chance that an element is dropped.
-        training: whether to drop at all.
-        inplace: overwrite `x`.
-        generator: the source of randomness, on `x`'s device.
+        x: the input, of any shape.
+        p: the probability that an element is zeroed.
+        training: apply dropout if `True`.
+        inplace: if `True`, overwrite the input and return it.
+        generator: the random number generator, on the same device as `x`.
 
     Returns:
-        A tensor with the shape, dtype and memory format of `x`.
+        A tensor with the same shape, dtype and memory format as `x`.
 
-    Example:
+    Examples:
         >>> y = sd.functional.dropout(torch.randn(8, 768), 0.1)
     """
     settings = _DrawSettings(_checks.check_p(p), generator=generator)
@@ -178,23 +200,26 @@ def attention_dropout(
     prefix: int = 0,
     generator: Generator | None = None,
 ) -> Tensor:
-    """Zero whole tokens of `x`, more often where `x @ weight` is low. Nothing is rescaled.
+    """Randomly zero whole tokens of `x`, with a higher probability where `x @ weight` is low.
 
-    From Gebotys, "Improving Dropout with Attention".
+    The kept tokens are not scaled. See `AttentionDropout` for details. Described in Gebotys, "Improving
+    Dropout with Attention".
 
     Args:
-        x: `(N, T, C)`.
-        weight: the layer vector, `(C,)`. If it requires grad it learns, and the result at `p == 0` is a copy.
-        p: of each sample's real tokens, `max(floor(p * count), 1)` are dropped.
-        training: whether to drop at all.
-        attention_mask: `(N, T)`, and nonzero for a real token.
-        prefix: how many of the first real tokens, such as a class token, are never dropped.
-        generator: the source of randomness, on `x`'s device.
+        x: the input, of shape `(N, T, C)`.
+        weight: the layer vector, of shape `(C,)`. If it requires grad, it receives a gradient, and the result
+            for `p == 0` is a copy of `x` rather than `x` itself.
+        p: the fraction of tokens to zero. If `p > 0`, a sample with `count` real tokens loses
+            `max(floor(p * count), 1)` of them.
+        training: apply dropout if `True`.
+        attention_mask: a padding mask of shape `(N, T)` that is nonzero for real tokens.
+        prefix: the number of leading real tokens, such as a class token, that are never dropped.
+        generator: the random number generator, on the same device as `x`.
 
     Returns:
-        `(N, T, C)`, with each token's channels side by side.
+        A tensor of shape `(N, T, C)`. In training, its last dimension is contiguous in memory.
 
-    Example:
+    Examples:
         >>> y = sd.functional.attention_dropout(torch.randn(2, 10, 64), torch.randn(64), 0.2, prefix=1)
     """
     settings = _DrawSettings(_checks.check_p(p), generator=generator)

@@ -1,7 +1,8 @@
-"""A layer together with the steps around it, in fewer passes over memory than those steps take alone.
+"""Functions that fuse a layer with the operations around it, to read and write less memory.
 
-Each function takes a layer that stays a module of the model, so its mode, its schedule and `monitor` work as
-ever. For one seed, each gives the mask, the values and the gradients of the plain steps.
+Each function takes the layer as an argument. The layer remains a submodule of your model, so `train()`,
+`eval()`, schedules and `monitor` work as usual. With the same random seed, each function gives the same mask,
+output and gradients as the unfused operations.
 """
 
 from typing import Literal as _Literal
@@ -24,23 +25,26 @@ def add_relu(
     *,
     where: _Literal["block", "branch"] = "block",
 ) -> Tensor:
-    """A layer, and the add and the ReLU that end a residual block, without ever writing the sum.
+    """Apply a layer together with the add and the ReLU that end a residual block.
 
-    Backward is one kernel. It keeps one bit per element with `where="block"`, and two with `"branch"`.
-    `attach` calls this by itself, in blocks that end so.
+    The sum is never written to memory, and the backward pass is a single kernel. The function saves one bit
+    per element for the backward pass with `where="block"`, and two with `where="branch"`. `attach` uses it
+    automatically in blocks that end with an add and a ReLU.
 
     Args:
-        layer: a `ProbDropBlock`, `DropBlock`, `BatchDropBlock` or `Dropout`. Other structdrop layers, those
-            on tokens, and those with hooks, which must see their input, run the plain steps.
-        x: `(N, C, *map)`, or whatever else the layer takes. It is never overwritten.
-        residual: broadcasts with `x`, or is None to add nothing. If its dtype, shape or strides are not
-            those of `x`, the sum is a pass of its own.
-        where: `"block"` for `layer(relu(x + residual))`, or `"branch"` for `relu(layer(x) + residual)`.
+        layer: a `ProbDropBlock`, `DropBlock`, `BatchDropBlock` or `Dropout`. The operations run unfused for
+            other structdrop layers, for layers on tokens, and for layers with hooks, since a hook must see
+            the layer's input.
+        x: the output of the residual branch, in any shape that the layer accepts. It is never overwritten.
+        residual: a tensor that is broadcastable with `x`, or `None` to skip the add. If its dtype, shape or
+            strides differ from those of `x`, the add runs as a separate operation.
+        where: `"block"` to compute `layer(relu(x + residual))`, or `"branch"` to compute
+            `relu(layer(x) + residual)`.
 
     Returns:
-        A new tensor, with the shape, dtype and memory format of the sum.
+        A new tensor with the same shape, dtype and memory format as `x + residual`.
 
-    Example:
+    Examples:
         >>> layer = sd.ProbDropBlock(0.1)
         >>> x, residual = torch.randn(2, 2, 8, 14, 14)
         >>> y = sd.fused.add_relu(layer, x, residual)
@@ -73,31 +77,41 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`layer(softmax(query @ key.mT * scale + attn_mask), attention_mask) @ value`, without the matrix.
+    """Compute scaled dot product attention, with a layer applied to the attention probabilities.
 
-    Backward keeps one bit for each probability. In eval mode this is torch's `scaled_dot_product_attention`.
-    Dropping blocks of attention is from Zhao et al., "Revisiting Structured Dropout" (2022).
+    The result is `layer(softmax(query @ key.mT * scale + attn_mask), attention_mask) @ value`, but the matrix
+    of probabilities is not materialized. Only one bit per probability is saved for the backward pass. If the
+    layer is in evaluation mode, this calls PyTorch's `scaled_dot_product_attention`.
+
+    Dropping blocks of attention probabilities is described in Zhao et al., "Revisiting Structured Dropout"
+    (2024), https://arxiv.org/abs/2210.02570.
 
     Args:
-        layer: a `ProbDropBlock`, `DropBlock`, `BatchDropBlock` or `Dropout`. A block layer's layout is
-            `AttentionMap()` or None. One with hooks, which must see the probabilities, runs the plain steps.
-        query: `(N, heads, T, D)`, with any strides; or with other leading axes, which broadcast as in torch.
-        key: `(N, heads, S, D)`.
-        value: `(N, heads, S, E)`.
-        attn_mask: broadcasts to `(N, heads, T, S)`. It is True where a query may see a key, or is added to
-            the scores, and may then be learned. It may be one of `torch.nn.attention.bias`'s. A query that
-            may see no key gives zeros.
-        attention_mask: `(N, T)`, nonzero for a real token, where `S == T`. Padded keys are hidden, and the
-            layer's rate and scale count only real tokens. What a padded query returns is finite, and
-            otherwise unspecified.
-        is_causal: query `i` sees keys up to `i` only. It is an error with a layer of `causal=False`.
-        scale: by default `1 / sqrt(D)`.
-        enable_gqa: let `key` and `value` have fewer heads, each for several adjacent ones of `query`.
+        layer: a `ProbDropBlock`, `DropBlock`, `BatchDropBlock` or `Dropout`. Its `layout`, if it has one,
+            must be `AttentionMap()` or `None`. If it has hooks, the operations run unfused, since a hook must
+            see the probabilities.
+        query: a tensor of shape `(N, heads, T, D)`, with any strides. Other batch dimensions are accepted
+            too, and broadcast as in `scaled_dot_product_attention`.
+        key: a tensor of shape `(N, heads, S, D)`.
+        value: a tensor of shape `(N, heads, S, E)`.
+        attn_mask: a mask that is broadcastable to `(N, heads, T, S)`. A boolean mask is `True` where a query
+            may attend to a key. A floating-point mask is added to the scores, and may require grad. The
+            biases in `torch.nn.attention.bias` are accepted too. A query that may attend to no key returns
+            zeros.
+        attention_mask: a padding mask of shape `(N, T)` that is nonzero for real tokens. It needs `S == T`.
+            Padded keys are masked out, and the layer's rate and scaling count only real tokens. The output
+            for a padded query is finite, but otherwise unspecified.
+        is_causal: if `True`, query `i` attends only to keys 0 to `i`. This raises an error if the layer has
+            `causal=False`.
+        scale: the factor that is applied to the scores before the softmax. The default is `1 / sqrt(D)`.
+        enable_gqa: if `True`, use grouped query attention: `key` and `value` may have fewer heads than
+            `query`, and adjacent query heads share one of theirs.
 
     Returns:
-        `(N, heads, T, E)`. In training it lies as `(N, T, heads, E)`, so joining the heads needs no copy.
+        A tensor of shape `(N, heads, T, E)`. In training mode it is stored in the order `(N, T, heads, E)`,
+        so merging the heads needs no copy.
 
-    Example:
+    Examples:
         >>> layer = sd.ProbDropBlock(0.1, layout=sd.AttentionMap())
         >>> query, key, value = torch.randn(3, 2, 12, 128, 64)
         >>> out = sd.fused.attention(layer, query, key, value)

@@ -9,21 +9,23 @@ from . import attention, layers
 
 
 def accelerate(model: nn.Module, *, dropout: bool = False) -> dict[str, nn.Module]:
-    """Swap torchvision's, timm's and `dropblock`'s layers in `model` for those of `structdrop.compat`.
+    """Replace a model's dropout layers with faster equivalents, keeping their method and their rates.
 
-    The model keeps its method and its rates. Each layer stays the same object and changes its class, so its
-    hooks, its mode and every reference to it hold. If one cannot be swapped, none is.
+    The DropBlock layers of torchvision, timm and the `dropblock` package become those of `structdrop.compat`.
+    Each layer remains the same object and only its class changes, so its hooks, its training mode and all
+    references to it are preserved. If a layer cannot be converted, this raises an error and leaves the model
+    unchanged.
 
     Args:
-        model: a module that holds such layers, or is one. It is changed in place.
-        dropout: also turn each `nn.Dropout` into a `structdrop.Dropout`, and on a CPU run torch's attention
-            with dropout as `fused.attention` does, at the rate that the model passes in each call. Both keep
-            one bit per element for backward. On a GPU, torch's attention stays.
+        model: a module that contains such layers, or a single layer. It is modified in place.
+        dropout: if `True`, also convert each `nn.Dropout` to a `structdrop.Dropout`. On a CPU, PyTorch's
+            attention with dropout then runs as in `fused.attention`, at the rate that the model passes in
+            each call. Both save one bit per element for the backward pass. On a GPU, attention is unchanged.
 
     Returns:
-        The swapped layers and the attention modules, by name.
+        A dict of the converted layers and attention modules, by name.
 
-    Example:
+    Examples:
         >>> import torchvision
         >>> list(sd.accelerate(torch.nn.Sequential(torchvision.ops.DropBlock2d(0.1, 3))))
         ['0']

@@ -44,35 +44,34 @@ def attach(
     replace: bool = True,
     by_depth: bool = False,
 ) -> list[str]:
-    """Run a copy of `layer` on each residual branch of `model`, in place of the dropout that is there.
+    """Add a copy of `layer` to each residual branch of `model`, replacing the dropout that is there.
 
-    Each copy gets its site's layout, and the padding mask if it needs one. Call it again to give other sites
-    another layer. Attach before making the optimizer and the schedule, and before `torch.compile` and DDP.
-    The model is changed in place, and after an error it is as it was. `plan` shows what it would do.
+    Each place that gets a copy is a site. The copy gets its site's layout, and the padding mask if it needs
+    one. Call `attach` before you create the optimizer and the schedule, and before `torch.compile` and DDP.
+    Call it again to give other sites a different layer. `plan` shows what it would do.
 
     Args:
-        model: any model. Its blocks are found from its structure, unless `after` is given.
-        layer: a structdrop layer, which is only copied. Or a `Plan` or its `to_dict()`, with no keywords.
-        after: the modules whose outputs are the sites: a class, a class's name, a name pattern, or a list of
-            those. In a pattern, `*` stands for one part of a dotted name and `**` for any number of parts.
-            `[]` is for attention alone.
-        where: `"branch"` for each part that a block adds to its input, so that the skip path is never
-            dropped; or `"block"` for the block's output, as in the papers. By default it is the first for
-            blocks that have a residual branch, and the second for all others, with `after`, and for
-            `AttentionDropout`.
-        exclude: modules to leave out, with all that they hold. It takes what `after` takes.
-        attention: also replace the dropout on the attention probabilities, in the blocks that have a site.
-            In training they then run `sd.fused.attention`.
-        fuse: in a block that ends in an add and a ReLU, run those and the layer as `sd.fused.add_relu`, which
-            is faster and keeps less for backward. Results are the same.
-        replace: turn off the model's own elementwise dropout at each site, until `detach`. With False, the
-            layer is added to it. `DropPath` and the like always stay.
-        by_depth: of the `n` blocks that get a site, give block `i`, counted from 1, the rate `p * i / n`.
+        model: any module. It is modified in place, and is left unchanged if an error is raised.
+        layer: the structdrop layer to copy; or a `Plan` or its `to_dict()`, with no keyword arguments.
+        after (class, str or list): the modules whose outputs get a layer, as classes, class names or name
+            patterns. In a pattern, `*` matches one part of a dotted name and `**` any number of parts. By
+            default, blocks are found from the model's structure. Pass `[]` to attach only to attention.
+        where: `"branch"` puts the layer before each residual add, so the skip connection is never dropped.
+            `"block"` puts it on the block's output, as in the papers. The default is `"branch"`, except for
+            blocks with no residual branch, with `after`, and for `AttentionDropout`.
+        exclude (class, str or list): modules to skip, along with their submodules, given as in `after`.
+        attention: if `True`, also replace the dropout on the attention probabilities in the blocks that have
+            a site. In training mode, their attention then runs `fused.attention`.
+        fuse: if `True`, a block that ends with an add and a ReLU runs `fused.add_relu`, which gives the same
+            results faster and saves less for the backward pass.
+        replace: if `True`, turn off the model's own elementwise dropout at each site until `detach`. If
+            `False`, both are applied. Other kinds of dropout, such as `DropPath`, are always kept.
+        by_depth: if `True`, block `i` (from 1) of the `n` blocks that have a site gets the rate `p * i / n`.
 
     Returns:
-        The sites' names, as in `model.named_modules()`. Those of attention come last.
+        The names of the sites, as in `model.named_modules()`. Attention sites come last.
 
-    Example:
+    Examples:
         >>> import torchvision
         >>> len(sd.attach(torchvision.models.resnet18(), sd.ProbDropBlock(0.1)))
         8
@@ -99,17 +98,17 @@ def plan(
     replace: bool = True,
     by_depth: bool = False,
 ) -> Plan:
-    """What `attach` would do with these arguments; or with no `layer`, what is attached now.
+    """Return what `attach` would do with these arguments, or what is attached now if `layer` is `None`.
 
-    It changes nothing, and raises what `attach` would.
+    The model is not modified. Invalid arguments raise the same errors as in `attach`.
 
-    Args:
-        model, layer, after, where, exclude, attention, fuse, replace, by_depth: as in `attach`.
+    See `attach` for `model`, `layer`, `after`, `where`, `exclude`, `attention`, `fuse`, `replace` and
+    `by_depth`.
 
     Returns:
-        A `Plan`, which prints as a table. Its rates are yours, whatever a schedule has set.
+        A `Plan`, which prints as a table. It shows the rates that you set, not a schedule's current rates.
 
-    Example:
+    Examples:
         >>> import torchvision
         >>> model = torchvision.models.resnet18()
         >>> branches = sd.plan(model, sd.DropBlock(0.1))
@@ -125,14 +124,14 @@ def plan(
 
 
 def detach(model: nn.Module) -> None:
-    """Undo every `attach`, and turn the model's own dropout on again.
+    """Undo every call to `attach`, and turn the model's own dropout back on.
 
-    Learned layer vectors go with their layers.
+    The learned `weight` of each attached `AttentionDropout` is removed with its layer.
 
     Args:
-        model: the model that was given to `attach`. It is changed in place.
+        model: the model that was passed to `attach`. It is modified in place.
 
-    Example:
+    Examples:
         >>> import torchvision
         >>> model = torchvision.models.resnet18()
         >>> sites = sd.attach(model, sd.Dropout(0.1))

@@ -43,14 +43,14 @@ class Row(NamedTuple):
 
 
 class Plan:
-    """The sites that `attach` would make, or has made. `plan` returns one, and `attach` takes one.
+    """The sites that `attach` would create, or has created. `plan` returns one, and `attach` accepts one.
 
-    It prints as a table, with a row for each site. Two plans are equal if their sites and settings are.
+    It prints as a table with one row per site. Two plans are equal if they have the same sites and settings.
 
     Args:
-        rows: one for each site. Only `plan` makes these.
+        rows (list): one entry per site, for internal use. Call `plan` to create a `Plan`.
 
-    Example:
+    Examples:
         >>> import torchvision
         >>> sd.plan(torchvision.models.resnet18(), sd.DropBlock(0.1), after="layer4.*").sites
         ['layer4.0', 'layer4.1']
@@ -63,7 +63,7 @@ class Plan:
 
     @property
     def sites(self) -> list[str]:
-        """The sites' names, as `attach` returns them."""
+        """The names of the sites, as `attach` returns them."""
         return [row.choice.name for row in self._rows]
 
     def __len__(self) -> int:
@@ -73,7 +73,7 @@ class Plan:
         return isinstance(other, Plan) and self.to_dict() == other.to_dict()
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data for JSON, which `attach` takes too. It has the layers' settings, but no weights."""
+        """Return a JSON-serializable dict that `attach` accepts. It has layer settings, but no weights."""
         sites = [row.choice._replace(layer=as_data(row.choice.layer))._asdict() for row in self._rows]
         return {"format": FORMAT, "sites": sites}
 

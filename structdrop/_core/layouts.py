@@ -67,14 +67,16 @@ class Layout:
 
 @dataclass(frozen=True)
 class Tokens(Layout):
-    """The layout of a sequence, `(..., T, C)`. A plane is `T x C / heads`: one head of one sample.
+    """The layout of a sequence of tokens, with shape `(..., T, C)`.
 
-    Each index of the leading axes is a sample, so `(T, C)` is one sample. An attention mask is `(..., T)`.
+    The `C` features are split into `heads` equal parts. A plane is one head of one sample, with shape
+    `(T, C / heads)`. All leading dimensions are batch dimensions, so an input of shape `(T, C)` is a single
+    sample. An `attention_mask` has shape `(..., T)`.
 
     Args:
-        heads: how many planes the channels are split into. It divides C.
+        heads: the number of planes per sample. `C` must be divisible by it.
 
-    Example:
+    Examples:
         >>> layer = sd.DropBlock(0.1, layout=sd.Tokens(heads=4))
         >>> y = layer(torch.randn(2, 10, 64), attention_mask=torch.ones(2, 10, dtype=torch.bool))
     """
@@ -113,13 +115,16 @@ class Tokens(Layout):
 
 @dataclass(frozen=True)
 class TokenGrid(Layout):
-    """The layout of an image's patches, `(N, prefix + H * W, C)`. A plane is one channel on the grid.
+    """The layout of image patches in a vision transformer, with shape `(N, prefix + H * W, C)`.
+
+    A plane is one channel of one sample, arranged on the `(H, W)` grid of patches.
 
     Args:
-        size: `(H, W)`, or an int for a square. A grid of 1 or 3 axes is a sequence of that length.
-        prefix: how many tokens come before the grid, such as a class token. They pass through.
+        size: the size of the grid, as `(H, W)` or as one int for a square. For a 1D or 3D grid, pass a tuple
+            of 1 or 3 ints.
+        prefix: the number of tokens before the patches, such as a class token. They pass through unchanged.
 
-    Example:
+    Examples:
         >>> y = sd.DropBlock(0.1, layout=sd.TokenGrid((14, 14), prefix=1))(torch.randn(2, 197, 64))
     """
 
@@ -163,9 +168,11 @@ class TokenGrid(Layout):
 
 @dataclass(frozen=True)
 class AttentionMap(Layout):
-    """The layout of attention probabilities, `(N, heads, T, T)`. A plane is one head's.
+    """The layout of attention probabilities, with shape `(N, heads, T, T)`.
 
-    Example:
+    A plane is one head of one sample. It need not be square, unless you pass an `attention_mask`.
+
+    Examples:
         >>> y = sd.DropBlock(0.1, layout=sd.AttentionMap())(torch.randn(2, 4, 10, 10).softmax(-1))
     """
 

@@ -1,4 +1,4 @@
-"""The layers as modules. But for a layer vector, they add nothing to a `state_dict`."""
+"""The layers as modules. Only `AttentionDropout` adds a key to a `state_dict`."""
 
 import math
 import warnings
@@ -28,17 +28,29 @@ _CPU = torch.device("cpu")
 
 
 class Layer(nn.Dropout):
-    """The base class of every layer: a module with a `p` that a schedule may change on every step.
+    """Base class of all structdrop layers, including those in `structdrop.compat`.
 
-    Schedules, `monitor` and `monte_carlo` find a model's layers by this class. It derives from
-    `torch.nn.Dropout`, so that code which sets `p = 0` on each of those turns these layers off too.
+    Schedules, `monitor` and `monte_carlo` find a model's layers by this class. It is a subclass of
+    `torch.nn.Dropout`, so code that sets `p = 0` on every `nn.Dropout`, such as TRL's `disable_dropout`,
+    turns these layers off too.
+
+    These rules apply to every layer:
+
+    - In training mode, the input must be float32, bfloat16, float16 or float64, and may have any strides. The
+      output has the same dtype and, except in `AttentionDropout`, the same memory format.
+    - In evaluation mode, the layer accepts any tensor and returns it unchanged.
+    - Where a layer takes an `attention_mask`, nonzero values mark real tokens and zeros mark padding. Boolean
+      and integer masks need no GPU synchronization. A floating-point mask is checked, and raises `ValueError`
+      if it looks like an additive mask: that is, if it has a negative value or only zeros.
+    - Only `AttentionDropout` adds a key to the `state_dict`, so a checkpoint loads with or without the other
+      layers.
 
     Args:
-        p: how much to drop, from 0 to 1. Setting it checks it. While a schedule moves it, the layer
-            remembers the value that you set.
-        inplace: overwrite the input.
+        p: the drop rate, from 0 to 1.
+        inplace: if `True`, overwrite the input and return it. Autograd raises an error if the input is the
+            output of an operation that saves its output for the backward pass, such as ReLU.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Sequential(sd.DropBlock(0.1), sd.Dropout(0.5))
         >>> rates = [module.p for module in model.modules() if isinstance(module, sd.Layer)]
     """
@@ -57,6 +69,10 @@ class Layer(nn.Dropout):
 
     @property
     def p(self) -> float:
+        """The current drop rate, which you can also set.
+
+        While a schedule changes it, the layer remembers the value that you set, as the schedule's target.
+        """
         return self._p
 
     @p.setter
@@ -142,19 +158,23 @@ def is_our_layer(module: object) -> TypeGuard[Layer]:
 
 
 class Dropout(Layer):
-    """Drops each element with chance `p`, and multiplies the rest by `1 / (1 - p)`.
+    """Randomly zeroes each element with probability `p`, and scales the others by `1 / (1 - p)`.
 
-    It is a `torch.nn.Dropout` that keeps one bit an element for backward. From Srivastava et al., "Dropout:
-    A Simple Way to Prevent Neural Networks from Overfitting" (2014).
+    This is a replacement for `torch.nn.Dropout` that saves only one bit per element for the backward pass.
+    Nested tensors are passed to PyTorch's own dropout.
+
+    Described in Srivastava et al., "Dropout: A Simple Way to Prevent Neural Networks from Overfitting"
+    (2014).
 
     Args:
-        p: the chance that an element is dropped.
-        inplace: overwrite the input.
+        p: the probability that an element is zeroed.
+        inplace: if `True`, overwrite the input and return it.
 
     Shape:
-        Any. The output has the input's. Nested tensors go to torch's own dropout.
+        - Input: any shape.
+        - Output: the same shape as the input.
 
-    Example:
+    Examples:
         >>> y = sd.Dropout(0.1)(torch.randn(8, 768))
     """
 
@@ -192,7 +212,7 @@ class BlockLayer(Layer):
     def forward(
         self, x: Tensor, attention_mask: Tensor | None = None, *, _layout: LayoutOption = None
     ) -> Tensor:
-        """`attention_mask`, `(N, T)`, is nonzero for a real token. It needs a layout of sequences."""
+        """Apply the layer. With a sequence layout, `attention_mask` is nonzero for real tokens."""
         if isinstance(x, Proxy):
             return as_leaf(self, x, attention_mask, _layout=_layout)
         return drop_blocks(x, self._request(x, _layout), attention_mask)
@@ -207,37 +227,59 @@ class BlockLayer(Layer):
 
 
 class ProbDropBlock(BlockLayer):
-    """Drops blocks from each plane, more often where `|x|` is large.
+    """Randomly zeroes blocks of the input, with a higher probability where `abs(x)` is large.
 
-    From Zhao et al., "Revisiting Structured Dropout" (2024), https://arxiv.org/abs/2210.02570. On tokens
-    and attention it takes the per-token form by default: each token's mask follows from its own values, and
-    from random numbers that `block_size` adjacent tokens share. The paper's form is
-    `causal=False, max_saliency=math.inf`.
+    The input is divided into planes; by default, a plane is one channel of one sample. In each plane the
+    layer samples some elements, called seeds, and zeroes a block around each. The probability that an element
+    is a seed is proportional to its saliency: its absolute value divided by the plane's mean absolute value.
 
-    Its outputs are smaller in training than in eval mode, so a BatchNorm after it learns the wrong
-    statistics, and the model can end up worse than with no dropout. `LinearSchedule` ends with a cool-down
-    that cures this. Without one, call `recalibrate` after training.
+    With the `Tokens` and `AttentionMap` layouts, the default is the per-token form: each token's mask depends
+    only on its own values, and on random numbers that `block_size` adjacent tokens share. To get the paper's
+    form instead, pass `causal=False, max_saliency=math.inf`.
+
+    Described in Zhao et al., "Revisiting Structured Dropout" (2024), https://arxiv.org/abs/2210.02570.
+
+    Warning:
+        The output has a smaller magnitude in training than in evaluation mode. A BatchNorm after this layer
+        therefore learns the wrong running statistics, and the model can end up worse than with no dropout.
+        `LinearSchedule` fixes this by ending with a cool-down. If you train without a cool-down, call
+        `recalibrate` afterwards.
 
     Args:
-        p: the fraction of a flat map that is dropped.
-        block_size: an int, or one int for each axis of the map. It may be even, or larger than the map.
-        layout: `"NCL"`, `"NCHW"`, `"NCDHW"`, `"NHWC"`, or a `Tokens`, `TokenGrid` or `AttentionMap`.
-            4-D and 5-D inputs need none.
-        rate: `"fraction"`, or `"seed"` to make `p` the chance of a seed itself, which drops far more.
-        rescale: multiply what is kept by `count / kept`, counted over the `"plane"` or the `"batch"`;
-            or `"none"`. The per-token form counts over each token's row instead.
-        causal: let no output depend on another token's value, or in `"NCL"` on a later one's. By default,
-            true for `Tokens`, `AttentionMap` and `"NCL"`. Other layouts are maps, which cannot be causal.
-        max_saliency: an element is at most this many times as likely to be a seed as an average one. By
-            default 2 for those three layouts, and `math.inf` for maps.
-        inplace: overwrite the input.
+        p: the expected fraction of elements that are zeroed when all have the same magnitude, from 0 to 1.
+        block_size (int or sequence of ints): the size of a block, as one int for all dimensions of a plane or
+            one int per dimension. It may be even, or larger than the plane, and is at most 65,536.
+        layout (str or layout object): how the input is divided into planes: `"NCL"`, `"NCHW"`, `"NCDHW"`,
+            `"NHWC"`, or a `Tokens`, `TokenGrid` or `AttentionMap` object. The default is `"NCHW"` for 4D
+            inputs and `"NCDHW"` for 5D inputs, in either memory format. A 3D input is ambiguous, and needs a
+            layout. `Tokens`, `AttentionMap` and `"NCL"` are the sequence layouts.
+        rate: the meaning of `p`. With `"fraction"`, it is the fraction of elements to zero. With `"seed"`, it
+            is the probability that an element is a seed, so the same `p` zeroes far more.
+        rescale: the kept elements are multiplied by the number of elements divided by the number kept.
+            `"plane"` counts these in each plane, `"batch"` counts them in the whole input, and `"none"` turns
+            scaling off. The per-token form counts them in each token's part of a plane instead.
+        causal: if `True`, a token's output does not depend on the values of other tokens, or with `"NCL"`, on
+            later positions. The default is `True` for sequence layouts. Other layouts cannot be causal.
+        max_saliency: an upper bound on saliency, so that an element is at most this many times as likely to
+            be a seed as an average element. The default is 2 for sequence layouts, and `math.inf` otherwise.
+        inplace: if `True`, overwrite the input and return it.
 
     Shape:
-        `(N, C, *map)`, with a map of 1 to 3 axes, or what `layout` says. The output has the input's. With
-        `Tokens`, `AttentionMap` or `"NCL"`, a second argument of `(N, T)` marks the real tokens.
+        - Input: `(N, C, H, W)`, `(N, C, D, H, W)`, or the shape that `layout` describes.
+        - `attention_mask` (optional second argument): `(N, T)`, or `(..., T)` with `Tokens`. It needs a
+          sequence layout.
+        - Output: the same shape as the input.
 
-    Example:
+    Examples:
         >>> y = sd.ProbDropBlock(p=0.1, block_size=4)(torch.randn(8, 64, 14, 14))
+
+        Padding passes through unchanged:
+
+        >>> x = torch.randn(2, 10, 64)
+        >>> attention_mask = torch.arange(10) < torch.tensor([[10], [6]])
+        >>> y = sd.ProbDropBlock(0.1, layout=sd.Tokens(heads=4))(x, attention_mask)
+        >>> torch.equal(y[1, 6:], x[1, 6:])
+        True
     """
 
     # A layer that was pickled without these two keeps the paper's form.
@@ -274,20 +316,30 @@ class ProbDropBlock(BlockLayer):
 
 
 class DropBlock(BlockLayer):
-    """Drops blocks from each plane, anywhere alike.
+    """Randomly zeroes blocks of the input, at uniformly sampled positions.
 
-    From Ghiasi et al., "DropBlock: A regularization method for convolutional networks" (2018),
+    Each plane gets its own mask. By default, a plane is one channel of one sample.
+
+    Described in Ghiasi et al., "DropBlock: A regularization method for convolutional networks" (2018),
     https://arxiv.org/abs/1810.12890.
 
     Args:
-        p: the fraction of the map that is dropped.
-        block_size: an int, or one int for each axis of the map. It may be even, or larger than the map.
-        layout, rate, rescale, inplace: as in `ProbDropBlock`.
+        p: the expected fraction of elements that are zeroed, from 0 to 1.
+        block_size (int or sequence of ints): the size of a block, as one int for all dimensions of a plane or
+            one int per dimension. It may be even, or larger than the plane, and is at most 65,536.
+        layout (str or layout object): how the input is divided into planes. See `ProbDropBlock`.
+        rate: `"fraction"` or `"seed"`, which sets the meaning of `p`. See `ProbDropBlock`.
+        rescale: `"plane"`, `"batch"` or `"none"`, which sets how kept elements are scaled. See
+            `ProbDropBlock`.
+        inplace: if `True`, overwrite the input and return it.
 
     Shape:
-        `(N, C, *map)`, with a map of 1 to 3 axes, or what `layout` says. The output has the input's.
+        - Input: `(N, C, H, W)`, `(N, C, D, H, W)`, or the shape that `layout` describes.
+        - `attention_mask` (optional second argument): `(N, T)`, or `(..., T)` with `Tokens`. It needs a
+          sequence layout.
+        - Output: the same shape as the input.
 
-    Example:
+    Examples:
         >>> y = sd.DropBlock(p=0.1, block_size=7)(torch.randn(8, 64, 14, 14))
     """
 
@@ -305,21 +357,29 @@ class DropBlock(BlockLayer):
 
 
 class BatchDropBlock(BlockLayer):
-    """Drops the same blocks from every channel of a sample, or of the whole batch.
+    """Randomly zeroes the same blocks in every channel of a sample, or of the whole batch.
 
-    After Dai et al., "Batch DropBlock Network for Person Re-identification and Beyond" (2019),
+    Based on Dai et al., "Batch DropBlock Network for Person Re-identification and Beyond" (2019),
     https://arxiv.org/abs/1811.07130.
 
     Args:
-        p: the fraction of the map that is dropped.
-        block_size: an int, or one int for each axis of the map. It may be even, or larger than the map.
-        share: `"channels"` for one mask a sample, or `"batch"` for one in all.
-        layout, rate, rescale, inplace: as in `ProbDropBlock`.
+        p: the expected fraction of elements that are zeroed, from 0 to 1.
+        block_size (int or sequence of ints): the size of a block, as one int for all dimensions of a plane or
+            one int per dimension. It may be even, or larger than the plane, and is at most 65,536.
+        share: `"channels"` to use one mask per sample, or `"batch"` to use one mask for the whole batch.
+        layout (str or layout object): how the input is divided into planes. See `ProbDropBlock`.
+        rate: `"fraction"` or `"seed"`, which sets the meaning of `p`. See `ProbDropBlock`.
+        rescale: `"plane"`, `"batch"` or `"none"`, which sets how kept elements are scaled. See
+            `ProbDropBlock`.
+        inplace: if `True`, overwrite the input and return it.
 
     Shape:
-        `(N, C, *map)`, with a map of 1 to 3 axes, or what `layout` says. The output has the input's.
+        - Input: `(N, C, H, W)`, `(N, C, D, H, W)`, or the shape that `layout` describes.
+        - `attention_mask` (optional second argument): `(N, T)`, or `(..., T)` with `Tokens`. It needs a
+          sequence layout.
+        - Output: the same shape as the input.
 
-    Example:
+    Examples:
         >>> y = sd.BatchDropBlock(0.3, (6, 8), share="batch")(torch.randn(8, 64, 24, 8))
     """
 
@@ -344,21 +404,34 @@ class BatchDropBlock(BlockLayer):
 
 
 class AttentionDropout(Layer):
-    """Zeroes whole tokens of `(N, T, C)`, more often those that its layer vector attends to least.
+    """Randomly zeroes whole tokens, with a higher probability for tokens that have a low attention score.
 
-    From Gebotys, "Improving Dropout with Attention".
+    The scores are `x @ weight`, where `weight` is a parameter of this layer, called the layer vector. The
+    kept tokens are not scaled. To drop attention probabilities instead, see `fused.attention`.
+
+    Described in Gebotys, "Improving Dropout with Attention".
 
     Args:
-        hidden_size: C, the length of the layer vector, `weight`.
-        p: of each sample's real tokens, `max(floor(p * count), 1)` are dropped. Nothing is rescaled.
-        prefix: how many of the first real tokens, such as a class token, are never dropped.
-        learn: train `weight` by a straight-through estimate, which keeps the input for backward.
+        hidden_size: the number of features per token, `C`, which is also the length of `weight`.
+        p: the fraction of tokens to zero. If `p > 0`, a sample with `count` real tokens loses
+            `max(floor(p * count), 1)` of them.
+        prefix: the number of leading real tokens, such as a class token, that are never dropped.
+        learn: if `True`, train `weight` with a straight-through estimator, which saves the input for the
+            backward pass. The layer then warns if other code has frozen `weight`.
 
     Shape:
-        `(N, T, C)`, and the output has the same. A second argument of `(N, T)` marks the real tokens.
+        - Input: `(N, T, C)`.
+        - `attention_mask` (optional second argument): `(N, T)`, nonzero for real tokens.
+        - Output: `(N, T, C)`. In training mode, its last dimension is contiguous in memory.
 
-    Example:
-        >>> y = sd.AttentionDropout(64, p=0.2, prefix=1)(torch.randn(2, 10, 64))
+    Examples:
+        >>> layer = sd.AttentionDropout(64, p=0.5, prefix=1)
+        >>> x = torch.randn(2, 10, 64)
+        >>> attention_mask = torch.arange(10) < torch.tensor([[10], [6]])
+        >>> (layer(x, attention_mask) == 0).all(2).sum(1)  # the number of zeroed tokens
+        tensor([5, 3])
+        >>> layer.attention(x, attention_mask).sum(1).allclose(torch.ones(2))
+        True
     """
 
     _options = ("hidden_size", "p", "prefix", "learn")
@@ -381,7 +454,7 @@ class AttentionDropout(Layer):
         self.weight.requires_grad_(value)
 
     def reset_parameters(self) -> None:
-        """Tokens of unit variance start with scores of unit variance."""
+        """Initialize `weight` so that tokens with unit variance get scores with unit variance."""
         if not self.weight.is_meta:
             nn.init.normal_(self.weight, std=self.hidden_size**-0.5)
 
@@ -400,7 +473,7 @@ class AttentionDropout(Layer):
         return self
 
     def forward(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        """`attention_mask`, `(N, T)`, is nonzero for a real token."""
+        """Apply the layer. `attention_mask` has shape `(N, T)`, and is nonzero for real tokens."""
         if isinstance(x, Proxy):
             return as_leaf(self, x, attention_mask)
         weight = self.weight if self._learn else self.weight.detach()
@@ -421,7 +494,10 @@ class AttentionDropout(Layer):
             )
 
     def attention(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        """`(N, T)`: the softmax of `x @ weight` over each sample's real tokens, and 0 at its padding."""
+        """Return the softmax of `x @ weight` over each sample's real tokens.
+
+        The result has shape `(N, T)`, and is 0 at padding.
+        """
         check_tokens(x, self.weight, attention_mask)
         with torch.autocast(x.device.type, enabled=False):
             scores = x.to(wide_dtype(x.dtype)) @ self.weight.to(wide_dtype(x.dtype))

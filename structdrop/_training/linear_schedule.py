@@ -15,23 +15,27 @@ from .schedule import Classes, Schedule, State, check_steps
 
 
 class LinearSchedule(Schedule):
-    """Raises each layer's `p` from 0 to its target, which is the value that you gave it.
+    """Increases each layer's `p` linearly from 0 to its target, which is the `p` that you set on the layer.
 
-    Call `step()` once after each optimizer step. Without a cool-down, `p` is `k / total_steps` of its target
-    after `k` calls, and then holds.
+    Call `step()` once after each optimizer step. With `start_step=0` and no cool-down, `p` is
+    `k / total_steps` times its target after `k` calls, and stays at its target from `total_steps` on.
+
+    A cool-down is a final phase of training in which every rate is 0, so that BatchNorm learns the statistics
+    that it will see in evaluation mode. The rates then reach their targets just before the cool-down begins.
+    The schedule warns if the cool-down is too short for the BatchNorm's momentum.
 
     Args:
-        model: a module that holds the layers, or is one.
-        total_steps: the step at which the rates reach their targets. With a cool-down, the run's length.
-        start_step: the step up to which the rates stay at 0, and from which they rise.
-        include: as in `Schedule`.
-        cooldown: the last share of `total_steps`, in which every rate is 0, so that BatchNorm learns the
-            statistics of eval mode. The ramp ends where it begins. `None` gives one only to a model with
-            ProbDropBlock and a BatchNorm that learns: a tenth of the steps, or what BatchNorm needs if that
-            is more, up to a third; from `total_steps` on, the rates are at their targets again. After a
-            cool-down that is given as a number, they stay at 0. It warns if BatchNorm needs longer.
+        model: a module that contains structdrop layers, or a single layer.
+        total_steps: the step at which the rates reach their targets. With a cool-down, it is the total number
+            of training steps.
+        start_step: the rates stay at 0 until this step, and increase from there.
+        include (class, str or list): other modules to schedule. See `Schedule`.
+        cooldown: the length of the cool-down, as a fraction of `total_steps`. After it, the rates stay at 0.
+            With `None`, a model gets a cool-down only if it has both a `ProbDropBlock` and a BatchNorm that
+            is not frozen. That cool-down lasts a tenth of the steps, or longer if BatchNorm needs it, but at
+            most a third. After it, the rates return to their targets.
 
-    Example:
+    Examples:
         >>> layer = sd.DropBlock(p=0.2)
         >>> schedule = sd.LinearSchedule(layer, total_steps=4)
         >>> schedule.step()
@@ -63,7 +67,7 @@ class LinearSchedule(Schedule):
         self._take_over(model, include)
 
     def step(self, step: int | None = None) -> None:
-        """Set the rates for the next step, or for `step`: the number of optimizer steps taken so far."""
+        """Advance by one step, or jump to `step`, which is the number of optimizer steps taken so far."""
         super().step(step)
         self._warn_if_off_until(self._step)
 
@@ -79,7 +83,7 @@ class LinearSchedule(Schedule):
             )
 
     def state_dict(self) -> dict[str, Any]:
-        """The step, each layer's target in the order of `model.modules()`, and the ramp."""
+        """Return the step, each layer's target in the order of `model.modules()`, and the settings."""
         return super().state_dict() | {
             "start_step": self._start,
             "total_steps": self._total,

@@ -96,7 +96,7 @@ class Report(Mapping[str, Effect]):
         return []
 
     def as_dict(self) -> dict[str, float]:
-        """Flat, for loggers, with keys such as `"dropped/layer1.0.structdrop"`."""
+        """Return a flat dict for loggers, with keys such as `"dropped/layer1.0.structdrop"`."""
         return {
             f"{field}/{name}" if name else field: value
             for name, effect in self.items()
@@ -106,23 +106,42 @@ class Report(Mapping[str, Effect]):
 
 @contextmanager
 def monitor(model: nn.Module) -> Iterator[Report]:
-    """Within the block, measure each structdrop layer of `model`. Masks, outputs and gradients are unchanged.
+    """Context manager that measures how much each structdrop layer in `model` drops.
 
-    Each layer then runs twice, and compiled code runs eagerly. Nothing stays on the model afterwards.
+    Each layer is measured over all of its calls in training mode. Masked-out attention keys are not counted.
+    Padding is not counted either if the layer receives an `attention_mask`, but `attach` passes one only to
+    the layers that need it.
+
+    Masks, outputs and gradients are unchanged, and no hooks remain on the model afterwards. Inside the
+    context, each layer runs twice and compiled code runs in eager mode, so monitor a few steps rather than a
+    whole run. To find out how the layers affect the loss, use `probe`.
 
     Args:
-        model: a module that holds the layers, or is one.
+        model: a module that contains structdrop layers, or a single layer.
 
     Yields:
-        A mapping from each layer's name to its `dropped`, `mass_dropped` and `shift`. It prints as a table,
-        with each layer's `p`. If the model has BatchNorm, that marks each layer whose shift is far from 1.
-        It can also be indexed by the sites' names that `attach` returns.
+        (Report): A mapping from each layer's name to a named tuple with these fields:
 
-    Example:
-        >>> layer = sd.ProbDropBlock(0.1)
-        >>> with sd.monitor(layer) as report:
-        ...     y = layer(torch.randn(8, 16, 14, 14))
-        >>> logged = report.as_dict()
+        - `dropped`: the fraction of elements that were zeroed.
+        - `mass_dropped`: the fraction of the input's L1 norm that those elements held.
+        - `shift`: the L1 norm of the output divided by that of the input. In evaluation mode it would be 1.
+
+        You can also index it by the site names that `attach` returns. If a module has one site on its output
+        and one in its attention, that name selects the one on its output. `report.as_dict()` returns a flat
+        dict for loggers.
+
+        The report prints as a table, which also shows each layer's `p` and says if a schedule has lowered it.
+        If the model has a BatchNorm that is not frozen, the table marks each `shift` that differs from 1 by
+        more than 0.03, and says how to fix it.
+
+    Examples:
+        >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 16, 3), torch.nn.ReLU(), sd.ProbDropBlock(0.1))
+        >>> with sd.monitor(model) as report:
+        ...     y = model(torch.randn(8, 3, 32, 32))
+        >>> report["2"].mass_dropped > report["2"].dropped
+        True
+        >>> list(report.as_dict())
+        ['dropped/2', 'mass_dropped/2', 'shift/2']
     """
     layers = {name: each for name, each in check_model(model).named_modules() if isinstance(each, Layer)}
     if not layers:

@@ -13,18 +13,24 @@ from .._layers.modules import Layer
 
 @contextmanager
 def monte_carlo(model: nn.Module) -> Iterator[None]:
-    """Within the block, each structdrop layer of `model` drops. Every other module keeps its mode.
+    """Context manager that puts the structdrop layers of `model` in training mode, for Monte Carlo dropout.
 
-    Each call of the model is then one sample, as in Gal and Ghahramani, "Dropout as a Bayesian Approximation"
-    (2016), https://arxiv.org/abs/1506.02142.
+    All other modules keep their mode, so each call of a model in evaluation mode gives one random sample. The
+    layers' modes are restored on exit. If the model contains an `nn.TransformerEncoderLayer`, PyTorch's
+    inference fast path is disabled for the whole process until then.
+
+    Described in Gal and Ghahramani, "Dropout as a Bayesian Approximation" (2016),
+    https://arxiv.org/abs/1506.02142.
 
     Args:
-        model: a module that is or holds structdrop layers, usually in eval mode.
+        model: a module that contains structdrop layers, or a single layer. It is usually in evaluation mode.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Sequential(sd.DropBlock(0.2), torch.nn.BatchNorm2d(3)).eval()
         >>> with sd.monte_carlo(model), torch.no_grad():
-        ...     samples = torch.stack([model(torch.ones(1, 3, 8, 8)) for _ in range(10)])
+        ...     samples = torch.stack([model(torch.ones(1, 3, 8, 8)) for _ in range(20)])
+        >>> bool(samples.std(0).mean() > 0)
+        True
     """
     layers = [module for module in check_model(model).modules() if isinstance(module, Layer)]
     if not layers:

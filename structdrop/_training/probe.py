@@ -1,4 +1,4 @@
-"""Measures what a model's layers do to the user's loss, and which rate the model bears."""
+"""Measures how much a model's layers raise the loss, and finds the largest rate within a tolerance."""
 
 import math
 import warnings
@@ -62,25 +62,45 @@ class Report:
 
 
 def probe(model: nn.Module, loss: Loss, *, tolerance: float = 0.05) -> Report:
-    """Measure what the layers do to your loss on one batch, and find the `p` that the model bears.
+    """Measure how much the layers raise your loss on one batch, and suggest a value for `p`.
 
-    The layers drop at their target rates, whatever a schedule has set. BatchNorm keeps its mode, and the rest
-    of the model is in eval mode, so its own dropout is off. Afterwards, and after any error, the weights,
-    gradients, BatchNorm's statistics, modes, rates and torch's generator are as before.
+    The layers run at the rates that you set, even if a schedule has lowered them. BatchNorm keeps its current
+    mode, so call `probe` in the mode that you train in. All other modules run in evaluation mode, which turns
+    the model's own dropout off. If the model returns a loss only in training mode, as detection models do,
+    call `model.train()` inside `loss`.
+
+    When `probe` returns or raises, the weights, gradients, BatchNorm statistics, training modes, rates and
+    PyTorch's random number generator state are as they were before.
 
     Args:
-        model: a module that holds the layers, or is one.
-        loss: a function of no arguments that runs the model on one batch, always the same, and returns a
-            finite scalar. It is called about 60 times, without gradients.
-        tolerance: the share of itself by which the loss may rise.
+        model: a module that contains structdrop layers, or a single layer.
+        loss (callable): a function with no arguments that runs the model on the same batch every time, and
+            returns a finite scalar.
+        tolerance: the acceptable relative increase in the loss. For example, 0.05 means 5%.
 
     Returns:
-        A report that prints as a table. It has `clean_loss`, with no layer dropping; `loss`, with all of
-        them; `sites`, the loss with each layer alone, worst first; `suggested_p`, about the largest `p`, the
-        same at every site, that stays within `tolerance`; and `responds`, which is false, with a warning, if
-        the loss hardly depends on the layers.
+        (Report): A report that prints as a table, with these attributes:
 
-    Example:
+        - `clean_loss`: the loss with all layers off.
+        - `loss`: the loss with all layers on, averaged over 4 runs.
+        - `sites`: a dict from each layer's name to the loss with only that layer on, highest loss first. Each
+          value is averaged over 4 runs for up to 8 layers, and comes from a single run for more than 16, so
+          small increases are noise.
+        - `suggested_p`: approximately the largest `p`, used in every layer, that keeps the increase in the
+          loss within `tolerance`. It is at most 0.9, and is 0 if even 0.00001 is too large.
+        - `responds`: `False` if `p=0.5` raises the loss by less than 5%, as in an untrained model. `probe`
+          then warns, because `suggested_p` is not meaningful.
+
+    Note:
+        `loss` is called up to 33 times plus the runs for `sites`, typically about 60 times in all, in eager
+        mode and without gradients. A progress bar appears after 2 seconds. The number of calls depends on the
+        losses, so call `probe` before you wrap the model for distributed training.
+
+        If `loss` draws random numbers from PyTorch before it runs the model, as a diffusion loss does, each
+        run is compared with a run that has the same random numbers and the layers off. This cancels the
+        noise, and doubles the number of calls.
+
+    Examples:
         >>> model, x = sd.Dropout(0.2), torch.ones(100_000)
         >>> report = sd.probe(model, lambda: model(x).square().mean(), tolerance=0.25)  # 1 / (1 - p)
         >>> report.clean_loss, round(report.suggested_p, 1)

@@ -19,22 +19,30 @@ from .batch_norm import learning_norms
 def recalibrate(
     model: nn.Module, loader: Iterable[Any], *, forward: Callable[[Any], object] | None = None
 ) -> None:
-    """Replace BatchNorm's running statistics with their means over `loader`, with every dropout off.
+    """Recompute the running statistics of BatchNorm layers over `loader`, with all dropout turned off.
 
-    Batches count by their size. Modes, rates and weights stay as they were. After an error, so do the
-    statistics.
+    BatchNorm collects its statistics in training, when dropout is on, and uses them in evaluation, when it is
+    off. Call this function to remove that mismatch from a model that was trained without a cool-down (see
+    `LinearSchedule`).
+
+    Each batch is weighted by its size. Training modes, rates and weights are not changed. If an error is
+    raised, which includes the case of a statistic that is not finite, the statistics are not changed either.
 
     Args:
-        model: a module with BatchNorm layers. Any that are frozen, or that eval mode does not run, keep
-            their statistics. One is frozen if it is in eval mode, and either its weights need no gradient
-            or the model is training; or if its momentum is 0.
-        loader: shuffled batches of training data. Each is a tensor, a tuple or list that begins with the
-            input, or a dict of keyword arguments. Tensors are moved to the model's device.
-        forward: runs the model on one batch of any other form, which it gets as the loader gave it.
+        model: a module that contains BatchNorm layers. Those that are frozen, or that do not run in
+            evaluation mode, keep their statistics. A BatchNorm is frozen if its momentum is 0, if it is in
+            evaluation mode while the model is in training mode, or if it is in evaluation mode and its
+            weights do not require grad.
+        loader: shuffled batches of training data. Each batch is a tensor, a tuple or list whose first item is
+            the input, or a dict of keyword arguments. Tensors are moved to the model's device.
+        forward: a function that runs the model on one batch, for batches of any other form. It receives each
+            batch as the loader yields it, so it must move tensors to the device itself.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Sequential(sd.ProbDropBlock(0.3), torch.nn.BatchNorm2d(3))
-        >>> sd.recalibrate(model, torch.randn(64, 3, 8, 8).split(16))
+        >>> sd.recalibrate(model, torch.ones(64, 3, 8, 8).split(16))
+        >>> model[1].running_mean
+        tensor([1., 1., 1.])
         >>> batches = [{"image": torch.randn(16, 3, 8, 8), "label": torch.zeros(16)}]
         >>> sd.recalibrate(model, batches, forward=lambda batch: model(batch["image"]))
     """

@@ -32,19 +32,20 @@ _unstepped: WeakKeyDictionary[nn.Module, float] = WeakKeyDictionary()
 
 
 class Schedule:
-    """Sets each layer's `p` to a share of its target, which is the value that you gave it.
+    """Sets each layer's `p` to its target rate multiplied by a function of the step, much like `LambdaLR`.
 
-    It starts at step 0. Call `step()` once after each optimizer step. A rate that an earlier schedule left
-    behind is never taken for a target.
+    A layer's target is the `p` that you set on it, even if an earlier schedule has since changed its current
+    `p`. The schedule starts at step 0. Call `step()` once after each optimizer step.
 
     Args:
-        model: a module that holds the layers, or is one.
-        share: a function from the step to the share of each target, from 0 to 1.
-        include: classes of layer to drive besides structdrop's, such as `nn.Dropout`, `nn.Dropout2d`,
-            torchvision's `StochasticDepth` or timm's `DropPath`. Each keeps its rate in `p` or `drop_prob`.
-            It also takes names of classes and name patterns, as `after` does in `attach`.
+        model: a module that contains structdrop layers, or a single layer.
+        share (callable): a function that takes the step and returns the multiplier, from 0 to 1.
+        include (class, str or list): other modules to schedule in addition to structdrop's layers, such as
+            `nn.Dropout`, `nn.Dropout2d`, torchvision's `StochasticDepth` or timm's `DropPath`. Each must
+            store its rate in an attribute named `p` or `drop_prob`. Pass classes, class names or name
+            patterns, as for `after` in `attach`.
 
-    Example:
+    Examples:
         >>> layer = sd.DropBlock(p=0.2)
         >>> schedule = sd.Schedule(layer, lambda step: max(1 - step / 4, 0))  # a decay
         >>> schedule.step(3)
@@ -59,17 +60,20 @@ class Schedule:
         self._take_over(model, include)
 
     def step(self, step: int | None = None) -> None:
-        """Set the rates for the next step, or for `step`: the number of optimizer steps taken so far."""
+        """Advance by one step, or jump to `step`, which is the number of optimizer steps taken so far."""
         self._move_to(self._step + 1 if step is None else check_steps("step", step), self._targets)
         for layer in self._layers if _unstepped else ():
             _unstepped.pop(layer, None)
 
     def state_dict(self) -> dict[str, Any]:
-        """The step, and each layer's target in the order of `model.modules()`. A function is not saved."""
+        """Return the step, and each layer's target in the order of `model.modules()`.
+
+        The `share` function is not saved.
+        """
         return {"format": _FORMAT, "step": self._step, "targets": list(self._targets)}
 
     def load_state_dict(self, state: State) -> None:
-        """Take over a saved step and saved targets, and set the rates to where they stood."""
+        """Restore the step and the targets from `state_dict()`, and set the layers' rates for that step."""
         state, kind = _upgraded(state), type(self).__name__
         if missing := [name for name in self.state_dict() if name not in state]:
             raise ValueError(f"the state lacks {missing}; pass what {kind}.state_dict() returned")

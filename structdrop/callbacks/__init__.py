@@ -1,1 +1,1 @@
-"""The schedules, for trainers. Import `callbacks.lightning` or `callbacks.transformers`, as needed."""
+"""Trainer callbacks that run the schedules. Import `callbacks.lightning` or `callbacks.transformers`."""

@@ -52,7 +52,7 @@ class _Hooks(Driver, Callback):
         self._end(pl_module)
 
     def state_dict(self) -> dict[str, Any]:
-        """It holds the targets, which a resumed run takes over."""
+        """Return the schedule's state, from which a resumed run restores the target rates."""
         return self._schedule.state_dict() if self._schedule else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -60,29 +60,36 @@ class _Hooks(Driver, Callback):
 
 
 class ScheduleCallback(ShareDriver, _Hooks):
-    """Sets the module's rates by `trainer.global_step`, and leaves them at their targets afterwards.
+    """A Lightning callback that runs a `structdrop.Schedule`, following `trainer.global_step`.
 
-    The log has the largest rate, as `structdrop/p`, and the share dropped, as `structdrop/dropped`.
+    When training ends, the rates are restored to their targets. The callback logs the largest current rate as
+    `structdrop/p`, and the fraction of elements that were dropped as `structdrop/dropped`.
 
     Args:
-        share, include: as in `structdrop.Schedule`.
+        share (callable): a function that takes the step and returns the multiplier for the rates, from 0 to
+            1.
+        include (class, str or list): other modules to schedule. See `structdrop.Schedule`.
 
-    Example:
+    Examples:
         >>> from structdrop.callbacks.lightning import ScheduleCallback
         >>> callbacks = [ScheduleCallback(lambda step: step < 1000)]  # for the Trainer
     """
 
 
 class LinearScheduleCallback(LinearDriver, _Hooks):
-    """Ramps the module's rates by `trainer.global_step`, and leaves them at their targets afterwards.
+    """A Lightning callback that runs a `structdrop.LinearSchedule`, following `trainer.global_step`.
 
-    The log has the largest rate, as `structdrop/p`, and the share dropped, as `structdrop/dropped`.
+    When training ends, the rates are restored to their targets. The callback logs the largest current rate as
+    `structdrop/p`, and the fraction of elements that were dropped as `structdrop/dropped`.
 
     Args:
-        total_steps: by default, the trainer's last step.
-        start_step, include, cooldown: as in `structdrop.LinearSchedule`.
+        total_steps: the length of the schedule. The default is the trainer's total number of optimizer steps.
+        start_step: the rates stay at 0 until this step, and increase from there.
+        include (class, str or list): other modules to schedule. See `structdrop.Schedule`.
+        cooldown: the length of the cool-down, as a fraction of `total_steps`. See
+            `structdrop.LinearSchedule`.
 
-    Example:
+    Examples:
         >>> from structdrop.callbacks.lightning import LinearScheduleCallback
         >>> callbacks = [LinearScheduleCallback()]  # for the Trainer
     """

@@ -1,6 +1,7 @@
-"""Other libraries' DropBlock layers, with their signatures and their masks, on structdrop's kernels.
+"""Drop-in replacements for other libraries' DropBlock layers, which run on structdrop's kernels.
 
-None of those libraries need be installed.
+They have the same signatures, and sample masks from the same distribution. The original libraries do not need
+to be installed.
 """
 
 from . import dropblock, timm, torchvision

@@ -1,4 +1,4 @@
-"""The `dropblock` package's layers: seeds anywhere, and one mask for each sample."""
+"""Replacements for the `dropblock` package's layers. All channels of a sample share one mask."""
 
 from torch import Tensor, nn
 from torch.fx import Proxy
@@ -14,13 +14,16 @@ __all__ = ["DropBlock2D", "DropBlock3D", "LinearScheduler"]
 
 
 class DropBlock2D(DropProbLayer):
-    """`dropblock.DropBlock2D`, for `(N, C, H, W)`. From Ghiasi et al. (2018), https://arxiv.org/abs/1810.12890.
+    """A replacement for `dropblock.DropBlock2D`, for inputs of shape `(N, C, H, W)`.
+
+    Described in Ghiasi et al. (2018), https://arxiv.org/abs/1810.12890.
 
     Args:
-        drop_prob: the seed rate times a block's area. `p` is another name for it.
-        block_size: the side of a block.
+        drop_prob: the drop rate, also available as `p`. Each position is the center of a block with
+            probability `drop_prob / block_size**2`.
+        block_size: the side length of a block.
 
-    Example:
+    Examples:
         >>> y = sd.compat.dropblock.DropBlock2D(0.1, 3)(torch.randn(2, 8, 14, 14))
     """
 
@@ -41,12 +44,14 @@ class DropBlock2D(DropProbLayer):
 
 
 class DropBlock3D(DropBlock2D):
-    """`dropblock.DropBlock3D`, for `(N, C, D, H, W)`.
+    """A replacement for `dropblock.DropBlock3D`, for inputs of shape `(N, C, D, H, W)`.
 
     Args:
-        drop_prob, block_size: as in `DropBlock2D`.
+        drop_prob: the drop rate, also available as `p`. Each position is the center of a block with
+            probability `drop_prob / block_size**3`.
+        block_size: the side length of a block.
 
-    Example:
+    Examples:
         >>> y = sd.compat.dropblock.DropBlock3D(0.1, 3)(torch.randn(2, 8, 6, 14, 14))
     """
 
@@ -54,17 +59,18 @@ class DropBlock3D(DropBlock2D):
 
 
 class LinearScheduler(nn.Module):
-    """`dropblock.LinearScheduler`: runs a layer, whose rate each `step()` sets to the next of `drop_values`.
+    """A replacement for `dropblock.LinearScheduler`, which wraps a layer and changes its rate linearly.
 
-    Those are `nr_steps` evenly spaced rates, both ends included. Its place among them, `i`, is in no
-    `state_dict`; `structdrop.LinearSchedule` is the one that can be saved.
+    `drop_values` holds `nr_steps` evenly spaced rates, including both ends. The current index, `i`, is not
+    saved in the `state_dict`. For a schedule that can be saved, use `structdrop.LinearSchedule`.
 
     Args:
-        dropblock: the layer.
-        start_value, stop_value: the first rate and the last.
-        nr_steps: how many rates there are.
+        dropblock: the layer to wrap.
+        start_value: the first rate.
+        stop_value: the last rate.
+        nr_steps: the number of rates.
 
-    Example:
+    Examples:
         >>> layer = sd.compat.dropblock.DropBlock2D(0.0, 3)
         >>> sd.compat.dropblock.LinearScheduler(layer, 0.0, 0.25, nr_steps=1000).step()
     """
@@ -85,6 +91,7 @@ class LinearScheduler(nn.Module):
         return self.dropblock(x)
 
     def step(self) -> None:
+        """Set the layer's rate to the next entry of `drop_values`, if there is one."""
         if self.i < len(self.drop_values):
             setattr(self.dropblock, rate_name(self.dropblock), self.drop_values[self.i])
         self.i += 1

@@ -1,4 +1,4 @@
-"""`timm.layers`' DropBlock, as from timm 1.0.23: seeds anywhere, and by default a mask for each sample."""
+"""Replacements for DropBlock in `timm.layers`, as it behaves in timm 1.0.23 and later."""
 
 import warnings
 from typing import NamedTuple
@@ -27,14 +27,19 @@ def drop_block_2d(
     couple_channels: bool = True,
     scale_by_keep: bool = True,
 ) -> Tensor:
-    """`timm.layers.drop_block_2d`, for `(N, C, H, W)`. It has no eval mode.
+    """A replacement for `timm.layers.drop_block_2d`. It has no `training` argument, and always drops.
 
     Args:
-        x: the input.
-        drop_prob, block_size, gamma_scale, with_noise, inplace, couple_channels, scale_by_keep: as in
-            `DropBlock2d`.
+        x: the input, of shape `(N, C, H, W)`.
+        drop_prob: the drop rate.
+        block_size: the side length of a block. In each dimension, it is clamped to the size of the input.
+        gamma_scale: a multiplier for the probability that a position is the center of a block.
+        with_noise: if `True`, fill the blocks with standard normal noise, and do not scale the output.
+        inplace: if `True`, overwrite the input and return it.
+        couple_channels: if `True`, all channels of a sample share the same mask and the same noise.
+        scale_by_keep: if `True`, divide the output by the fraction of the batch's elements that were kept.
 
-    Example:
+    Examples:
         >>> y = sd.compat.timm.drop_block_2d(torch.randn(2, 8, 14, 14), 0.1, 3)
     """
     options = _Options(block_size, gamma_scale, with_noise, inplace, couple_channels, scale_by_keep)
@@ -44,18 +49,21 @@ def drop_block_2d(
 
 
 class DropBlock2d(DropProbLayer):
-    """`timm.layers.DropBlock2d`, for `(N, C, H, W)`. From Ghiasi et al. (2018), https://arxiv.org/abs/1810.12890.
+    """A replacement for `timm.layers.DropBlock2d`, for inputs of shape `(N, C, H, W)`.
+
+    Described in Ghiasi et al. (2018), https://arxiv.org/abs/1810.12890.
 
     Args:
-        drop_prob: the rate. `p` is another name for it.
-        block_size: the side of a block, cut to each axis of the map.
-        gamma_scale: multiplies the seed rate.
-        with_noise: fill the blocks with standard normal noise, and rescale nothing.
-        inplace: overwrite the input.
-        couple_channels: one mask, and one draw of noise, for all of a sample's channels.
-        scale_by_keep: multiply what is kept by `count / kept`, counted over the batch.
+        drop_prob: the drop rate, also available as `p`.
+        block_size: the side length of a block. In each dimension, it is clamped to the size of the input.
+        gamma_scale: a multiplier for the probability that a position is the center of a block.
+        with_noise: if `True`, fill the blocks with standard normal noise, and do not scale the output.
+        inplace: if `True`, overwrite the input and return it.
+        couple_channels: if `True`, all channels of a sample share the same mask and the same noise.
+        scale_by_keep: if `True`, divide the output by the fraction of the batch's elements that were kept.
+        **kwargs: the former options `batchwise` and `fast`, which are ignored with a warning.
 
-    Example:
+    Examples:
         >>> y = sd.compat.timm.DropBlock2d(0.1, 3)(torch.randn(2, 8, 14, 14))
     """
 

@@ -1,4 +1,4 @@
-"""`torchvision.ops`' DropBlock: odd blocks that lie wholly inside the map, and a mask for each plane."""
+"""Replacements for DropBlock in `torchvision.ops`. Blocks have an odd size, and never cross an edge."""
 
 from typing import NamedTuple
 
@@ -22,14 +22,18 @@ _NEGLIGIBLE_EPS = 1e-6
 def drop_block2d(
     input: Tensor, p: float, block_size: int, inplace: bool = False, eps: float = 1e-06, training: bool = True
 ) -> Tensor:
-    """`torchvision.ops.drop_block2d`, for `(N, C, H, W)`.
+    """A replacement for `torchvision.ops.drop_block2d`.
 
     Args:
-        input: the input.
-        p, block_size, inplace, eps: as in `DropBlock2d`.
-        training: whether to drop at all.
+        input: the input, of shape `(N, C, H, W)`.
+        p: the expected fraction of elements that would be zeroed if no two blocks overlapped.
+        block_size: the side length of a block. It is clamped to the smallest spatial size of the input, and
+            must be odd after that.
+        inplace: if `True`, overwrite the input and return it.
+        eps: the kept elements are multiplied by `numel / (kept + eps)`, counted over the whole batch.
+        training: apply dropout if `True`.
 
-    Example:
+    Examples:
         >>> y = sd.compat.torchvision.drop_block2d(torch.randn(2, 8, 14, 14), 0.1, 3)
     """
     if isinstance(input, Proxy):
@@ -40,12 +44,18 @@ def drop_block2d(
 def drop_block3d(
     input: Tensor, p: float, block_size: int, inplace: bool = False, eps: float = 1e-06, training: bool = True
 ) -> Tensor:
-    """`torchvision.ops.drop_block3d`, for `(N, C, D, H, W)`.
+    """A replacement for `torchvision.ops.drop_block3d`.
 
     Args:
-        input, p, block_size, inplace, eps, training: as in `drop_block2d`.
+        input: the input, of shape `(N, C, D, H, W)`.
+        p: the expected fraction of elements that would be zeroed if no two blocks overlapped.
+        block_size: the side length of a block. It is clamped to the smallest spatial size of the input, and
+            must be odd after that.
+        inplace: if `True`, overwrite the input and return it.
+        eps: the kept elements are multiplied by `numel / (kept + eps)`, counted over the whole batch.
+        training: apply dropout if `True`.
 
-    Example:
+    Examples:
         >>> y = sd.compat.torchvision.drop_block3d(torch.randn(2, 8, 6, 14, 14), 0.1, 3)
     """
     if isinstance(input, Proxy):
@@ -54,17 +64,18 @@ def drop_block3d(
 
 
 class DropBlock2d(Layer):
-    """`torchvision.ops.DropBlock2d`, for `(N, C, H, W)`.
+    """A replacement for `torchvision.ops.DropBlock2d`, for inputs of shape `(N, C, H, W)`.
 
-    From Ghiasi et al. (2018), https://arxiv.org/abs/1810.12890.
+    Described in Ghiasi et al. (2018), https://arxiv.org/abs/1810.12890.
 
     Args:
-        p: the fraction that would be dropped if no two blocks overlapped.
-        block_size: the side of a block. It is cut to the map's shortest side, and must then be odd.
-        inplace: overwrite the input.
-        eps: what is kept is multiplied by `count / (kept + eps)`, counted over the batch.
+        p: the expected fraction of elements that would be zeroed if no two blocks overlapped.
+        block_size: the side length of a block. It is clamped to the smallest spatial size of the input, and
+            must be odd after that.
+        inplace: if `True`, overwrite the input and return it.
+        eps: the kept elements are multiplied by `numel / (kept + eps)`, counted over the whole batch.
 
-    Example:
+    Examples:
         >>> y = sd.compat.torchvision.DropBlock2d(0.1, 3)(torch.randn(2, 8, 14, 14))
     """
 
@@ -84,12 +95,16 @@ class DropBlock2d(Layer):
 
 
 class DropBlock3d(DropBlock2d):
-    """`torchvision.ops.DropBlock3d`, for `(N, C, D, H, W)`.
+    """A replacement for `torchvision.ops.DropBlock3d`, for inputs of shape `(N, C, D, H, W)`.
 
     Args:
-        p, block_size, inplace, eps: as in `DropBlock2d`.
+        p: the expected fraction of elements that would be zeroed if no two blocks overlapped.
+        block_size: the side length of a block. It is clamped to the smallest spatial size of the input, and
+            must be odd after that.
+        inplace: if `True`, overwrite the input and return it.
+        eps: the kept elements are multiplied by `numel / (kept + eps)`, counted over the whole batch.
 
-    Example:
+    Examples:
         >>> y = sd.compat.torchvision.DropBlock3d(0.1, 3)(torch.randn(2, 8, 6, 14, 14))
     """
 

@@ -35,8 +35,8 @@ def find(model: nn.Module, dropout: bool) -> dict[str, nn.Module]:
         elif not isinstance(layer, Layer) and any(full_name(base) in kinds for base in type(layer).__mro__):
             twin = "structdrop.Dropout" if isinstance(layer, nn.Dropout) else "the class in structdrop.compat"
             warnings.warn(
-                f"{name!r} is not swapped, since its class {type(layer).__name__} may compute something else "
-                f"than its base; derive it from {twin} instead",
+                f"{name!r} is not swapped, since its class {type(layer).__name__} may behave differently "
+                f"from its base class; derive it from {twin} instead",
                 stacklevel=3,
             )
     return found

@@ -1,4 +1,4 @@
-"""Validators of users' arguments. Each error names the argument, its value and the cure."""
+"""Validators of users' arguments. Each error names the argument, its value and the fix."""
 
 from collections.abc import Sequence
 from numbers import Integral, Real
@@ -57,7 +57,10 @@ def check_tensor(x: torch.Tensor, name: str = "x") -> torch.Tensor:
     """All that a layer asks of its input in eval mode."""
     if not isinstance(x, torch.Tensor):
         if isinstance(x, torch.fx.Proxy):
-            raise TypeError("torch.fx would freeze this function's mode and p; call a layer, which is a leaf")
+            raise TypeError(
+                "torch.fx would freeze this function's training flag and p; call a layer instead, "
+                "which torch.fx keeps as a leaf module"
+            )
         raise TypeError(f"{name} is a {type(x).__name__}; pass a tensor")
     return x
 
@@ -79,7 +82,7 @@ def check_model(model: torch.nn.Module) -> torch.nn.Module:
 
 def check_count(name: str, value: int, least: int) -> int:
     if not _is_whole(value):
-        raise TypeError(f"{name}={value!r} is not whole; pass an int")
+        raise TypeError(f"{name}={value!r} is not an integer; pass an int")
     if value < least:
         raise ValueError(f"{name}={value!r} is too small; use {least} or more")
     return as_int(value)
@@ -92,7 +95,7 @@ def check_sizes(name: str, value: BlockSize) -> tuple[int, ...]:
     sizes = []
     for size in value if isinstance(value, Sequence) else (value,):
         if not _is_whole(size):
-            raise TypeError(f"{name}={value!r} is not whole; pass an int, or one int an axis")
+            raise TypeError(f"{name}={value!r} is not an integer; pass an int, or one int per axis")
         if size < 1:
             raise ValueError(f"{name}={value!r} is too small; use 1 or more")
         sizes.append(as_int(size))

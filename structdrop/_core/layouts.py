@@ -106,7 +106,7 @@ class Tokens(Layout):
             raise ValueError(f"layout={self!r} needs (..., T, C), but x has shape {tuple(x.shape)}")
         if x.shape[-1] % self.heads:
             raise ValueError(
-                f"layout={self!r} cannot split {x.shape[-1]} channels; pass heads that divide them"
+                f"layout={self!r} cannot split {x.shape[-1]} channels; pass heads that divide them evenly"
             )
 
     def _for_operators(self) -> tuple[str, tuple[int, ...]]:
@@ -159,7 +159,7 @@ class TokenGrid(Layout):
         if x.shape[1] != tokens:
             raise ValueError(
                 f"layout={self!r} needs {tokens} tokens, but x has shape {tuple(x.shape)}; "
-                "pass the grid's size, and the tokens before it as prefix"
+                "set size to the size of the grid, and prefix to the number of tokens before it"
             )
 
     def _for_operators(self) -> tuple[str, tuple[int, ...]]:
@@ -316,7 +316,7 @@ def check_layout(option: LayoutOption, block: tuple[int, ...]) -> Layout:
     if len(block) != 1 and len(block) != layout._map_axes():
         raise ValueError(
             f"block_size={block} has {len(block)} axes, but a map in layout {option!r} has "
-            f"{layout._map_axes()}; pass an int, or one int an axis"
+            f"{layout._map_axes()}; pass an int, or one int per axis"
         )
     return layout
 
@@ -332,7 +332,9 @@ def resolve_layout(option: LayoutOption, block: tuple[int, ...], x: Tensor) -> L
                 "(N, C, L), or Tokens(heads) or TokenGrid(size) for (N, T, C)"
             )
         if x.dim() not in (4, 5):
-            raise ValueError(f"x has shape {tuple(x.shape)}; pass (N, C, *map), with a map of 1 to 3 axes")
+            raise ValueError(
+                f"x has shape {tuple(x.shape)}; pass (N, C, H, W) or (N, C, D, H, W), or set layout"
+            )
         option = "NCHW" if x.dim() == 4 else "NCDHW"
     layout = check_layout(option, block)
     layout._check_input(x)
@@ -342,12 +344,14 @@ def resolve_layout(option: LayoutOption, block: tuple[int, ...], x: Tensor) -> L
 def check_attention_mask(attention_mask: Tensor, x: Tensor, layout: Layout) -> None:
     if not layout._is_sequence:
         raise ValueError(
-            "attention_mask needs a layout with padding; pass layout=Tokens(), AttentionMap() or 'NCL'"
+            "attention_mask needs a sequence layout; pass layout=Tokens(), AttentionMap() or 'NCL'"
         )
     if not isinstance(attention_mask, Tensor):
         raise TypeError(f"attention_mask is a {type(attention_mask).__name__}; pass a tensor of (N, T)")
     if layout._pads_columns and x.shape[2] != x.shape[3]:
-        raise ValueError(f"attention_mask needs square maps, but x has shape {tuple(x.shape)}; pass none")
+        raise ValueError(
+            f"attention_mask needs square maps, but x has shape {tuple(x.shape)}; leave attention_mask out"
+        )
     expected = layout._padding_shape(x)
     if attention_mask.shape != expected:
         raise ValueError(
@@ -382,5 +386,5 @@ def _check_axes(layout: Layout, x: Tensor, axes: int) -> None:
     if x.dim() != axes:
         raise ValueError(
             f"layout={layout!r} needs {axes} axes, but x has shape {tuple(x.shape)}; "
-            "pass the layout that spells its axes"
+            "pass a layout that matches the shape of x"
         )

@@ -46,7 +46,7 @@ _RESCALES: tuple[Rescale, ...] = ("plane", "batch", "none")
 _WITHOUT_FLOAT64 = ("mps",)
 
 NOT_A_SEQUENCE = (
-    "causal=True needs a sequence, but layout {layout!r} is a map; pass layout=Tokens(), AttentionMap() or "
+    "causal=True needs a sequence layout, but got layout={layout!r}; pass layout=Tokens(), AttentionMap() or "
     "'NCL', or leave causal out"
 )
 

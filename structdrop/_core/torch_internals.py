@@ -39,8 +39,9 @@ def _never(*_: object) -> bool:
 def _missing(name: str) -> Callable[[], Any]:
     def refuse() -> Any:
         raise RuntimeError(
-            f"torch {torch.__version__} lacks {name}, without which attach cannot tell a checkpoint's second "
-            "run from a new call; upgrade structdrop, or attach after blocks that take their own mask"
+            f"torch {torch.__version__} lacks {name}, without which attach cannot distinguish a checkpoint's "
+            "recomputation from a new call; upgrade structdrop, or attach only to blocks that take the mask "
+            "as an argument"
         )
 
     return refuse

@@ -12,8 +12,8 @@ from torch.fx import Proxy
 from .torch_internals import constant_when_compiled
 
 NO_TORCHSCRIPT = (
-    "TorchScript cannot hold structdrop's layers. Call model.eval() and use torch.jit.trace or torch.export; "
-    "or script the model before structdrop.accelerate, or after structdrop.detach"
+    "TorchScript cannot compile structdrop's layers. Call model.eval() and use torch.jit.trace or "
+    "torch.export; or script the model before structdrop.accelerate, or after structdrop.detach"
 )
 NO_JIT_TRACE = (
     "torch.jit.trace cannot record a structdrop layer that drops; call model.eval() first, "
@@ -26,7 +26,7 @@ def as_leaf(layer: nn.Module, x: Proxy, *args: Any, **kwargs: Any) -> Any:
     if not type(layer).forward.__module__.startswith("structdrop."):
         raise TypeError(
             f"torch.fx is tracing into {type(layer).__name__}, and would freeze its mode and p; "
-            "have the tracer take it as a leaf module"
+            "make the tracer treat it as a leaf module"
         )
     tracer: Any = x.tracer
     path = tracer.path_of_module(layer)

@@ -67,7 +67,7 @@ def _checked_layer(layer: object, inputs: Inputs) -> BlockLayer | Dropout:
     if spec.salient and (inputs.causal or inputs.causal_bias) and not spec.causal:
         raise ValueError(
             "with causal=False, ProbDropBlock's blocks reach earlier queries, so with is_causal=True or a "
-            "causal bias it would leak later tokens; leave causal out, or use DropBlock, BatchDropBlock or "
-            "Dropout"
+            "causal bias it would leak later tokens; remove causal=False, or use DropBlock, BatchDropBlock "
+            "or Dropout"
         )
     return layer

@@ -489,7 +489,7 @@ class AttentionDropout(Layer):
         if trains and not torch.compiler.is_compiling():
             warnings.warn(
                 "AttentionDropout has learn=True, but its vector is frozen; set learn=False if that is "
-                "meant, or with peft pass modules_to_save=['structdrop'] in its config",
+                "intended, or with peft pass modules_to_save=['structdrop'] in its config",
                 stacklevel=1,
             )
 

@@ -91,7 +91,8 @@ def read_sites(plan: Mapping[Any, Any]) -> list[dict[str, Any]]:
     """Each site's fields, with its layer built. A layer vector that the plan lacks is on the meta device."""
     if _is_count(plan.get("format")) and plan["format"] != FORMAT:
         raise ValueError(
-            f"the plan has format {plan['format']}, and this structdrop reads {FORMAT}; upgrade it"
+            f"the plan has format {plan['format']}, and this structdrop reads formats up to {FORMAT}; "
+            "upgrade structdrop"
         )
     sites = []
     for index, data in enumerate(_fields("plan", plan, ("format", "sites"))["sites"]):
@@ -176,7 +177,10 @@ def as_data(value: Any) -> Any:
     if isinstance(value, (Layer, Layout)):
         if type(value) not in (*_LAYERS.values(), *_LAYOUTS.values()):
             name = type(value).__name__
-            raise TypeError(f"JSON cannot hold a {name}, which is not structdrop's; keep the Plan itself")
+            raise TypeError(
+                f"JSON cannot hold a {name}, which is not one of structdrop's own classes; "
+                "use the Plan object instead of to_dict()"
+            )
         options = options_of(value) if isinstance(value, Layer) else dataclasses.asdict(value)  # type: ignore[call-overload]
         return {"class": type(value).__name__} | {key: as_data(each) for key, each in options.items()}
     if _is_list(value):

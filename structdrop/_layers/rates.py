@@ -31,7 +31,8 @@ def rate_name(layer: nn.Module) -> str:
         if isinstance(getattr(layer, name, None), Real):
             return name
     raise TypeError(
-        f"{type(layer).__name__} has no number called p or drop_prob to schedule; use a layer that has one"
+        f"{type(layer).__name__} has no numeric attribute p or drop_prob to schedule; "
+        "use a layer that has one"
     )
 
 

@@ -67,7 +67,7 @@ def _renamed(key: str, names: set[str]) -> str:
     best = [name for name in alike if shared[name] == max(shared.values())]
     if len(best) != 1:
         raise RuntimeError(
-            f"cannot tell which site the saved vector {key!r} is for; attach as when it was saved, "
-            "as by attach(model, model.config.structdrop)"
+            f"cannot tell which site the saved vector {key!r} is for; attach the same layers as when "
+            "it was saved, for example with attach(model, model.config.structdrop)"
         )
     return best[0]

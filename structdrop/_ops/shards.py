@@ -28,7 +28,9 @@ class Shards:
     def __init__(self, x: Any, independent: Container[int]) -> None:
         self._mesh = x.device_mesh
         if self._mesh.get_coordinate() is None:
-            raise ValueError("this rank is not in the DTensor's mesh; call the layer only on those that are")
+            raise ValueError(
+                "this rank is not in the DTensor's mesh; call the layer only on ranks in the mesh"
+            )
         self._output_placements = [Replicate() if each.is_partial() else each for each in x.placements]
         axes = [each.dim % x.dim() if type(each) is Shard else None for each in x.placements]
         # For each dimension of the mesh, the axis that it shards, or None if its ranks are replicas.

@@ -126,14 +126,15 @@ def _warn_if_too_short(model: nn.Module, cooldown: float | None, steps: int) -> 
     needed = batches_to_settle(slowest)
     if needed == math.inf:
         warnings.warn(
-            "a cool-down cannot settle a BatchNorm with momentum=None, which never forgets a batch; "
+            "a cool-down cannot correct a BatchNorm with momentum=None, which averages over all batches; "
             "give it a momentum, or call recalibrate after training",
             stacklevel=3,
         )
     elif steps < needed:
         warnings.warn(
             f"cooldown={cooldown} lasts {steps} steps, but a BatchNorm with momentum={slowest} needs "
-            f"{needed} batches to settle; pass a larger share, or call recalibrate after training",
+            f"{needed} batches to update its statistics; pass a larger cooldown, or call recalibrate "
+            "after training",
             stacklevel=3,
         )
 
@@ -157,9 +158,9 @@ def check_cooldown(cooldown: float | None) -> float | None:
     if cooldown is None:
         return None
     if isinstance(cooldown, bool) or not isinstance(cooldown, Real):
-        raise TypeError(f"cooldown={cooldown!r} is not a number; pass a share of the steps, such as 0.1")
+        raise TypeError(f"cooldown={cooldown!r} is not a number; pass a fraction of the steps, such as 0.1")
     if not 0 <= cooldown < 1:
-        raise ValueError(f"cooldown={cooldown!r} is not a share of the steps; pass 0 or more, and under 1")
+        raise ValueError(f"cooldown={cooldown!r} is out of range; pass a fraction of the steps in [0, 1)")
     return float(cooldown)
 
 

@@ -22,9 +22,9 @@ from .batch_norm import learning_norms
 _SHIFT_TOLERANCE = 0.03
 # How many of a model's layers the trainers' callbacks measure.
 _SAMPLED_LAYERS = 8
-_CURE = (
-    "* Its outputs have another size in eval mode, so a BatchNorm after it learns the wrong statistics.\n"
-    "  End training with a cool-down, as LinearSchedule gives ProbDropBlock, or call recalibrate afterwards."
+_HOW_TO_FIX = (
+    "* Its output magnitude differs in eval mode, so a BatchNorm after it learns the wrong statistics.\n"
+    "  End training with a cool-down (LinearSchedule adds one for ProbDropBlock), or call recalibrate."
 )
 _ONLY_ZEROS = (
     "Some layers saw only zeros, as on a branch whose last weights start at zero. ProbDropBlock drops\n"
@@ -78,7 +78,7 @@ class Report(Mapping[str, Effect]):
             rows.append((name or "(the model)", figures))
         width = max(len(name) for name, _ in rows)
         lines = [name.ljust(width) + figures for name, figures in rows]
-        return "\n".join(lines + self._notes() + [_CURE] * any_marked)
+        return "\n".join(lines + self._notes() + [_HOW_TO_FIX] * any_marked)
 
     def _notes(self) -> list[str]:
         """Why the layers dropped little or nothing, if their rates or inputs are the cause."""
@@ -87,7 +87,7 @@ class Report(Mapping[str, Effect]):
             percent = 100 * held[0].p / held[0].target
             return [
                 f"A schedule holds p at {percent:.3g}% of its target, so less is dropped than at your rates.",
-                "To see those, monitor before you make the schedule, or move it with schedule.step(n).",
+                "To measure your rates, monitor before creating the schedule, or call schedule.step(n).",
             ]
         if meters and not any(meter.p for meter in meters):
             return ["Every layer has p=0, so nothing is dropped."]
@@ -162,7 +162,7 @@ class Sample:
     """Measures a few evenly spaced layers of a model until `finish`, which is far cheaper than `monitor`."""
 
     def __init__(self, model: nn.Module) -> None:
-        # A user's own subclass may not bear being run twice.
+        # A user's own subclass may not be safe to run twice.
         layers = [each for each in model.modules() if isinstance(each, Layer)]
         layers = [each for each in layers if type(each).__module__.partition(".")[0] == "structdrop"]
         count = min(len(layers), _SAMPLED_LAYERS)

@@ -38,7 +38,7 @@ def monte_carlo(model: nn.Module) -> Iterator[None]:
     if not any(layer.p for layer in layers):
         warnings.warn(
             "every layer has p=0, as at a schedule's start or after its cool-down, so the samples will be "
-            "alike; set their p first",
+            "identical; set the layers' p first",
             stacklevel=3,
         )
     with dropping(model, layers):

@@ -114,9 +114,9 @@ def probe(model: nn.Module, loss: Loss, *, tolerance: float = 0.05) -> Report:
             f"loss is a {type(loss).__name__}; pass a function, as in lambda: model(**batch).loss"
         )
     if not is_number(tolerance):
-        raise TypeError(f"tolerance={tolerance!r} is not a number; pass a share of the loss, such as 0.05")
+        raise TypeError(f"tolerance={tolerance!r} is not a number; pass a fraction of the loss, such as 0.05")
     if not 0 < tolerance < math.inf:
-        raise ValueError(f"tolerance={tolerance!r} is not above 0 and finite; pass, say, 0.05")
+        raise ValueError(f"tolerance={tolerance!r} must be positive and finite, such as 0.05")
 
     targets = {name: users_rate(layer) for name, layer in layers.items()}
     draws_a_site = min(max(_DRAWS_FOR_SITES // len(layers), 1), _DRAWS)
@@ -156,8 +156,8 @@ class _Trial:
             self.clean_loss = self._call({})
         if not math.isfinite(self.clean_loss) or self.clean_loss == 0:
             raise ValueError(
-                f"loss() returned {self.clean_loss} with no layer dropping; tolerance is a share of that, "
-                "so it must be finite, and not 0"
+                f"loss() returned {self.clean_loss} with no layer dropping; tolerance is relative to "
+                "that loss, so it must be finite and not 0"
             )
         repeated = self._call({})
         if not math.isclose(repeated, self.clean_loss, rel_tol=max(tolerance / 5, 1e-3)):
@@ -200,14 +200,16 @@ class _Trial:
         loss = _as_scalar(self._loss())
         if not any(layer.training for layer in self._layers.values()):
             raise ValueError(
-                "loss() put the layers in eval mode, where they drop nothing; take its eval() out"
+                "loss() put the layers in eval mode, where they drop nothing; remove the eval() call from it"
             )
         return loss
 
 
 def _as_scalar(loss: object) -> float:
     if isinstance(loss, Tensor) and loss.numel() != 1:
-        raise ValueError(f"loss() returned a tensor of shape {tuple(loss.shape)}; return a scalar, its mean")
+        raise ValueError(
+            f"loss() returned a tensor of shape {tuple(loss.shape)}; return a scalar, such as its mean"
+        )
     if not (isinstance(loss, Tensor) or is_number(loss)):
         raise TypeError(
             f"loss() returned a {type(loss).__name__}; return a scalar, such as an output's .loss"

@@ -50,19 +50,22 @@ def recalibrate(
     if not norms:
         raise ValueError(
             f"{type(model).__name__} has no BatchNorm with running statistics that are not frozen; "
-            "leave this out, or call model.train() first to include those in eval mode"
+            "skip recalibrate, or call model.train() first to include BatchNorm layers that are in eval mode"
         )
     if isinstance(loader, Tensor):
         raise TypeError("loader is one tensor; pass its batches, as in x.split(256)")
     if forward is not None and not callable(forward):
-        raise TypeError(f"forward={forward!r} is no function; pass, say, lambda batch: model(batch['image'])")
+        raise TypeError(
+            f"forward={forward!r} is not callable; "
+            "pass a function, such as lambda batch: model(batch['image'])"
+        )
 
     measured = _measure(model, norms, loader, forward or partial(_feed, model))
     estimates = [each for each in measured if each.freedom]
     if not estimates:
         raise ValueError(
-            "no batch of two values or more reached a BatchNorm; "
-            "pass a loader that is neither empty nor used up"
+            "no batch with more than one value per channel reached a BatchNorm; "
+            "pass a loader that is neither empty nor exhausted"
         )
     if not all(each.is_finite() for each in estimates):
         raise ValueError("the batches give statistics that are not finite; look for NaN or overflow in them")
@@ -151,6 +154,6 @@ def _feed(model: nn.Module, batch: Any) -> None:
     except TypeError as error:
         raise TypeError(
             f"{type(model).__name__} does not take the keys {list(batch)} as its arguments ({error}); "
-            "say how to feed it, as in forward=lambda batch: model(batch['image'])"
+            "pass a function that runs it, such as forward=lambda batch: model(batch['image'])"
         ) from None
     model(**{name: moved(value) for name, value in batch.items()})

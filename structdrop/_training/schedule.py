@@ -80,7 +80,7 @@ class Schedule:
         if unknown := [name for name in state if name not in self.state_dict()]:
             raise ValueError(
                 f"the state has {unknown}, which a {kind} has no use for; load it into the class that "
-                "saved it, or take its step alone with schedule.step(state['step'])"
+                "saved it, or restore only its step with schedule.step(state['step'])"
             )
         self._load(state, check_steps("step", state["step"]), self._fitted(state["targets"]))
         self._expect_a_step()
@@ -94,7 +94,7 @@ class Schedule:
             raise TypeError(f"share({step}) returned {share!r}; return a number from 0 to 1")
         if not 0 <= float(share) <= 1:
             raise ValueError(
-                f"share({step}) returned {share!r}, which is no share of a target; keep it from 0 to 1, "
+                f"share({step}) returned {share!r}, which is out of range; return a number from 0 to 1, "
                 "as in min(step / 1000, 1)"
             )
         return float(share)
@@ -121,7 +121,7 @@ class Schedule:
 
     def _move_to(self, step: int, targets: list[float]) -> None:
         if why := next(filter(None, map(UNUSED.get, self._layers)), None):
-            raise RuntimeError(f"this schedule drives {why}")
+            raise RuntimeError(f"this schedule controls {why}")
         share = self._share_at(step)  # first, so that an error in it changes nothing
         self._step, self._targets = step, targets
         for layer, target in zip(self._layers, targets, strict=True):
@@ -138,8 +138,8 @@ class Schedule:
             return targets[:1] * len(self._layers)
         raise ValueError(
             f"the state is for {len(targets)} layers, but the model has {len(self._layers)}; build the "
-            "model, and pass include, as when it was saved. If a transformer had one site after each "
-            'block then, attach with where="block"'
+            "same model, and pass the same include, as when the state was saved. If that was a transformer "
+            'with one site after each block, attach with where="block"'
         )
 
     def _take_targets(self, state: State) -> None:
@@ -199,14 +199,16 @@ def _find_layers(model: nn.Module, include: tuple[Selector, ...]) -> list[nn.Mod
     if not layers:
         raise ValueError(
             f"{type(model).__name__} has no structdrop layer to schedule; add one first, with p=0 for a "
-            "baseline, or name the classes to drive, as in include=[nn.Dropout]"
+            "baseline, or name the classes to schedule, as in include=[nn.Dropout]"
         )
     return layers
 
 
 def check_share(share: Share) -> Share:
     if not callable(share):
-        raise TypeError(f"share={share!r} is no function; pass, say, lambda step: min(step / 1000, 1)")
+        raise TypeError(
+            f"share={share!r} is not callable; pass a function, such as lambda step: min(step / 1000, 1)"
+        )
     return share
 
 
@@ -216,7 +218,7 @@ def check_classes(include: Classes) -> tuple[Selector, ...]:
     if not all(
         isinstance(each, str) or (isinstance(each, type) and issubclass(each, nn.Module)) for each in given
     ):
-        raise TypeError(f"include={include!r} is not classes or names of modules; pass, say, [nn.Dropout]")
+        raise TypeError(f"include={include!r} must contain module classes or names, such as [nn.Dropout]")
     return given
 
 

@@ -101,7 +101,7 @@ class LinearDriver(Driver):
         schedule = self._schedule
         if isinstance(schedule, LinearSchedule) and schedule._misses_cooldown() and learning_norms(model):
             warnings.warn(
-                "training ended outside the cool-down, so BatchNorm has not settled; "
+                "training ended outside the cool-down, so BatchNorm's statistics do not match eval mode; "
                 "call structdrop.recalibrate before you evaluate the model",
                 stacklevel=2,
             )

@@ -127,8 +127,9 @@ def _drop(x: Tensor, map_axes: int, settings: DrawSettings, options: _Options) -
     map = map_of(x, map_axes)
     if min(block_size, *map) % 2 == 0 and (settings.live_p is not None or settings.p > 0):
         raise ValueError(
-            f"block_size={block_size}, cut to a map of {map}, is even, which torchvision "
-            "refuses; use an odd size that fits the map, or structdrop.DropBlock, which takes any"
+            f"block_size={block_size}, clamped to the spatial size {map}, is even, which torchvision "
+            "does not allow; use an odd size that fits the input, or structdrop.DropBlock, "
+            "which accepts any size"
         )
     if eps <= _NEGLIGIBLE_EPS or settings.is_off():
         return drop_by(torchvision_rule(block_size, map, "batch"), x, settings, inplace)

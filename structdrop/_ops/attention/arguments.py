@@ -46,7 +46,9 @@ def checked_inputs(
     for name, each in (("key", key), ("value", value)):
         _check_device(name, each, query)
         if each.dtype != query.dtype:
-            raise TypeError(f"{name} has dtype {each.dtype} and query {query.dtype}; convert them to one")
+            raise TypeError(
+                f"{name} has dtype {each.dtype} and query {query.dtype}; convert them to the same dtype"
+            )
     if key.shape[-1] != query.shape[-1] or value.shape[-2] != key.shape[-2]:
         raise ValueError(
             f"{axes.shapes_of(query, key, value)}; pass (..., T, D), (..., S, D) and (..., S, any width)"
@@ -66,8 +68,8 @@ def checked_inputs(
     if attention_mask is not None:
         if query.shape[2] != key.shape[2]:
             raise ValueError(
-                f"attention_mask marks both queries and keys, but there are {query.shape[2]} and "
-                f"{key.shape[2]}; hide padded keys with attn_mask instead"
+                f"attention_mask marks both queries and keys, but there are {query.shape[2]} queries and "
+                f"{key.shape[2]} keys; mask padded keys with attn_mask instead"
             )
         check_attention_mask(attention_mask, query[..., :1].expand(shape), AttentionMap())
         attention_mask = attention_mask.detach()

@@ -69,7 +69,9 @@ def _check_heads(heads: int, name: str, fewer: int, enable_gqa: bool) -> None:
     if fewer == heads:
         return
     if fewer == 0 or heads % fewer:
-        raise ValueError(f"there are {heads} heads, but {name} has {fewer}; pass as many, or a divisor")
+        raise ValueError(
+            f"there are {heads} heads, but {name} has {fewer}; its head count must be a divisor of {heads}"
+        )
     if not enable_gqa:
         raise ValueError(
             f"there are {heads} heads, but {name} has {fewer}; pass enable_gqa=True to share them"

@@ -56,7 +56,7 @@ def test_bad_p(module, function, p, error, message):
         (
             {"block_size": (2, 2, 2), "layout": "NCHW"},
             ValueError,
-            r"block_size=\(2, 2, 2\) has 3 axes.* one int an axis",
+            r"block_size=\(2, 2, 2\) has 3 axes.* one int per axis",
         ),
         ({"rescale": "planes"}, ValueError, "rescale='planes' .* 'plane', 'batch', 'none'"),
         ({"rescale": "expected"}, ValueError, "rescale='expected' is not known"),
@@ -112,7 +112,7 @@ def test_bad_share():
     [
         (torch.ones(1, 1, 4, 4, dtype=torch.int64), {}, TypeError, r"x has dtype torch\.int64; convert it"),
         (torch.ones(2, 3, 4), {}, ValueError, r"\(2, 3, 4\) is ambiguous .* layout='NCL'"),
-        (torch.ones(2, 3), {}, ValueError, r"x has shape \(2, 3\); pass \(N, C, \*map\)"),
+        (torch.ones(2, 3), {}, ValueError, r"x has shape \(2, 3\); pass \(N, C, H, W\)"),
         (
             torch.ones(2, 3, 4),
             {"layout": "NHWC"},

@@ -45,7 +45,7 @@ def test_statistics_are_those_of_eval_mode_and_all_else_stays(form, training):
 @pytest.mark.parametrize(
     ("loader", "error", "message"),
     [
-        ([], ValueError, "neither empty nor used up"),
+        ([], ValueError, "neither empty nor exhausted"),
         (torch.ones(4, 3, 6, 6), TypeError, "one tensor"),
         ([torch.ones(4, 3, 6, 6), torch.ones(4)], ValueError, "expected 4D input"),
         ([torch.full((4, 3, 6, 6), torch.inf)], ValueError, "not finite"),

@@ -91,7 +91,7 @@ def test_a_cooldown_leaves_batch_norm_with_the_statistics_of_eval_mode(cooldown)
         (nn.BatchNorm2d(1), 29, None),
         (nn.BatchNorm2d(1), 28, "lasts 28 steps, but a BatchNorm with momentum=0.1 needs 29"),
         (nn.SyncBatchNorm(1, momentum=0.01), 100, "momentum=0.01 needs 299"),
-        (nn.BatchNorm2d(1, momentum=None), 900, "never forgets"),
+        (nn.BatchNorm2d(1, momentum=None), 900, "averages over all batches"),
         (nn.BatchNorm2d(1, momentum=0.01).eval().requires_grad_(False), 5, None),
         (nn.BatchNorm2d(1, momentum=0.0), 5, None),
         (nn.BatchNorm2d(1, track_running_stats=False), 5, None),
@@ -198,15 +198,15 @@ def test_a_whole_float_counts_steps():
         ({"total_steps": "10"}, TypeError, "total_steps='10'"),
         ({"total_steps": 5, "start_step": 5}, ValueError, "more than start_step=5"),
         ({"total_steps": 5, "start_step": -1}, ValueError, "start_step=-1"),
-        ({"total_steps": 5, "cooldown": 1}, ValueError, "cooldown=1 is not a share"),
+        ({"total_steps": 5, "cooldown": 1}, ValueError, "cooldown=1 is out of range"),
         ({"total_steps": 5, "cooldown": -0.1}, ValueError, r"cooldown=-0\.1"),
         ({"total_steps": 5, "cooldown": float("nan")}, ValueError, "cooldown=nan"),
         ({"total_steps": 5, "cooldown": True}, TypeError, "cooldown=True"),
         ({"total_steps": 10, "start_step": 5, "cooldown": 0.5}, ValueError, "leaves no ramp after"),
         ({"total_steps": 5, "include": "nn.Dropout2d"}, ValueError, "has no 'nn.Dropout2d'"),
-        ({"total_steps": 5, "include": [nn.Dropout()]}, TypeError, "is not classes"),
+        ({"total_steps": 5, "include": [nn.Dropout()]}, TypeError, "must contain module classes"),
         ({"total_steps": 5, "include": nn.Dropout2d}, ValueError, "has no Dropout2d"),
-        ({"total_steps": 5, "include": nn.ReLU}, TypeError, "ReLU has no number called p or drop_prob"),
+        ({"total_steps": 5, "include": nn.ReLU}, TypeError, "ReLU has no numeric attribute p or drop_prob"),
     ],
 )
 def test_bad_steps_leave_the_model_alone(options, error, message):
@@ -328,7 +328,7 @@ def test_a_bad_step_or_share_changes_nothing(step, share, error, message):
 
 
 def test_a_share_is_a_function():
-    with pytest.raises(TypeError, match="share=1000 is no function"):
+    with pytest.raises(TypeError, match="share=1000 is not callable"):
         sd.Schedule(new_model(), 1000)
 
 

@@ -263,7 +263,7 @@ X = torch.ones(2, 4, 5, 8)
         ({"attn_mask": torch.ones(1, 1, 1, 5, 5)}, ValueError, "does not broadcast"),
         ({"key": None}, TypeError, "key is a NoneType"),
         ({"value": X.long()}, TypeError, "value has dtype torch.int64"),
-        ({"key": X.double()}, TypeError, "convert them to one"),
+        ({"key": X.double()}, TypeError, "convert them to the same dtype"),
         ({"key": X.to("meta")}, ValueError, "key is on meta"),
         ({"key": X[..., :4]}, ValueError, "have shapes"),
         ({"value": X[:, :, :4]}, ValueError, "have shapes"),

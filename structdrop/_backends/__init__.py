@@ -37,7 +37,8 @@ _warned: set[tuple[torch.device, str]] = set()
 def use_backend(name: str) -> Iterator[None]:
     """A context manager that runs layers on one backend, and raises an error if that backend cannot run.
 
-    It applies to all threads, and overrides the `STRUCTDROP_BACKEND` environment variable.
+    It applies to all threads, and overrides the `STRUCTDROP_BACKEND` environment variable. In eager mode,
+    the backward pass runs on the same backend as its forward pass.
 
     Args:
         name: `"triton"`, `"cuda"`, `"cpu"` or `"reference"`.

@@ -80,5 +80,7 @@ plugins:
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_labels: false
+            show_object_full_path: true
             show_root_heading: true
             show_source: false

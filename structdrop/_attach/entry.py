@@ -63,7 +63,7 @@ def attach(
         attention: if `True`, also replace the dropout on the attention probabilities in the blocks that have
             a site. In training mode, their attention then runs `fused.attention`.
         fuse: if `True`, a block that ends with an add and a ReLU runs `fused.add_relu`, which gives the same
-            results faster and saves less for the backward pass.
+            results faster and keeps less in memory for the backward pass.
         replace: if `True`, turn off the model's own elementwise dropout at each site until `detach`. If
             `False`, both are applied. Other kinds of dropout, such as `DropPath`, are always kept.
         by_depth: if `True`, block `i` (from 1) of the `n` blocks that have a site gets the rate `p * i / n`.

@@ -18,8 +18,8 @@ class LinearSchedule(Schedule):
     """Increases each layer's `p` linearly from 0 to its target, which is the `p` that you set on the layer.
 
     Call `step()` once after each optimizer step. With `start_step=0` and no cool-down, `p` is
-    `k / total_steps` times its target after `k` calls, and stays at its target from `total_steps` on. It is a subclass of
-    `Schedule`, and inherits `load_state_dict()`.
+    `k / total_steps` times its target after `k` calls, and stays at its target from `total_steps` on.
+    It is a subclass of `Schedule`, and inherits `load_state_dict()`.
 
     A cool-down is a final phase of training in which every rate is 0, so that BatchNorm learns the statistics
     that it will see in evaluation mode. The rates then reach their targets just before the cool-down begins.

@@ -28,7 +28,8 @@ nav:
       - benchmarks.md
       - study.md
       - architecture.md
-  - Changelog: repository/CHANGELOG.md
+  - Releases:
+      - Changelog: repository/CHANGELOG.md
 
 validation:
   omitted_files: warn

@@ -12,8 +12,8 @@ from torch.fx import Proxy
 from .torch_internals import constant_when_compiled
 
 NO_TORCHSCRIPT = (
-    "TorchScript cannot compile structdrop's layers. Call model.eval() and use torch.jit.trace or "
-    "torch.export; or script the model before structdrop.accelerate, or after structdrop.detach"
+    "TorchScript cannot hold structdrop's layers. Call model.eval() and use torch.jit.trace or torch.export; "
+    "or script the model before structdrop.accelerate, or after structdrop.detach"
 )
 NO_JIT_TRACE = (
     "torch.jit.trace cannot record a structdrop layer that drops; call model.eval() first, "

@@ -134,7 +134,7 @@ def _warn_if_too_short(model: nn.Module, cooldown: float | None, steps: int) -> 
     elif steps < needed:
         warnings.warn(
             f"cooldown={cooldown} lasts {steps} steps, but a BatchNorm with momentum={slowest} needs "
-            f"{needed} batches to update its statistics; pass a larger cooldown, or call recalibrate "
+            f"{needed} batches to settle; pass a larger cooldown, or call recalibrate "
             "after training",
             stacklevel=3,
         )

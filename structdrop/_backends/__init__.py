@@ -37,12 +37,13 @@ _warned: set[tuple[torch.device, str]] = set()
 def use_backend(name: str) -> Iterator[None]:
     """A context manager that runs layers on one backend, and raises an error if that backend cannot run.
 
-    It applies to all threads, and overrides the `STRUCTDROP_BACKEND` environment variable.
+    It applies to all threads, and overrides the `STRUCTDROP_BACKEND` environment variable. In eager mode,
+    the backward pass runs on the same backend as its forward pass.
 
     Args:
         name: `"triton"`, `"cuda"`, `"cpu"` or `"reference"`.
 
-    Example:
+    Examples:
         >>> with sd.use_backend("reference"):
         ...     y = sd.DropBlock()(torch.randn(2, 8, 16, 16))
     """
@@ -61,7 +62,7 @@ def backend_for(x: Tensor) -> str:
     Args:
         x: any tensor. Only its device matters.
 
-    Example:
+    Examples:
         >>> sd.backend_for(torch.ones(1, device="meta"))
         'reference'
     """

@@ -67,14 +67,16 @@ class Layout:
 
 @dataclass(frozen=True)
 class Tokens(Layout):
-    """The layout of a sequence, `(..., T, C)`. A plane is `T x C / heads`: one head of one sample.
+    """The layout of a sequence of tokens, with shape `(..., T, C)`.
 
-    Each index of the leading axes is a sample, so `(T, C)` is one sample. An attention mask is `(..., T)`.
+    The `C` features are split into `heads` equal parts. A plane is one head of one sample, with shape
+    `(T, C / heads)`. All leading dimensions are batch dimensions, so an input of shape `(T, C)` is a single
+    sample. An `attention_mask` has shape `(..., T)`.
 
     Args:
-        heads: how many planes the channels are split into. It divides C.
+        heads: the number of planes per sample. `C` must be divisible by it.
 
-    Example:
+    Examples:
         >>> layer = sd.DropBlock(0.1, layout=sd.Tokens(heads=4))
         >>> y = layer(torch.randn(2, 10, 64), attention_mask=torch.ones(2, 10, dtype=torch.bool))
     """
@@ -104,7 +106,7 @@ class Tokens(Layout):
             raise ValueError(f"layout={self!r} needs (..., T, C), but x has shape {tuple(x.shape)}")
         if x.shape[-1] % self.heads:
             raise ValueError(
-                f"layout={self!r} cannot split {x.shape[-1]} channels; pass heads that divide them"
+                f"layout={self!r} cannot split {x.shape[-1]} channels; pass heads that divide them evenly"
             )
 
     def _for_operators(self) -> tuple[str, tuple[int, ...]]:
@@ -113,13 +115,16 @@ class Tokens(Layout):
 
 @dataclass(frozen=True)
 class TokenGrid(Layout):
-    """The layout of an image's patches, `(N, prefix + H * W, C)`. A plane is one channel on the grid.
+    """The layout of image patches in a vision transformer, with shape `(N, prefix + H * W, C)`.
+
+    A plane is one channel of one sample, arranged on the `(H, W)` grid of patches.
 
     Args:
-        size: `(H, W)`, or an int for a square. A grid of 1 or 3 axes is a sequence of that length.
-        prefix: how many tokens come before the grid, such as a class token. They pass through.
+        size: the size of the grid, as `(H, W)` or as one int for a square. For a 1D or 3D grid, pass a tuple
+            of 1 or 3 ints.
+        prefix: the number of tokens before the patches, such as a class token. They pass through unchanged.
 
-    Example:
+    Examples:
         >>> y = sd.DropBlock(0.1, layout=sd.TokenGrid((14, 14), prefix=1))(torch.randn(2, 197, 64))
     """
 
@@ -154,7 +159,7 @@ class TokenGrid(Layout):
         if x.shape[1] != tokens:
             raise ValueError(
                 f"layout={self!r} needs {tokens} tokens, but x has shape {tuple(x.shape)}; "
-                "pass the grid's size, and the tokens before it as prefix"
+                "set size to the size of the grid, and prefix to the number of tokens before it"
             )
 
     def _for_operators(self) -> tuple[str, tuple[int, ...]]:
@@ -163,9 +168,11 @@ class TokenGrid(Layout):
 
 @dataclass(frozen=True)
 class AttentionMap(Layout):
-    """The layout of attention probabilities, `(N, heads, T, T)`. A plane is one head's.
+    """The layout of attention probabilities, with shape `(N, heads, T, T)`.
 
-    Example:
+    A plane is one head of one sample. It need not be square, unless you pass an `attention_mask`.
+
+    Examples:
         >>> y = sd.DropBlock(0.1, layout=sd.AttentionMap())(torch.randn(2, 4, 10, 10).softmax(-1))
     """
 
@@ -309,7 +316,7 @@ def check_layout(option: LayoutOption, block: tuple[int, ...]) -> Layout:
     if len(block) != 1 and len(block) != layout._map_axes():
         raise ValueError(
             f"block_size={block} has {len(block)} axes, but a map in layout {option!r} has "
-            f"{layout._map_axes()}; pass an int, or one int an axis"
+            f"{layout._map_axes()}; pass an int, or one int per axis"
         )
     return layout
 
@@ -325,7 +332,9 @@ def resolve_layout(option: LayoutOption, block: tuple[int, ...], x: Tensor) -> L
                 "(N, C, L), or Tokens(heads) or TokenGrid(size) for (N, T, C)"
             )
         if x.dim() not in (4, 5):
-            raise ValueError(f"x has shape {tuple(x.shape)}; pass (N, C, *map), with a map of 1 to 3 axes")
+            raise ValueError(
+                f"x has shape {tuple(x.shape)}; pass (N, C, H, W) or (N, C, D, H, W), or set layout"
+            )
         option = "NCHW" if x.dim() == 4 else "NCDHW"
     layout = check_layout(option, block)
     layout._check_input(x)
@@ -335,12 +344,14 @@ def resolve_layout(option: LayoutOption, block: tuple[int, ...], x: Tensor) -> L
 def check_attention_mask(attention_mask: Tensor, x: Tensor, layout: Layout) -> None:
     if not layout._is_sequence:
         raise ValueError(
-            "attention_mask needs a layout with padding; pass layout=Tokens(), AttentionMap() or 'NCL'"
+            "attention_mask needs a sequence layout; pass layout=Tokens(), AttentionMap() or 'NCL'"
         )
     if not isinstance(attention_mask, Tensor):
         raise TypeError(f"attention_mask is a {type(attention_mask).__name__}; pass a tensor of (N, T)")
     if layout._pads_columns and x.shape[2] != x.shape[3]:
-        raise ValueError(f"attention_mask needs square maps, but x has shape {tuple(x.shape)}; pass none")
+        raise ValueError(
+            f"attention_mask needs square maps, but x has shape {tuple(x.shape)}; leave attention_mask out"
+        )
     expected = layout._padding_shape(x)
     if attention_mask.shape != expected:
         raise ValueError(
@@ -375,5 +386,5 @@ def _check_axes(layout: Layout, x: Tensor, axes: int) -> None:
     if x.dim() != axes:
         raise ValueError(
             f"layout={layout!r} needs {axes} axes, but x has shape {tuple(x.shape)}; "
-            "pass the layout that spells its axes"
+            "pass a layout that matches the shape of x"
         )

@@ -26,7 +26,7 @@ def as_leaf(layer: nn.Module, x: Proxy, *args: Any, **kwargs: Any) -> Any:
     if not type(layer).forward.__module__.startswith("structdrop."):
         raise TypeError(
             f"torch.fx is tracing into {type(layer).__name__}, and would freeze its mode and p; "
-            "have the tracer take it as a leaf module"
+            "make the tracer treat it as a leaf module"
         )
     tracer: Any = x.tracer
     path = tracer.path_of_module(layer)

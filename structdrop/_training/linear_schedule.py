@@ -15,23 +15,28 @@ from .schedule import Classes, Schedule, State, check_steps
 
 
 class LinearSchedule(Schedule):
-    """Raises each layer's `p` from 0 to its target, which is the value that you gave it.
+    """Increases each layer's `p` linearly from 0 to its target, which is the `p` that you set on the layer.
 
-    Call `step()` once after each optimizer step. Without a cool-down, `p` is `k / total_steps` of its target
-    after `k` calls, and then holds.
+    Call `step()` once after each optimizer step. With `start_step=0` and no cool-down, `p` is
+    `k / total_steps` times its target after `k` calls, and stays at its target from `total_steps` on.
+    It is a subclass of `Schedule`, and inherits `load_state_dict()`.
+
+    A cool-down is a final phase of training in which every rate is 0, so that BatchNorm learns the statistics
+    that it will see in evaluation mode. The rates then reach their targets just before the cool-down begins.
+    The schedule warns if the cool-down is too short for the BatchNorm's momentum.
 
     Args:
-        model: a module that holds the layers, or is one.
-        total_steps: the step at which the rates reach their targets. With a cool-down, the run's length.
-        start_step: the step up to which the rates stay at 0, and from which they rise.
-        include: as in `Schedule`.
-        cooldown: the last share of `total_steps`, in which every rate is 0, so that BatchNorm learns the
-            statistics of eval mode. The ramp ends where it begins. `None` gives one only to a model with
-            ProbDropBlock and a BatchNorm that learns: a tenth of the steps, or what BatchNorm needs if that
-            is more, up to a third; from `total_steps` on, the rates are at their targets again. After a
-            cool-down that is given as a number, they stay at 0. It warns if BatchNorm needs longer.
+        model: a module that contains structdrop layers, or a single layer.
+        total_steps: the step at which the rates reach their targets. With a cool-down, it is the total number
+            of training steps.
+        start_step: the rates stay at 0 until this step, and increase from there.
+        include (class, str or list): other modules to schedule. See `Schedule`.
+        cooldown: the length of the cool-down, as a fraction of `total_steps`. After it, the rates stay at 0.
+            With `None`, a model gets a cool-down only if it has both a `ProbDropBlock` and a BatchNorm that
+            is not frozen. That cool-down lasts a tenth of the steps, or longer if BatchNorm needs it, but at
+            most a third. After it, the rates return to their targets.
 
-    Example:
+    Examples:
         >>> layer = sd.DropBlock(p=0.2)
         >>> schedule = sd.LinearSchedule(layer, total_steps=4)
         >>> schedule.step()
@@ -63,7 +68,7 @@ class LinearSchedule(Schedule):
         self._take_over(model, include)
 
     def step(self, step: int | None = None) -> None:
-        """Set the rates for the next step, or for `step`: the number of optimizer steps taken so far."""
+        """Advance by one step, or jump to `step`, which is the number of optimizer steps taken so far."""
         super().step(step)
         self._warn_if_off_until(self._step)
 
@@ -79,7 +84,7 @@ class LinearSchedule(Schedule):
             )
 
     def state_dict(self) -> dict[str, Any]:
-        """The step, each layer's target in the order of `model.modules()`, and the ramp."""
+        """Return the step, each layer's target in the order of `model.modules()`, and the settings."""
         return super().state_dict() | {
             "start_step": self._start,
             "total_steps": self._total,
@@ -122,14 +127,15 @@ def _warn_if_too_short(model: nn.Module, cooldown: float | None, steps: int) -> 
     needed = batches_to_settle(slowest)
     if needed == math.inf:
         warnings.warn(
-            "a cool-down cannot settle a BatchNorm with momentum=None, which never forgets a batch; "
+            "a cool-down cannot correct a BatchNorm with momentum=None, which averages over all batches; "
             "give it a momentum, or call recalibrate after training",
             stacklevel=3,
         )
     elif steps < needed:
         warnings.warn(
             f"cooldown={cooldown} lasts {steps} steps, but a BatchNorm with momentum={slowest} needs "
-            f"{needed} batches to settle; pass a larger share, or call recalibrate after training",
+            f"{needed} batches to settle; pass a larger cooldown, or call recalibrate "
+            "after training",
             stacklevel=3,
         )
 
@@ -153,9 +159,9 @@ def check_cooldown(cooldown: float | None) -> float | None:
     if cooldown is None:
         return None
     if isinstance(cooldown, bool) or not isinstance(cooldown, Real):
-        raise TypeError(f"cooldown={cooldown!r} is not a number; pass a share of the steps, such as 0.1")
+        raise TypeError(f"cooldown={cooldown!r} is not a number; pass a fraction of the steps, such as 0.1")
     if not 0 <= cooldown < 1:
-        raise ValueError(f"cooldown={cooldown!r} is not a share of the steps; pass 0 or more, and under 1")
+        raise ValueError(f"cooldown={cooldown!r} is out of range; pass a fraction of the steps in [0, 1)")
     return float(cooldown)
 
 

@@ -32,19 +32,20 @@ _unstepped: WeakKeyDictionary[nn.Module, float] = WeakKeyDictionary()
 
 
 class Schedule:
-    """Sets each layer's `p` to a share of its target, which is the value that you gave it.
+    """Sets each layer's `p` to its target rate multiplied by a function of the step, much like `LambdaLR`.
 
-    It starts at step 0. Call `step()` once after each optimizer step. A rate that an earlier schedule left
-    behind is never taken for a target.
+    A layer's target is the `p` that you set on it, even if an earlier schedule has since changed its current
+    `p`. The schedule starts at step 0. Call `step()` once after each optimizer step.
 
     Args:
-        model: a module that holds the layers, or is one.
-        share: a function from the step to the share of each target, from 0 to 1.
-        include: classes of layer to drive besides structdrop's, such as `nn.Dropout`, `nn.Dropout2d`,
-            torchvision's `StochasticDepth` or timm's `DropPath`. Each keeps its rate in `p` or `drop_prob`.
-            It also takes names of classes and name patterns, as `after` does in `attach`.
+        model: a module that contains structdrop layers, or a single layer.
+        share (callable): a function that takes the step and returns the multiplier, from 0 to 1.
+        include (class, str or list): other modules to schedule in addition to structdrop's layers, such as
+            `nn.Dropout`, `nn.Dropout2d`, torchvision's `StochasticDepth` or timm's `DropPath`. Each must
+            store its rate in an attribute named `p` or `drop_prob`. Pass classes, class names or name
+            patterns, as for `after` in `attach`.
 
-    Example:
+    Examples:
         >>> layer = sd.DropBlock(p=0.2)
         >>> schedule = sd.Schedule(layer, lambda step: max(1 - step / 4, 0))  # a decay
         >>> schedule.step(3)
@@ -59,24 +60,27 @@ class Schedule:
         self._take_over(model, include)
 
     def step(self, step: int | None = None) -> None:
-        """Set the rates for the next step, or for `step`: the number of optimizer steps taken so far."""
+        """Advance by one step, or jump to `step`, which is the number of optimizer steps taken so far."""
         self._move_to(self._step + 1 if step is None else check_steps("step", step), self._targets)
         for layer in self._layers if _unstepped else ():
             _unstepped.pop(layer, None)
 
     def state_dict(self) -> dict[str, Any]:
-        """The step, and each layer's target in the order of `model.modules()`. A function is not saved."""
+        """Return the step, and each layer's target in the order of `model.modules()`.
+
+        The `share` function is not saved.
+        """
         return {"format": _FORMAT, "step": self._step, "targets": list(self._targets)}
 
     def load_state_dict(self, state: State) -> None:
-        """Take over a saved step and saved targets, and set the rates to where they stood."""
+        """Restore the step and the targets from `state_dict()`, and set the layers' rates for that step."""
         state, kind = _upgraded(state), type(self).__name__
         if missing := [name for name in self.state_dict() if name not in state]:
             raise ValueError(f"the state lacks {missing}; pass what {kind}.state_dict() returned")
         if unknown := [name for name in state if name not in self.state_dict()]:
             raise ValueError(
                 f"the state has {unknown}, which a {kind} has no use for; load it into the class that "
-                "saved it, or take its step alone with schedule.step(state['step'])"
+                "saved it, or restore only its step with schedule.step(state['step'])"
             )
         self._load(state, check_steps("step", state["step"]), self._fitted(state["targets"]))
         self._expect_a_step()
@@ -90,7 +94,7 @@ class Schedule:
             raise TypeError(f"share({step}) returned {share!r}; return a number from 0 to 1")
         if not 0 <= float(share) <= 1:
             raise ValueError(
-                f"share({step}) returned {share!r}, which is no share of a target; keep it from 0 to 1, "
+                f"share({step}) returned {share!r}, which is out of range; return a number from 0 to 1, "
                 "as in min(step / 1000, 1)"
             )
         return float(share)
@@ -117,7 +121,7 @@ class Schedule:
 
     def _move_to(self, step: int, targets: list[float]) -> None:
         if why := next(filter(None, map(UNUSED.get, self._layers)), None):
-            raise RuntimeError(f"this schedule drives {why}")
+            raise RuntimeError(f"this schedule controls {why}")
         share = self._share_at(step)  # first, so that an error in it changes nothing
         self._step, self._targets = step, targets
         for layer, target in zip(self._layers, targets, strict=True):
@@ -134,8 +138,8 @@ class Schedule:
             return targets[:1] * len(self._layers)
         raise ValueError(
             f"the state is for {len(targets)} layers, but the model has {len(self._layers)}; build the "
-            "model, and pass include, as when it was saved. If a transformer had one site after each "
-            'block then, attach with where="block"'
+            "same model, and pass the same include, as when the state was saved. If that was a transformer "
+            'with one site after each block, attach with where="block"'
         )
 
     def _take_targets(self, state: State) -> None:
@@ -195,14 +199,16 @@ def _find_layers(model: nn.Module, include: tuple[Selector, ...]) -> list[nn.Mod
     if not layers:
         raise ValueError(
             f"{type(model).__name__} has no structdrop layer to schedule; add one first, with p=0 for a "
-            "baseline, or name the classes to drive, as in include=[nn.Dropout]"
+            "baseline, or name the classes to schedule, as in include=[nn.Dropout]"
         )
     return layers
 
 
 def check_share(share: Share) -> Share:
     if not callable(share):
-        raise TypeError(f"share={share!r} is no function; pass, say, lambda step: min(step / 1000, 1)")
+        raise TypeError(
+            f"share={share!r} is not callable; pass a function, such as lambda step: min(step / 1000, 1)"
+        )
     return share
 
 
@@ -212,7 +218,7 @@ def check_classes(include: Classes) -> tuple[Selector, ...]:
     if not all(
         isinstance(each, str) or (isinstance(each, type) and issubclass(each, nn.Module)) for each in given
     ):
-        raise TypeError(f"include={include!r} is not classes or names of modules; pass, say, [nn.Dropout]")
+        raise TypeError(f"include={include!r} must contain module classes or names, such as [nn.Dropout]")
     return given
 
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,26 +10,16 @@ from torch import nn
 from .._core.checks import check_choice, check_flag, check_model, full_name
 from .._core.torch_internals import forget_compiled_graphs, is_compiled
 from .._layers.modules import Layer
-from .install import install, uninstall
+from .._layers.rates import COPIED, UNUSED
+from .._layers.vectors import expect_vectors_to_learn
+from .changes import undo_changes
 from .libraries import library_of
 from .nodes import Node
 from .planning.blocks import find_blocks, gives_predictions
-from .planning.choices import choose
+from .planning.choices import Options, choose
 from .planning.selection import Selectors
 from .planning.wiring import Wiring
-from .table import Plan, attached_rows, choices_in, row_for
-
-
-class _Options(NamedTuple):
-    """The keywords of `attach`, with their defaults."""
-
-    after: Selectors | None = None
-    where: str | None = None
-    exclude: Selectors = ()
-    attention: bool = False
-    fuse: bool = True
-    replace: bool = True
-    by_depth: bool = False
+from .table import Plan, attached_plan, choices_in, row_for
 
 
 def attach(
@@ -77,13 +67,15 @@ def attach(
         >>> len(sd.attach(torchvision.models.resnet18(), sd.ProbDropBlock(0.1)))
         8
     """
-    options = _Options(after, where, exclude, attention, fuse, replace, by_depth)
+    options = Options(after, where, exclude, attention, fuse, replace, by_depth)
     # Copying a tensor turns gradients off for a moment, and Ctrl-C just then would leave them so.
     with torch.set_grad_enabled(torch.is_grad_enabled()):
         wiring = _prepare(model, layer, options)
     names = [name for name, *_ in wiring.sites]
+    wiring.changes.add(expect_vectors_to_learn, model)
+    wiring.changes.add(UNUSED.update, {layer: COPIED} if isinstance(layer, Layer) else {})
     forget_compiled_graphs()
-    install(model, wiring.changes, layer)
+    wiring.changes.make(model)
     return names
 
 
@@ -116,12 +108,12 @@ def plan(
         >>> sd.attach(model, branches)[:2]
         ['layer1.0.bn2', 'layer1.1.bn2']
     """
-    options = _Options(after, where, exclude, attention, fuse, replace, by_depth)
+    options = Options(after, where, exclude, attention, fuse, replace, by_depth)
     if layer is None:
         _check_no_options(options, "with no layer, plan describes what is attached")
-        return Plan(list(attached_rows(check_model(model))))
+        return attached_plan(check_model(model))
     with torch.random.fork_rng([]):
-        return Plan([row_for(*site) for site in _prepare(model, layer, options).sites])
+        return Plan(row_for(*site) for site in _prepare(model, layer, options).sites)
 
 
 def detach(model: nn.Module) -> None:
@@ -138,14 +130,14 @@ def detach(model: nn.Module) -> None:
         >>> sites = sd.attach(model, sd.Dropout(0.1))
         >>> sd.detach(model)
     """
-    if not uninstall(check_model(model)):
+    if not undo_changes(check_model(model)):
         raise ValueError(
             f"nothing is attached to this {type(model).__name__}; pass the model given to attach"
         )
     forget_compiled_graphs()
 
 
-def _prepare(model: nn.Module, layer: Any, options: _Options) -> Wiring:
+def _prepare(model: nn.Module, layer: Any, options: Options) -> Wiring:
     root = Node(check_model(model), library_of)
     _check_model(root)
     blocks = find_blocks(root)  # which also marks them, for sites that are named
@@ -161,10 +153,8 @@ def _prepare(model: nn.Module, layer: Any, options: _Options) -> Wiring:
             check_choice("where", options.where, ("branch", "block"), ", or None")
         for name in ("attention", "fuse", "replace", "by_depth"):
             check_flag(name, getattr(options, name))
-        after, where, exclude, attention, fuse, replace, by_depth = options
-        chosen = choose(root, blocks, layer, after, where, exclude, attention, by_depth)
-        choices = [choice._replace(fuse=fuse, replace=replace) for choice in chosen]
-    wiring = Wiring(root, choices, are_default=isinstance(layer, Layer) and options.after is None)
+        choices = choose(root, blocks, layer, options)
+    wiring = Wiring(root, choices, is_stored=not isinstance(layer, Layer), is_named=options.after is not None)
     for node in (root.by_name[name] for name, site, *_ in wiring.sites if site.at == "output"):
         if options.after is not None and gives_predictions(node):
             warnings.warn(
@@ -179,16 +169,16 @@ def _prepare(model: nn.Module, layer: Any, options: _Options) -> Wiring:
             "site an nn.Dropout of its own, or pass replace=False to keep both",
             stacklevel=3,
         )
-    if any(weight.requires_grad for choice in choices for weight in choice.layer.parameters()):
-        _check_vectors_can_learn(root)
+    learns = any(weight.requires_grad for choice in choices for weight in choice.layer.parameters())
+    if learns and any(isinstance(each, nn.parallel.DistributedDataParallel) for each in model.modules()):
+        raise ValueError("DDP would never average the new layer vectors; attach before wrapping the model")
     return wiring
 
 
-def _check_no_options(options: _Options, why: str) -> None:
-    if given := [
-        name for name, default in _Options._field_defaults.items() if getattr(options, name) != default
-    ]:
-        raise TypeError(f"{why}; leave out {given[0]}=")
+def _check_no_options(options: Options, why: str) -> None:
+    for name, default in Options._field_defaults.items():
+        if getattr(options, name) != default:
+            raise TypeError(f"{why}; leave out {name}=")
 
 
 def _check_layer(layer: object) -> None:
@@ -203,13 +193,7 @@ def _check_model(root: Node) -> None:
     for library in {node.library for node in root.downwards}:
         library.check_version()
     for node in root.downwards:
-        where = repr(node.name) if node.name else "the model"
         if isinstance(node.module, torch.jit.ScriptModule):
-            raise ValueError(f"{where} is TorchScript, which runs no hooks; attach to the original model")
+            raise ValueError(f"{node} is TorchScript, which runs no hooks; attach to the original model")
         if is_compiled(node.module):
-            raise ValueError(f"{where} is compiled, and would ignore new layers; attach before torch.compile")
-
-
-def _check_vectors_can_learn(root: Node) -> None:
-    if any(isinstance(node.module, nn.parallel.DistributedDataParallel) for node in root.downwards):
-        raise ValueError("DDP would never average the new layer vectors; attach before wrapping the model")
+            raise ValueError(f"{node} is compiled, and would ignore new layers; attach before torch.compile")

@@ -84,39 +84,32 @@ def names_in_forward(kind: Any) -> set[str]:
     return strings | set(getattr(code, "co_names", ()))
 
 
-def moves_axes(module: nn.Module, helpers: bool = False) -> bool:
+def moves_axes(module: nn.Module, helpers: bool, other_names: set[str]) -> bool:
     """Whether its `forward`, or a child that does nothing else, may change the order of the axes.
 
     With `helpers`, the functions and methods that those name are read too.
     """
     bare = [child for child in module.children() if next(child.parameters(), None) is None]
-    names = names_with_helpers if helpers else names_in_forward
-    return any(_MOVES_AXES & names(type(each)) for each in (module, *bare) if not weights_of(each))
+    kinds = [type(each) for each in (module, *bare) if not weights_of(each)]
+    names = set().union(*map(names_in_forward, kinds), *map(names_with_helpers, kinds if helpers else ()))
+    return bool(names & (_MOVES_AXES | other_names))
 
 
 @cache
 def names_with_helpers(kind: Any, method: str = "forward") -> set[str]:
     """The names in the method, and in the functions and methods that it names, other than torch's."""
-    names: set[str] = set()
     waiting, seen = [getattr(kind, method)], set()
     while waiting:
         function = inspect.unwrap(waiting.pop())
-        if (
-            isinstance(function, FunctionType)
-            and function not in seen
-            and str(function.__module__)[:6] != "torch."
-        ):
+        is_new = isinstance(function, FunctionType) and function not in seen
+        if is_new and not str(function.__module__).startswith("torch."):
             seen.add(function)
-            named = function.__code__.co_names
-            names.update(named)
-            found = [
-                *map(function.__globals__.get, named),
-                *inspect.getclosurevars(function).nonlocals.values(),
-            ]
+            named, closure = function.__code__.co_names, inspect.getclosurevars(function).nonlocals
+            found = [*map(function.__globals__.get, named), *closure.values()]
             scopes = [*kind.__mro__, *(each for each in found if isinstance(each, ModuleType))]
             found += [vars(scope).get(name) for scope in scopes for name in named]
             waiting += [each for each in found if isinstance(each, (FunctionType, staticmethod))]
-    return names
+    return {name for function in seen for name in function.__code__.co_names}
 
 
 @cache

@@ -1,5 +1,6 @@
 """A model as a tree that can be walked both ways. What is asked of a node twice is worked out once."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -8,7 +9,9 @@ from typing import Any
 from torch import nn
 
 from .._layers.modules import is_our_layer
-from .introspection import Weights, own_heads
+from .introspection import Weights, class_names, own_heads, weights_of
+
+_CLASS_TOKENS = re.compile(r"(^|\.)(cls|class|(cls|class|dist\w*|reg\w*)_(tokens?|embedding))$")
 
 
 class Node:
@@ -24,12 +27,16 @@ class Node:
         self.kind = type(module).__name__
         self.key = name.rpartition(".")[2]
         self.library = library_of(type(module))
-        self.family = self.library.family_of(type(module))
-        self.own_weights = self.library.weights_of(module)
+        self.family = next(filter(None, map(self.library.families.get, class_names(type(module)))), None)
+        self.is_whole = self.is_a(self.library.whole_blocks)
+        is_linear = self.is_a(self.library.linears)
+        self.own_weights = Weights(True, *module.weight.shape) if is_linear else weights_of(module)
+        self.is_model = hasattr(type(module), self.library.model_method)
+        self.is_in_a_sequential = parent is not None and isinstance(parent.module, nn.Sequential)
         self.is_block = False  # until `planning.blocks` marks it
         self.root: Node = parent.root if parent else self
         # The nearest whole model around this, such as one tower of CLIP. No mask is looked for beyond it.
-        self.tower: Node = self if parent is None or self.library.is_model(module) else parent.tower
+        self.tower: Node = self if parent is None or self.is_model else parent.tower
         self.by_name: dict[str, Node] = parent.by_name if parent else {}  # all of the model's nodes
         self.order = len(self.by_name)
         self.by_name[name] = self
@@ -41,6 +48,9 @@ class Node:
 
     def __str__(self) -> str:
         return f"{self.name!r} ({self.kind})" if self.name else self.kind
+
+    def is_a(self, classes: set[str]) -> bool:
+        return not classes.isdisjoint(class_names(type(self.module)))
 
     def upwards(self, last: "Node | None" = None) -> Iterator["Node"]:
         """This node, and then those that hold it, as far as `last`."""
@@ -99,18 +109,20 @@ class Node:
     @cached_property
     def batch_first(self) -> bool | None:
         """The flag of its first `nn.MultiheadAttention` or RNN, if it has one."""
-        flagged = (
-            n.module for n in self.weighted if isinstance(n.module, (nn.MultiheadAttention, nn.RNNBase))
-        )
-        return next((module.batch_first for module in flagged), None)
+        flagged = (nn.MultiheadAttention, nn.RNNBase)
+        return next((n.module.batch_first for n in self.weighted if isinstance(n.module, flagged)), None)
 
     @cached_property
     def is_for_text(self) -> bool:
-        return self.library.is_for_text(self)
+        """Whether it is a whole model with no convolution in it, nor before it, and so has only tokens."""
+        source = self if any(isinstance(each.module, nn.Embedding) for each in self.weighted) else self.root
+        return self.is_model and self.library.is_for_any_input and not source.map_axes
 
     @cached_property
     def class_tokens(self) -> int:
-        return self.library.class_tokens(self)
+        """How many tokens the model puts before its input, or else reads its answer from."""
+        found = (weight for name, weight in self.module.named_parameters() if _CLASS_TOKENS.search(name))
+        return 1 if self.is_for_text else sum(weight.numel() // weight.shape[-1] for weight in found)
 
     @cached_property
     def is_stock(self) -> bool:
@@ -122,7 +134,7 @@ class Node:
     @cached_property
     def has_patches(self) -> bool:
         """Whether it is part of a library's image model, in which tokens are patches that see each other."""
-        of_images = self.library.is_for_images or (self.library.cuts_patches and self.root.map_axes - {1})
+        of_images = self.library.is_for_images or (self.library.is_for_any_input and self.root.map_axes - {1})
         return bool(of_images) and self.is_stock and not self.tower.is_for_text
 
     @cached_property

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -12,11 +12,8 @@ from .._layers.plan_format import FORMAT, as_data, options_of, read_sites, vecto
 from .._layers.rates import users_rate
 from .runtime.reading import needs_padding
 from .runtime.site import Site, sites_on
-from .tail.fusing import fused_sites
+from .tail.forward import fused_sites
 
-# Marks a layer whose vector must fit its site as it is. A layer that is passed alone gets new ones.
-FROM_A_PLAN = "_is_from_a_plan"
-_UNTOLD = "(a call will tell)"
 # What FSDP, checkpoint wrappers and the compiler add to a module's name.
 _WRAPPER = re.compile(r"_\w+_wrapped_module|_orig_mod")
 
@@ -58,7 +55,7 @@ class Plan:
 
     __module__ = "structdrop"
 
-    def __init__(self, rows: Sequence[Row]) -> None:
+    def __init__(self, rows: Iterable[Row]) -> None:
         self._rows = list(rows)
 
     @property
@@ -95,7 +92,7 @@ def row_for(name: str, site: Site, layer: Layer, fused: bool) -> Row:
     layout = "(N, T, C)" if isinstance(layer, AttentionDropout) else "any"
     _, seen = getattr(site, "seen", None) or (None, None)
     if isinstance(layer, BlockLayer) and isinstance(given, BlockLayer):
-        layout = str(seen or layer.layout or _UNTOLD)
+        layout = str(seen or layer.layout or "(a call will tell)")
         given.layout = None if site.chose_layout else layer.layout
     padding = str(site.padding or "none")
     if site.at == "attention" and site.reads_padding:
@@ -116,10 +113,9 @@ def attached_sites(model: nn.Module) -> Iterator[tuple[str, Site, Layer]]:
             yield ".".join(parts[: max(len(parts) - site.levels_up, 0)]), site, layer
 
 
-def attached_rows(model: nn.Module) -> Iterator[Row]:
-    in_tails = fused_sites(model)
-    for name, site, layer in attached_sites(model):
-        yield row_for(name, site, layer, site.at == "attention" or site in in_tails)
+def attached_plan(model: nn.Module) -> Plan:
+    fused, sites = fused_sites(model), attached_sites(model)
+    return Plan(row_for(n, site, layer, site.at == "attention" or site in fused) for n, site, layer in sites)
 
 
 def _unwrapped(name: str) -> list[str]:
@@ -131,7 +127,7 @@ def with_vectors(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Any
 
     Those in `state` come first, since a model that is sharded holds only pieces of its own.
     """
-    data = Plan(list(attached_rows(model))).to_dict()
+    data = attached_plan(model).to_dict()
     keys = {module: ".".join([*_unwrapped(name), "weight"]) for name, module in model.named_modules()}
     for site, (_, _, layer) in zip(data["sites"], attached_sites(model), strict=True):
         if isinstance(layer, AttentionDropout):
@@ -141,12 +137,8 @@ def with_vectors(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Any
 
 def choices_in(plan: Plan | Mapping[Any, Any]) -> list[Choice]:
     if isinstance(plan, Plan):
-        choices = [copy.deepcopy(row.choice) for row in plan._rows]
-    else:
-        choices = [Choice(**site) for site in read_sites(plan)]
-    for choice in choices:
-        vars(choice.layer)[FROM_A_PLAN] = True
-    return choices
+        return [row.choice for row in plan._rows]
+    return [Choice(**site) for site in read_sites(plan)]
 
 
 def _in_short(layer: Layer) -> str:

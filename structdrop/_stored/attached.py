@@ -79,7 +79,8 @@ def _padding(name: str, index: int | None) -> dict[str, Any]:
 
 
 def _guard(layer: nn.Module, flag: Argument, mask: Argument | None) -> dict[str, Any]:
-    return {"layers": [layer], "grids": [], "flags": [flag], "masks": [mask] if mask else []}
+    masks = [Argument(mask.name, mask.index)] if mask else []
+    return {"layers": [layer], "grids": [], "flags": [flag], "masks": masks}
 
 
 def _routing_config(config: Any, layer: nn.Module, asked: Any = None) -> transformers.RoutingConfig:
@@ -219,7 +220,13 @@ class LoadRenamedVectors(saving.KeepsThePlan):
         return original(self.module, "load_state_dict")(state, *args, **kwargs)
 
 
+def _flag(argument: Argument, key: str, **_: bool) -> dict[str, Any]:
+    return {"argument": argument, "key": key, "is_flag": True}
+
+
+_FLAG = _turning_into(calls.Enclosing, _flag)
 for _format in (3, 4):
+    Stored.earlier["EnclosingFlag", _format] = _FLAG
     Stored.earlier["Keeper", _format] = SiteGuard
     Stored.earlier["OutputSite", _format] = _turning_into(OutputSite, _site_3)
     Stored.earlier["Reading", _format] = _turning_into(OutputReader, _reading_3)
@@ -245,7 +252,7 @@ _MODULES: dict[str, dict[str, Any]] = {
     },
     "calls": {
         "Enclosing": calls.Enclosing,
-        "EnclosingFlag": calls.EnclosingFlag,
+        "EnclosingFlag": _FLAG,
         "CarryIntoCheckpoints": transformers.CarryIntoCheckpoints,
         "Carrying": transformers.Carrying,
     },

@@ -200,6 +200,16 @@ def test_statistics_and_pythons_generator_stay(layer):
     assert (steps, norm.num_batches_tracked, random.getstate()) == (0, 0, generator)
 
 
+def test_a_block_may_name_an_object_whose_attributes_are_read_only():
+    kind = list[torch.Tensor]
+
+    def record(loss):
+        return kind([loss])
+
+    model = nn.Sequential(Block(record=record), Block(record=record))
+    assert sd.plan(model, sd.DropBlock()).sites == ["0.feed", "1.feed"]
+
+
 @pytest.mark.parametrize(
     "use",
     [

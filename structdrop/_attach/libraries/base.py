@@ -1,13 +1,12 @@
 """What `attach` asks of a library. Each answer here is the one for a library that has nothing to add."""
 
-import re
 from typing import Any, ClassVar, NamedTuple
 
 from torch import nn
 
 from ..._layers.modules import Layer
 from ..changes import Changes
-from ..introspection import Weights, class_names, moves_axes, parameters, weights_of
+from ..introspection import parameters
 from ..nodes import Node
 from ..runtime.arguments import Padding, Source
 from ..runtime.site import Site
@@ -24,6 +23,7 @@ class Family(NamedTuple):
     mixed: bool = False  # whether maps of both orders occur in and between the blocks
     padding: str | None = None  # the argument with the padding; a SEQUENCE without one uses its model's
     marks: str = "real"  # as in `Padding`
+    is_causal: bool | None = None  # for blocks that have no flag that says so
     idle: str | None = None  # the path to an nn.Dropout that fused attention never calls
     probabilities: str | None = None  # the path to an nn.Dropout that is always given attention's
 
@@ -33,8 +33,12 @@ class Library:
     # Whether it keeps to habits: its lists of modules hold blocks, and a block returns the order it takes.
     is_regular: ClassVar[bool] = True
     is_for_images: ClassVar[bool] = False  # whether all its models are, and none of them is causal
-    cuts_patches: ClassVar[bool] = False  # whether a convolution before a block gives it its grid
+    is_for_any_input: ClassVar[bool] = False  # whether its models' convolutions tell images from text
+    model_method: ClassVar[str] = ""  # one that only its whole models have, and their towers
+    moves_axes: ClassVar[set[str]] = set()  # the names by which a `forward` calls code that moves axes
+    patch_dropout: ClassVar[str | None] = None  # the child with which a model may leave out some patches
     block_padding: ClassVar[str | None] = None  # the argument that marks the padding of its blocks
+    carrier: ClassVar[Any] = None  # if its blocks checkpoint themselves: the pre-hook that brings masks in
     # The names through which a module's `forward` may reach one of torch's attention functions.
     attention_calls: ClassVar[set[str]] = {"scaled_dot_product_attention", "multi_head_attention_forward"}
 
@@ -43,43 +47,20 @@ class Library:
     whole_blocks: ClassVar[set[str]] = set()  # blocks of NCHW, whose insides see the map cut into pieces
     off_the_grid: ClassVar[set[str]] = set()  # blocks whose patches are out of order, or are not the last
     batch_second: ClassVar[set[str]] = set()  # blocks that return (T, N, C), with no flag that says so
-
-    def family_of(self, kind: type) -> Family | None:
-        return next((self.families[name] for name in class_names(kind) if name in self.families), None)
+    linears: ClassVar[set[str]] = set()  # linear layers of its own, with a weight of (takes, gives)
 
     def check_version(self) -> None:
         """Raise if the installed release is too old."""
-
-    def weights_of(self, module: nn.Module) -> Weights | None:
-        """The module's channels, if it is a layer with weights along them."""
-        return weights_of(module)
-
-    def moves_axes(self, module: nn.Module) -> bool:
-        """Whether the module's own code may change the order of the axes."""
-        return moves_axes(module)
-
-    def is_model(self, module: nn.Module) -> bool:
-        """Whether it is a whole model or one tower of it, and not a lesser part."""
-        return False
 
     def is_block(self, module: nn.Module) -> bool:
         """Whether the library marks it as a block."""
         return False
 
-    def is_for_text(self, model: Node) -> bool:
-        """Whether all that passes through the model is `(N, T, C)`, in sequence."""
-        return False
-
     def is_causal(self, node: Node) -> bool | None:
         """Whether the module says that no token in it sees a later one. None if it says nothing."""
         flags = [vars(node.module).get(name) for name in ("is_causal", "is_decoder", "causal")]
+        flags.append(node.family and node.family.is_causal)
         return any(flags) if any(isinstance(flag, bool) for flag in flags) else None
-
-    def class_tokens(self, model: Node) -> int:
-        """How many tokens the model puts before its input, or else reads its answer from."""
-        names = re.compile(r"(^|\.)(cls|class|(cls|class|dist\w*|reg\w*)_(tokens?|embedding))$")
-        found = [weight for name, weight in model.module.named_parameters() if names.search(name)]
-        return sum(weight.numel() // weight.shape[-1] for weight in found)
 
     def padding(self, holder: Node, site: Node) -> Padding | None:
         """The argument of `holder` that marks the padding of a site in it. Not asked about a `Family`."""
@@ -87,16 +68,9 @@ class Library:
         takes_it = holder.is_block and name in parameters(type(holder.module))
         return Padding.of(holder.module, name) if name and takes_it else None
 
-    def carrier(self, node: Node) -> Any:
-        """If the module checkpoints itself: the class of a pre-hook that brings masks into its reruns."""
-        return None
-
     def fixed_grid(self, embedding: nn.Module) -> Source | None:
         """The grid of a patch embedding that takes images of one size only."""
         return None
-
-    def drops_patches(self, model: nn.Module) -> bool:
-        return False
 
     def attention_site(self, node: Node) -> Site | None:
         """A site on the module's attention probabilities, if it computes any and the site can serve it."""
@@ -109,9 +83,5 @@ class Library:
         """What a plan's site may be called in this model, if the plan was made for a relative of it."""
         return []
 
-    def guard(self, root: Node, sites: dict[Node, Layer], changes: Changes) -> None:
+    def guard(self, root: Node, sites: list[tuple[Node, Layer]], changes: Changes) -> None:
         """Keep the library's tools from losing these sites' layers. It is asked for any model."""
-
-
-def is_among(node: Node, classes: set[str]) -> bool:
-    return not classes.isdisjoint(class_names(type(node.module)))

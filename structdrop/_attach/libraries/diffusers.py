@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..introspection import class_names, names_with_helpers
+from ..introspection import names_with_helpers
 from ..nodes import Node
 from ..runtime.arguments import Args, Kwargs
 from ..runtime.attention import AttentionSite
@@ -16,12 +16,8 @@ from .base import Library
 class Diffusers(Library):
     package = "diffusers"
     block_padding = "attention_mask"
-
-    def moves_axes(self, module: nn.Module) -> bool:
-        return hasattr(module, "processor") or super().moves_axes(module)
-
-    def is_model(self, module: nn.Module) -> bool:
-        return "diffusers.models.modeling_utils.ModelMixin" in class_names(type(module))
+    model_method = "save_pretrained"
+    moves_axes = {"processor"}
 
     def is_block(self, module: nn.Module) -> bool:
         """A U-Net's attention adds its own input."""

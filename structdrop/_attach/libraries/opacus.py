@@ -11,8 +11,8 @@ class Opacus(Library):
     package = "opacus"
     is_regular = False
 
-    def guard(self, root: Node, sites: dict[Node, Layer], changes: Changes) -> None:
+    def guard(self, root: Node, sites: list[tuple[Node, Layer]], changes: Changes) -> None:
         """A copy that it has made already would never get the layer."""
-        for node in sites:
+        for node, _ in sites:
             if any(hasattr(holder.module, "ft_compute_sample_grad") for holder in node.upwards()):
                 raise ValueError(RUN_AGAIN.format(site=node.name))

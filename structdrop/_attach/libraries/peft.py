@@ -24,8 +24,8 @@ class Peft(Library):
         """A saved plan has the names of the model that peft wraps."""
         return [f"base_model.model.{site}", f"base_model.{site}"]
 
-    def guard(self, root: Node, sites: dict[Node, Layer], changes: Changes) -> None:
-        learning = [node for node, layer in sites.items() if _learns(layer)]
+    def guard(self, root: Node, sites: list[tuple[Node, Layer]], changes: Changes) -> None:
+        learning = [node for node, layer in sites if _learns(layer)]
         if learning and any(isinstance(node.library, Peft) for node in root.downwards):
             raise ValueError(_FIX)
         for node in learning:

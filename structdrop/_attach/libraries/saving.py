@@ -11,6 +11,7 @@ import warnings
 from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 from weakref import WeakSet
 
 from torch import nn
@@ -66,19 +67,15 @@ def _wrap(kind: Any) -> None:
             return save()
         base = model.get_base_model() if kind.__name__ == "PeftModel" else model
         plan = _plan_of(model, base, kwargs.get("state_dict") or {})
-        if base is not model or vars(model).get("_hf_peft_config_loaded"):  # an adapter has no config
-            if plan and kwargs.get("is_main_process", True):
-                Path(save_directory).mkdir(parents=True, exist_ok=True)
-                Path(save_directory, f"{_NAME}.json").write_text(json.dumps(plan, indent=2))
-            return save()
-        config = vars(model.config)
-        before = {name: config.pop(name) for name in [_NAME] if name in config}
-        try:
-            config.update({_NAME: plan} if plan else {})
-            return save()
-        finally:
-            config.pop(_NAME, None)
-            config.update(before)
+        if plan is None:
+            getattr(vars(base).get("config"), "__dict__", {}).pop(_NAME, None)  # an earlier one would mislead
+        elif base is model and not vars(model).get("_hf_peft_config_loaded"):
+            with patch.object(model.config, _NAME, plan, create=True):
+                return save()
+        elif kwargs.get("is_main_process", True):  # an adapter has no config
+            Path(save_directory).mkdir(parents=True, exist_ok=True)
+            Path(save_directory, f"{_NAME}.json").write_text(json.dumps(plan, indent=2))
+        return save()
 
     kind.save_pretrained = save_pretrained
 

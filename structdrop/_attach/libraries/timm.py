@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
-from torch import nn
-
-from ..introspection import moves_axes, names_in_forward, parameters
+from ..introspection import names_in_forward, parameters
 from ..nodes import Node
 from ..runtime.arguments import Args, Kwargs
 from ..runtime.attention import AttentionSite
@@ -29,6 +28,9 @@ _VITS = _named("vision_transformer.Block vision_transformer.ResPostBlock")
 class Timm(Library):
     package = "timm"
     is_for_images = True
+    model_method = "forward_features"
+    moves_axes = {"nchw_to"}
+    patch_dropout = "patch_drop"
     block_padding = "attn_mask"
     families = {
         **dict.fromkeys(_RESNETS, Family()),
@@ -40,20 +42,10 @@ class Timm(Library):
     whole_blocks = set(_named("mobilevit.MobileVitBlock mobilevit.MobileVitV2Block nest.NestLevel"))
     off_the_grid = set(_named("hiera.HieraBlock tnt.Block"))
 
-    def moves_axes(self, module: nn.Module) -> bool:
-        return "nchw_to" in names_in_forward(type(module)) or moves_axes(module)
-
-    def is_model(self, module: nn.Module) -> bool:
-        return hasattr(type(module), "forward_features")
-
     def fixed_grid(self, embedding: Any) -> "FixedGrid | None":
         is_strict = getattr(embedding, "strict_img_size", False) and embedding.img_size is not None
-        return (
-            FixedGrid(embedding) if is_strict and not getattr(embedding, "dynamic_img_pad", False) else None
-        )
-
-    def drops_patches(self, model: nn.Module) -> bool:
-        return not isinstance(getattr(model, "patch_drop", None), (nn.Identity, type(None)))
+        is_padded = getattr(embedding, "dynamic_img_pad", False)
+        return FixedGrid(embedding) if is_strict and not is_padded else None
 
     def attention_site(self, node: Node) -> AttentionSite | None:
         kind = type(node.module)
@@ -74,10 +66,5 @@ class FixedGrid(Stored):
 class TimmAttention(AttentionSite):
     def trace(self, module: Any, forward: Callable[[], Any]) -> Any:
         """A graph can hold the site on `attn_drop`, which the module calls while `fused_attn` is off."""
-        if not getattr(module, "fused_attn", False):
+        with patch.object(module, "fused_attn", False, create=True):
             return forward()
-        module.fused_attn = False
-        try:
-            return forward()
-        finally:
-            module.fused_attn = True

@@ -10,13 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..._layers import attention
-from ..introspection import moves_axes, names_in_forward, parameters
+from ..introspection import names_in_forward, parameters
 from ..nodes import Node
 from ..runtime.arguments import Padding
 from ..runtime.attention import AttentionSite, real_keys
 from .base import SEQUENCE, Family, Library
 
 _LAYER = "torch.nn.modules.transformer.Transformer{}Layer"
+_TOKENS = Family(SEQUENCE, marks="padded")
 _MASKS = ("attention_mask", "tgt_key_padding_mask", "src_key_padding_mask", "key_padding_mask")
 _SECOND_SEQUENCE = re.compile(r"(mem|enc|context|cross|source|src)(?!.*(mask|len|pos|causal))\w*")
 MULTIHEAD_ARGUMENTS = list(inspect.signature(F.multi_head_attention_forward).parameters)
@@ -26,17 +27,9 @@ class Torch(Library):
     package = "torch"
     is_regular = False
     families = {
-        _LAYER.format("Encoder"): Family(SEQUENCE, padding="src_key_padding_mask", marks="padded"),
-        _LAYER.format("Decoder"): Family(SEQUENCE, padding="tgt_key_padding_mask", marks="padded"),
+        _LAYER.format("Encoder"): _TOKENS._replace(padding="src_key_padding_mask", is_causal=False),
+        _LAYER.format("Decoder"): _TOKENS._replace(padding="tgt_key_padding_mask", is_causal=True),
     }
-
-    def moves_axes(self, module: nn.Module) -> bool:
-        return moves_axes(module) or moves_axes(module, helpers=True)
-
-    def is_causal(self, node: Node) -> bool | None:
-        if isinstance(node.module, (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)):
-            return isinstance(node.module, nn.TransformerDecoderLayer)
-        return super().is_causal(node)
 
     def padding(self, holder: Node, site: Node) -> Padding | None:
         names = list(parameters(type(holder.module)))

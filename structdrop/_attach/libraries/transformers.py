@@ -15,7 +15,7 @@ from ..._core.torch_internals import LOAD_STATE
 from ..._layers import attention
 from ..._layers.modules import Layer
 from ..changes import Changes
-from ..introspection import Weights, class_names, names_in_forward, parameters
+from ..introspection import class_names, names_in_forward, parameters
 from ..nodes import Node
 from ..runtime.arguments import Args, Kwargs, Padding
 from ..runtime.attention import real_keys
@@ -61,128 +61,6 @@ _FAMILIES = {
 }
 
 
-class Transformers(Library):
-    package = "transformers"
-    cuts_patches = True
-    attention_calls = Library.attention_calls | {_SHARED}
-    families = {name: family for names, family in _FAMILIES.items() for name in _named(names)}
-    whole_blocks = set(_named("mobilevit.MobileViTLayer mobilevitv2.MobileViTV2Layer"))
-    off_the_grid = set(_named("hiera.HieraLayer vit_mae.ViTMAELayer yolos.YolosLayer"))
-    batch_second = set(_named("xlnet.XLNetLayer"))
-
-    def check_version(self) -> None:
-        from packaging.version import Version
-
-        version = sys.modules["transformers"].__version__
-        if Version(version) < Version(LEAST_VERSION):
-            raise ValueError(
-                f"attach needs transformers {LEAST_VERSION} or later, but {version} is installed; "
-                f"run pip install 'transformers>={LEAST_VERSION}'"
-            )
-
-    def weights_of(self, module: Any) -> Weights | None:
-        is_linear = type(module).__name__ == "Conv1D"  # GPT-2's
-        return Weights(True, *module.weight.shape) if is_linear else super().weights_of(module)
-
-    def is_model(self, module: nn.Module) -> bool:
-        return "transformers.modeling_utils.PreTrainedModel" in class_names(type(module))
-
-    def is_block(self, module: nn.Module) -> bool:
-        return "transformers.modeling_layers.GradientCheckpointingLayer" in class_names(type(module))
-
-    def is_for_text(self, model: Node) -> bool:
-        """Whether it is a whole model with no convolution in it, nor before it."""
-        embeds = any(isinstance(node.module, nn.Embedding) for node in model.weighted)
-        return self.is_model(model.module) and not (model if embeds else model.root).map_axes
-
-    def is_causal(self, node: Node) -> bool | None:
-        model = node.module
-        if not self.is_model(model):
-            return super().is_causal(node)
-        names = names_in_forward(type(model))
-        if "create_causal_mask" in names and "create_bidirectional_mask" not in names:
-            return True  # as CLIP's text tower, whose layers are also those of its image tower
-        return None
-
-    def class_tokens(self, model: Node) -> int:
-        return 1 if self.is_for_text(model) else super().class_tokens(model)
-
-    def padding(self, holder: Node, site: Node) -> Padding | None:
-        """A model's own mask, or a block's if it uses the shared attention. Others vary in form."""
-        if _CROSS_KEYS.search(site.name):
-            raise ValueError(
-                f"{site} returns the encoder's tokens, whose padding differs; leave it out with exclude="
-            )
-        module, inside = holder.module, site.path_from(holder)
-        if "attention_mask" not in parameters(type(module)):
-            return None
-        if not self.is_model(module):
-            shares = getattr(holder.tower.module, "_supports_sdpa", False) and _SHARED in _globals_of(module)
-            return Padding.of(module, "attention_mask") if holder.is_block and shares else None
-        if module.main_input_name != "input_ids" and hasattr(module, "_get_feature_vector_attention_mask"):
-            # An adapter shortens the frames again, at the end of the base model.
-            has_option = (
-                "add_adapter" in inspect.signature(module._get_feature_vector_attention_mask).parameters
-            )
-            before_adapter = has_option and module.base_model is module and "adapter" not in inside
-            options = {"add_adapter": False} if before_adapter else {}
-            return WaveformPadding.of(module, "attention_mask", model=module, options=options)
-        pads_further = hasattr(module, "_pad_to_window_size") or hasattr(module, "_pad_to_block_size")
-        return (WindowPadding if pads_further else Padding).of(module, "attention_mask")
-
-    def carrier(self, node: Node) -> Any:
-        return CarryIntoCheckpoints if self.is_block(node.module) else None
-
-    def attention_site(self, node: Node) -> Site | None:
-        config, names = vars(node.module).get("config"), names_in_forward(type(node.module))
-        is_capped = getattr(config, "attn_logit_softcapping", None) is not None
-        if config is None or _SHARED not in names or is_capped or names & _FURTHER_TERMS:
-            return None
-        _check_implementation(_own_config(config))
-        return RoutedAttention(node.name)
-
-    def simplify(self, copy: nn.Module) -> None:
-        config = vars(copy).get("config")
-        if getattr(config, "_attn_implementation", None) not in (None, "sdpa", "eager"):
-            config = vars(copy)["config"] = shallow_copy(_own_config(config))
-            vars(config)["_attn_implementation_internal"] = "sdpa"  # the setter would reach shared parts
-
-    def other_names(self, model: Any, site: str) -> list[str]:
-        """A model with a head holds the bare one under a prefix, such as "bert"."""
-        prefix = getattr(model, "base_model_prefix", "")
-        return [f"{prefix}.{site}", site.removeprefix(f"{prefix}.")]
-
-    def guard(self, root: Node, sites: dict[Node, Layer], changes: Changes) -> None:
-        if any(node.library.package in ("transformers", "peft") for node in root.downwards):
-            changes.add(lambda: replace(root.module, LOAD_STATE, KeepsThePlan(root.module)))
-
-
-def _globals_of(module: nn.Module) -> dict[str, Any]:
-    """The globals of the library's file that defines the module's class or a base, if there is one."""
-    files = (kind.__module__ for kind in type(module).__mro__)
-    return next((vars(sys.modules[file]) for file in files if file.startswith("transformers.models.")), {})
-
-
-@dataclass(eq=False)
-class WaveformPadding(Padding):
-    """The `attention_mask` of an audio model, which can work out that of its frames."""
-
-    model: Any = None
-    options: Any = None
-
-    def real_keys(self, mask: Tensor, length: int) -> Tensor:
-        if mask.shape[1] == length:
-            return mask != 0
-        return self.model._get_feature_vector_attention_mask(length, mask.long(), **self.options)
-
-
-class WindowPadding(Padding):
-    """The `attention_mask` of a model that pads its input further, to a whole number of windows."""
-
-    def real_keys(self, mask: Tensor, length: int) -> Tensor:
-        return nn.functional.pad(mask != 0, (0, max(length - mask.shape[1], 0)))
-
-
 @dataclass(eq=False)
 class CarryIntoCheckpoints(Stored):
     """A forward pre-hook. A checkpointed layer is run again without its hooks, so the open calls go along.
@@ -210,6 +88,105 @@ class Carrying(Stored):
     def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         function = function if torch.compiler.is_compiling() else in_open_calls(function)
         return self.checkpoint(function, *args, **kwargs)
+
+
+class Transformers(Library):
+    package = "transformers"
+    is_for_any_input = True
+    model_method = "save_pretrained"
+    carrier = CarryIntoCheckpoints
+    attention_calls = Library.attention_calls | {_SHARED}
+    families = {name: family for names, family in _FAMILIES.items() for name in _named(names)}
+    whole_blocks = set(_named("mobilevit.MobileViTLayer mobilevitv2.MobileViTV2Layer"))
+    off_the_grid = set(_named("hiera.HieraLayer vit_mae.ViTMAELayer yolos.YolosLayer"))
+    batch_second = set(_named("xlnet.XLNetLayer"))
+    linears = {"transformers.pytorch_utils.Conv1D"}  # GPT-2's
+
+    def check_version(self) -> None:
+        from packaging.version import Version
+
+        version = sys.modules["transformers"].__version__
+        if Version(version) < Version(LEAST_VERSION):
+            raise ValueError(
+                f"attach needs transformers {LEAST_VERSION} or later, but {version} is installed; "
+                f"run pip install 'transformers>={LEAST_VERSION}'"
+            )
+
+    def is_block(self, module: nn.Module) -> bool:
+        return "transformers.modeling_layers.GradientCheckpointingLayer" in class_names(type(module))
+
+    def is_causal(self, node: Node) -> bool | None:
+        if not node.is_model:
+            return super().is_causal(node)
+        # As in CLIP's text tower, whose layers are also those of its image tower.
+        names = names_in_forward(type(node.module))
+        return ("create_causal_mask" in names and "create_bidirectional_mask" not in names) or None
+
+    def padding(self, holder: Node, site: Node) -> Padding | None:
+        """A model's own mask, or a block's if it uses the shared attention. Others vary in form."""
+        if _CROSS_KEYS.search(site.name):
+            raise ValueError(
+                f"{site} returns the encoder's tokens, whose padding differs; leave it out with exclude="
+            )
+        module, inside = holder.module, site.path_from(holder)
+        if "attention_mask" not in parameters(type(module)):
+            return None
+        if not holder.is_model:
+            files = (kind.__module__ for kind in type(module).__mro__)
+            own = next((vars(sys.modules[f]) for f in files if f.startswith("transformers.models.")), {})
+            shares = _SHARED in own and getattr(holder.tower.module, "_supports_sdpa", False)
+            return Padding.of(module, "attention_mask") if holder.is_block and shares else None
+        if module.main_input_name != "input_ids" and hasattr(module, "_get_feature_vector_attention_mask"):
+            # An adapter shortens the frames again, at the end of the base model.
+            takes = inspect.signature(module._get_feature_vector_attention_mask).parameters
+            is_before = "add_adapter" in takes and module.base_model is module and "adapter" not in inside
+            options = {"add_adapter": False} if is_before else {}
+            return WaveformPadding.of(module, "attention_mask", model=module, options=options)
+        pads_further = hasattr(module, "_pad_to_window_size") or hasattr(module, "_pad_to_block_size")
+        return (WindowPadding if pads_further else Padding).of(module, "attention_mask")
+
+    def attention_site(self, node: Node) -> Site | None:
+        config, names = vars(node.module).get("config"), names_in_forward(type(node.module))
+        is_capped = getattr(config, "attn_logit_softcapping", None) is not None
+        if config is None or _SHARED not in names or is_capped or names & _FURTHER_TERMS:
+            return None
+        _check_implementation(_own_config(config))
+        return RoutedAttention(node.name)
+
+    def simplify(self, copy: nn.Module) -> None:
+        config = vars(copy).get("config")
+        if getattr(config, "_attn_implementation", None) not in (None, "sdpa", "eager"):
+            config = vars(copy)["config"] = shallow_copy(_own_config(config))
+            vars(config)["_attn_implementation_internal"] = "sdpa"  # the setter would reach shared parts
+
+    def other_names(self, model: Any, site: str) -> list[str]:
+        """A model with a head holds the bare one under a prefix, such as "bert"."""
+        prefix = getattr(model, "base_model_prefix", "")
+        return [f"{prefix}.{site}", site.removeprefix(f"{prefix}.")]
+
+    def guard(self, root: Node, sites: list[tuple[Node, Layer]], changes: Changes) -> None:
+        if any(node.library.package in ("transformers", "peft") for node in root.downwards):
+            changes.add(lambda: replace(root.module, LOAD_STATE, KeepsThePlan(root.module)))
+
+
+@dataclass(eq=False)
+class WaveformPadding(Padding):
+    """The `attention_mask` of an audio model, which can work out that of its frames."""
+
+    model: Any = None
+    options: Any = None
+
+    def real_keys(self, mask: Tensor, length: int) -> Tensor:
+        if mask.shape[1] == length:
+            return mask != 0
+        return self.model._get_feature_vector_attention_mask(length, mask.long(), **self.options)
+
+
+class WindowPadding(Padding):
+    """The `attention_mask` of a model that pads its input further, to a whole number of windows."""
+
+    def real_keys(self, mask: Tensor, length: int) -> Tensor:
+        return nn.functional.pad(mask != 0, (0, max(length - mask.shape[1], 0)))
 
 
 @dataclass(eq=False)
@@ -287,9 +264,7 @@ def attend(
     layer = site.layer_in(module)
     site.note_run()
     # With no mask, one query is the last token, and sees all keys. Several are the first tokens.
-    causal = (
-        mask is None and query.shape[2] > 1 and bool(module.is_causal if is_causal is None else is_causal)
-    )
+    causal = mask is None and query.shape[2] > 1 and (module.is_causal if is_causal is None else is_causal)
     real = real_keys(layer, query, key, mask) if site.reads_padding else None
     if position_bias is not None and mask is not None:
         mask = position_bias + mask if mask.is_floating_point() else position_bias.where(mask, -torch.inf)

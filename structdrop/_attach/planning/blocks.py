@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
-from .. import introspection
-from ..libraries.base import is_among
+from ..introspection import CONVOLUTIONS, has_forward, names_in_forward, runs_its_children
 from ..nodes import Node
 from .branches import find_branches
 from .outputs import output_of
@@ -25,9 +24,8 @@ _ATTENDS = {"softmax", "scaled_dot_product_attention"}
 def find_blocks(root: Node) -> list[Node]:
     """The modules that `after=None` means, in the model's order. Every block is marked as one."""
     blocks = list(_outermost(root, _BlockFinder(root).is_block))
-    for block in blocks:
-        for inner in block.downwards if is_among(block, block.library.whole_blocks) else ():
-            inner.family = None
+    for inner in (each for block in blocks if block.is_whole for each in block.downwards):
+        inner.family = None
     known = [node for node in root.downwards if node.family]
     for block in blocks + known:
         block.is_block = True
@@ -38,9 +36,7 @@ def find_blocks(root: Node) -> list[Node]:
         if sites := [node for node in found if not gives_predictions(node)]:
             return sites
     # Attention and feed-forward parts may take turns in one module, with no class for a block.
-    stacks = list(
-        _outermost(root, lambda n: n is not root and is_transformer(n) and bool(find_branches(n).ends))
-    )
+    stacks = list(_outermost(root, lambda n: n is not root and is_transformer(n) and _has_branches(n)))
     for stack in stacks:
         stack.is_block = True
     return stacks
@@ -50,19 +46,11 @@ def is_transformer(block: Node) -> bool:
     """Whether it is a block of attention, or of other layers that mix tokens between layer norms."""
     if block.family:
         return block.family.output != "NCHW"
-    if not introspection.has_forward(block.module) or output_of(block).is_map:
+    if not has_forward(block.module) or output_of(block).is_map:
         return False
     if block.map_axes - {1}:  # a convolutional block's "attention" may be a gate on its channels
         return block.heads is not None
     return _attends(block) or any(layer.is_norm and layer.channels_last for layer in block.weights)
-
-
-def repeated_classes(root: Node) -> list[tuple[str, int]]:
-    """Each class that repeats, with its count. Those made of modules, the likelier blocks, come first."""
-    nodes = [node for node in root.downwards if introspection.has_forward(node.module)]
-    composite = {node.kind for node in nodes if node.children}
-    counts = Counter(node.kind for node in nodes).most_common()
-    return sorted(((kind, n) for kind, n in counts if n > 1), key=lambda row: row[0] not in composite)
 
 
 def gives_predictions(node: Node) -> bool:
@@ -71,15 +59,12 @@ def gives_predictions(node: Node) -> bool:
     if not root.weights or node.family or node.library.is_block(node.module):
         return False
     last = root.weighted[-1]
-    if not isinstance(last.module, (nn.Linear, *introspection.CONVOLUTIONS)):
+    if not isinstance(last.module, (nn.Linear, *CONVOLUTIONS)):
         return False
     if node is last:
         return True
     if node not in last.upwards():  # it may still run after that layer, as an activation does
-        in_turn = any(
-            each is node.parent and isinstance(each.module, nn.Sequential) for each in last.upwards()
-        )
-        return in_turn and last.order < node.order
+        return node.is_in_a_sequential and node.parent in list(last.upwards()) and last.order < node.order
     # A last block that is narrower than the stem, or lacks the norms of its like, has been made into a head.
     alike = [each for each in root.downwards if type(each.module) is type(node.module)]
     lacks_norms = node.depth == len(node.weights) and any(each.depth < len(each.weights) for each in alike)
@@ -107,14 +92,13 @@ class _BlockFinder:
         }
 
     def is_block(self, node: Node) -> bool:
-        if node.family or is_among(node, node.library.whole_blocks):
+        if node.family or node.is_whole:
             return True
-        if not self._may_be_block(node, whatever_its_name=not node.library.is_regular) or self._is_stage(
-            node
-        ):
+        is_users = not node.library.is_regular
+        if not self._may_be_block(node, whatever_its_name=is_users) or self._is_stage(node):
             return False
         # A user's block may be named after one of its parts, as ResBlockSE is.
-        return self._may_be_block(node) or "Block" in node.kind or bool(find_branches(node).ends)
+        return self._may_be_block(node) or "Block" in node.kind or _has_branches(node)
 
     def _may_be_block(self, node: Node, whatever_its_name: bool = False) -> bool:
         module = node.module
@@ -122,17 +106,13 @@ class _BlockFinder:
             return True
         if node.parent is None or node.depth < 2 or node is node.tower:
             return False
-        if (
-            type(module) is nn.Sequential
-            or not introspection.has_forward(module)
-            or node.kind.endswith("Stage")
-        ):
+        if type(module) is nn.Sequential or not has_forward(module) or node.kind.endswith("Stage"):
             return False
         if node.library.is_block(module):
             return True
         if type(module) in self._scaffolds or (_PART.search(node.kind) and not whatever_its_name):
             return False
-        if node.library.is_regular and introspection.runs_its_children(node.parent.module):
+        if node.library.is_regular and runs_its_children(node.parent.module):
             return True
         # Linear layers alone may work on (N, C), which has nowhere for a block to lie.
         mixes_tokens = node.batch_first is not None or _attends(node)
@@ -142,7 +122,7 @@ class _BlockFinder:
         """Whether it holds a list of blocks. A list of unlike steps, or of experts, does not count."""
         for inner in node.downwards:
             members = inner.children
-            if not members or not introspection.runs_its_children(inner.module) or "expert" in inner.key:
+            if not members or not runs_its_children(inner.module) or "expert" in inner.key:
                 continue
             if node.library.is_block(node.module) and inner.key not in ("blocks", "layers"):
                 continue
@@ -155,7 +135,7 @@ class _BlockFinder:
     def _is_member(self, node: Node) -> bool:
         """Whether a list of such modules is a stage. A list of a hand-written attention's heads is not."""
         is_head = not node.library.is_regular and not node.map_axes and node.depth == len(node.weights)
-        return self._may_be_block(node) and not (is_head and not node.family and not find_branches(node).ends)
+        return self._may_be_block(node) and not (is_head and not node.family and not _has_branches(node))
 
 
 def _outermost(node: Node, is_wanted: Callable[[Node], bool]) -> Iterator[Node]:
@@ -169,24 +149,26 @@ def _outermost(node: Node, is_wanted: Callable[[Node], bool]) -> Iterator[Node]:
 
 def _is_unit(node: Node) -> bool:
     """Whether it is one or two convolutions, with their norms and activations."""
-    convolutions = [child for child in node.children if isinstance(child.module, introspection.CONVOLUTIONS)]
-    if node.parent is None or not introspection.has_forward(node.module):
+    convolutions = [child for child in node.children if isinstance(child.module, CONVOLUTIONS)]
+    if node.parent is None or not has_forward(node.module):
         return False
     return node.depth == len(convolutions) in (1, 2) and len(node.children) > len(convolutions)
 
 
 def _ends_convolution(node: Node) -> bool:
     """Whether it is the activation of a convolution, in a plain list of layers such as VGG's."""
-    if node.parent is None or not isinstance(node.parent.module, nn.Sequential):
-        return False
-    if type(node.module).__module__ != nn.ReLU.__module__:
+    if not (node.parent and node.is_in_a_sequential) or type(node.module).__module__ != nn.ReLU.__module__:
         return False
     earlier = (each for each in reversed(node.parent.weighted) if each.order < node.order and each.depth)
     return next((bool(each.map_axes) for each in earlier), False)
 
 
+def _has_branches(node: Node) -> bool:
+    return bool(find_branches(node).ends)
+
+
 def _attends(node: Node) -> bool:
     return node.heads is not None or any(
-        re.search("Attention|Attn", each.kind) or _ATTENDS & introspection.names_in_forward(type(each.module))
+        re.search("Attention|Attn", each.kind) or _ATTENDS & names_in_forward(type(each.module))
         for each in node.downwards
     )

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..nodes import Node
-from ..operations import ADDS, ALTERS, GATES, SCALES, WEIGHS, within
-from .stand_ins import DROPS_PATHS, Run, StandIn, Step, first_step
+from ..operations import ADDS, ALTERS, GATES, SCALES, within
+from .stand_ins import DROPS_PATHS, Run, StandIn, Step, first_step, sources_of
 
 _JOINS = re.compile("cat|concat|stack|setitem")  # as an add does, these put parallel branches together
 # The modules after a branch's last weight, last first, each with whether a reshape follows it.
@@ -28,8 +28,7 @@ class Branches(NamedTuple):
 
 def find_branches(block: Node) -> Branches:
     """Cross-attention, for one, may run only when the block is given the encoder's tokens."""
-    run = _BranchRun(block)
-    with run.on_a_copy():
+    with _BranchRun(block).on_a_copy() as run:
         calls = [found for names in run.arguments() if (found := list(run.branches(names)))] or [[]]
     ends = sorted({node for found in calls for node in found if node}, key=lambda node: node.order)
     is_complete = None not in calls[-1] if calls[-1] else run.has_run and not run.adds
@@ -44,9 +43,6 @@ class _BranchRun(Run):
         self.has_run = False
         self.adds = False  # whether anything is added to a stream
         self._output_of = cache(lambda step: self._enter(*step.call))
-
-    def make(self, name: str, sources: Any, call: Any = None, weights: int = 0) -> StandIn:
-        return super().make(name, sources, call, weights or bool(WEIGHS.fullmatch(name)))
 
     def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> StandIn:
         self._calls.append(module)
@@ -64,9 +60,8 @@ class _BranchRun(Run):
         outputs = self._outputs(names, names[0])
         streams = dict.fromkeys(range(len(outputs))[:1], names[0])
         for name in reversed(names) if len(outputs) > 1 else ():
-            streams |= {
-                i: name for i, step in enumerate(self._outputs(names, name)) if step and not step.weights
-            }
+            steps = self._outputs(names, name)
+            streams |= {index: name for index, step in enumerate(steps) if step and not step.weights}
         for index, name in streams.items():
             chains = list(self._along_the_stream(self._outputs(names, name)[index]))
             ends = Counter(module for chain in chains for module in {module for module, _ in chain})
@@ -76,8 +71,7 @@ class _BranchRun(Run):
 
     def _outputs(self, names: list[str], stream: str) -> list[Step | None]:
         self._calls.clear()
-        first, *rest = (StandIn(self, Step("input") if name == stream else None) for name in names)
-        output = self._enter(self._copy, (first,), dict(zip(names[1:], rest, strict=True)))
+        output = self._enter(self._copy, *self.inputs(names, [stream]))
         self.has_run |= output is not None
         return [each._step for each in within(output, StandIn)]
 
@@ -87,8 +81,8 @@ class _BranchRun(Run):
             if ADDS.fullmatch(step.name):
                 self.adds = True
                 term = self._ungated(others or [skip])
-                if term.weights > skip.weights or skip in term.sources():
-                    yield from self._chains(term, [], False, skip.sources())
+                if term.weights > skip.weights or skip in sources_of(term):
+                    yield from self._chains(term, [], False, sources_of(skip))
             step = (self._inside(step) if step.weights > skip.weights or step.item else None) or skip
 
     def _chains(self, step: Step, chain: _Chain, is_reshaped: bool, seen: set[Step]) -> Iterator[_Chain]:
@@ -116,7 +110,7 @@ class _BranchRun(Run):
 
         def rank(step: Step) -> tuple[bool, bool, int]:
             last = self._last_change(step)  # an adaptive norm returns its gates after its output
-            is_later = len(step.sources().intersection(factors)) > 1
+            is_later = len(sources_of(step).intersection(factors)) > 1
             return bool(last.item or GATES.fullmatch(last.name)), is_later, -step.weights
 
         return min(factors, key=rank) if len(factors) > 1 else factors[0]

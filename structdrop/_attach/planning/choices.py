@@ -3,11 +3,12 @@
 import copy
 import warnings
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ..._core.layouts import TokenGrid, Tokens
 from ..._layers.modules import AttentionDropout, Layer
 from ..._layers.rates import users_rate
-from ..libraries.base import SEQUENCE, is_among
+from ..libraries.base import SEQUENCE
 from ..nodes import Node
 from ..runtime.reading import needs_padding
 from ..table import Choice
@@ -17,17 +18,21 @@ from .outputs import layout_for, output_of, output_of_branch
 from .selection import Selectors, list_repeated, select
 
 
-def choose(
-    root: Node,
-    blocks: list[Node],
-    layer: Layer,
-    after: Selectors | None,
-    where: str | None,
-    exclude: Selectors,
-    attention: bool,
-    by_depth: bool,
-) -> list[Choice]:
+class Options(NamedTuple):
+    """The keywords of `attach`, with their defaults."""
+
+    after: Selectors | None = None
+    where: str | None = None
+    exclude: Selectors = ()
+    attention: bool = False
+    fuse: bool = True
+    replace: bool = True
+    by_depth: bool = False
+
+
+def choose(root: Node, blocks: list[Node], layer: Layer, options: Options) -> list[Choice]:
     """The sites, with those in attention last. `blocks` are what `find_blocks` found."""
+    after, where, exclude, attention, fuse, replace, by_depth = options
     named = blocks if after is None else select(root, after, "after")
     if not named and after is None:
         raise ValueError(
@@ -53,21 +58,23 @@ def choose(
             )
             served = [node for node in served if not node.is_causal]
         found += [(node, "attention", "") for node in served]
-    # A module that the model holds twice is one site.
-    first = {(node.module, at == "attention"): (node, at, note) for node, at, note in reversed(found)}
-    found = [each for each in dict.fromkeys(found) if first[each[0].module, each[1] == "attention"] == each]
-    found = [each for each in found if each[0].module not in excluded]
-    if not found:
+    sites: dict[tuple[object, bool], tuple[Node, str, str]] = {}
+    for node, at, note in found:
+        if node.module not in excluded:  # a module that the model holds twice is one site
+            sites.setdefault((node.module, at == "attention"), (node, at, note))
+    if not (nodes := [node for node, _, _ in sites.values()]):
         raise ValueError("no site found: exclude= leaves out every one")
-    _check_hidden_size(layer, [node for node, _, _ in found])
-    shares = _shares_by_depth([node for node, _, _ in found], kept) if by_depth else {}
-    return [Choice(n.name, at, _adapted(layer, n, shares.get(n)), note=note) for n, at, note in found]
+    _check_hidden_size(layer, nodes)
+    shares = _shares_by_depth(nodes, kept) if by_depth else {}
+    return [
+        Choice(node.name, at, _adapted(layer, node, shares.get(node)), fuse, note=note, replace=replace)
+        for node, at, note in sites.values()
+    ]
 
 
 def _on_branches(block: Node, layer: Layer, is_free: bool) -> list[tuple[Node, str, str]]:
     """Each site, with what it is at and its note."""
-    is_whole = is_among(block, block.library.whole_blocks)
-    ends, is_complete = Branches({}) if is_whole else find_branches(block)
+    ends, is_complete = Branches({}) if block.is_whole else find_branches(block)
     outputs, layout = [output_of_branch(node) for node in ends], getattr(layer, "layout", None)
     needs_the_batch = isinstance(layout, TokenGrid) or needs_padding(layer, Tokens())
     if not ends:
@@ -79,9 +86,7 @@ def _on_branches(block: Node, layer: Layer, is_free: bool) -> list[tuple[Node, s
         doubt = "its branches may not have the layer's layout"
     else:
         note = "" if is_complete else "another branch of the block ends in no module, and has no site"
-        return [
-            (node, "branch", note if always else "not every call runs it") for node, always in ends.items()
-        ]
+        return [(end, "branch", note if always else "not every call runs it") for end, always in ends.items()]
     has_none = is_complete and not ends  # and so no residual stream either
     if not has_none and is_transformer(block):
         raise ValueError(

@@ -7,7 +7,8 @@ setting its rate to 0, which is right only if nothing else uses that rate.
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partialmethod
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -16,10 +17,10 @@ from ..._layers.modules import Dropout, Layer
 from ..introspection import CONTAINERS, names_in_forward
 from ..nodes import Node
 from ..operations import RESHAPES, SCALES, within
-from .stand_ins import DROPS_PATHS, Run, StandIn, Step, first_step
+from .stand_ins import DROPS_PATHS, Run, StandIn, Step, first_step, sources_of
 
-_ELEMENTWISE = re.compile("dropout_?")
 _DROPS = re.compile(r"\w*dropout([123]d)?_?")
+_PASSES_ON = re.compile("|".join(names.pattern for names in (_DROPS, SCALES, RESHAPES)))
 
 
 class Rate(NamedTuple):
@@ -29,12 +30,12 @@ class Rate(NamedTuple):
     attribute: str
 
 
-class Found(NamedTuple):
-    """What drops at one site, each by the name that the plan shows."""
+class Drop(NamedTuple):
+    """Something that drops at a site."""
 
-    replaceable: dict[str, Rate]
-    fixed: list[str]  # elementwise dropout whose rate is used elsewhere too, or is no attribute
-    others: list[str]  # such as DropPath, and Dropout2d
+    label: str  # as the plan shows it
+    is_elementwise: bool  # unlike DropPath and Dropout2d
+    rate: Rate | None = None  # None if it must stay, as when its rate is used elsewhere too
 
 
 def rate_of(dropout: nn.Module) -> Rate:
@@ -44,37 +45,30 @@ def rate_of(dropout: nn.Module) -> Rate:
 class _TaggedRate(float):
     """A rate, or a number that was computed from one, as in `dropout_p=self.dropout * self.training`."""
 
-    rate: Rate
+    def __init__(self, value: float, /, rate: Rate) -> None:
+        self.rate = rate
 
-
-def _keeping_the_tag(name: str) -> Callable[..., Any]:
-    def compute(self: _TaggedRate, *other: Any) -> Any:
+    def _compute(self, name: str, *other: Any) -> Any:
         result = getattr(float, name)(self, *other)
-        if isinstance(result, float):
-            result = _TaggedRate(result)
-            result.rate = self.rate
-        return result
-
-    return compute
+        return _TaggedRate(result, rate=self.rate) if isinstance(result, float) else result
 
 
 for _name in ("mul", "rmul", "truediv", "add", "radd", "sub", "rsub", "pow"):
-    setattr(_TaggedRate, f"__{_name}__", _keeping_the_tag(f"__{_name}__"))
+    setattr(_TaggedRate, f"__{_name}__", partialmethod(_TaggedRate._compute, f"__{_name}__"))
 
 
-def find_dropouts(sites: dict[Node, bool]) -> dict[Node, Found]:
+def find_dropouts(sites: dict[Node, bool]) -> dict[Node, list[Drop]]:
     """`sites` says whether each is the end of a branch."""
-    found = {node: Found({}, [], []) for node in sites}
+    found: dict[Node, list[Drop]] = {node: [] for node in sites}
     scopes = defaultdict(list)
     for node, is_branch in sites.items():
         scopes[_scope(node, is_branch)].append(node)
         if isinstance(node.module, nn.Dropout) and node.module.p:  # each of its calls runs the layer
             rate = rate_of(node.module)
-            found[node].replaceable[_label(node, *rate)] = rate
+            found[node].append(Drop(_label(node, *rate), True, rate))
     for scope, nodes in scopes.items():
         if any(_may_drop(module) for module in scope.module.modules()):
-            run = _DropoutRun(scope)
-            with run.on_a_copy():
+            with _DropoutRun(scope).on_a_copy() as run:
                 run.fill({node: found[node] for node in nodes})
     return found
 
@@ -85,7 +79,7 @@ def _scope(site: Node, is_branch: bool) -> Node:
         return site.block or site
     if is_branch:
         return next((n for n in site.parent.upwards() if not isinstance(n.module, CONTAINERS)), site.root)
-    return site.parent if isinstance(site.parent.module, nn.Sequential) else site
+    return site.parent if site.is_in_a_sequential else site
 
 
 def _rates(module: nn.Module) -> dict[str, float]:
@@ -128,58 +122,37 @@ class _DropoutRun(Run):
         self._calls.append((node, first_step(output)))
         return output
 
-    def fill(self, sites: dict[Node, Found]) -> None:
-        """Add what drops at these sites of the block."""
-        self._prepare()
-        users = self._run()
-        at_sites = [
-            (n, s) for n, output in self._calls if n in sites and output for s in _line(output, users)
-        ]
-        steps = set().union(*users.values()) - {step for _, step in at_sites}
-        taken = {each.rate for step in steps for each in within(step.call, _TaggedRate)}
-        uses = self._block.root.uses
-        for found in sites.values():  # so far, the rates of the sites' own modules
-            for label in [label for label, rate in found.replaceable.items() if rate in taken]:
-                del found.replaceable[label]
-                found.fixed.append(label)
-        for node, step in at_sites:
+    def fill(self, sites: dict[Node, list[Drop]]) -> None:
+        """Add what drops at these sites of the block. So far each has at most its own module."""
+        users, uses = self._run(), self._block.root.uses
+        lines = [(n, step) for n, end in self._calls if n in sites and end for step in _line(end, users)]
+        elsewhere = set().union(*users.values()) - {step for _, step in lines}
+        taken = {each.rate for step in elsewhere for each in within(step.call, _TaggedRate)}
+        for drops in sites.values():
+            drops[:] = [drop._replace(rate=None) if drop.rate in taken else drop for drop in drops]
+        for node, step in lines:
             if not _DROPS.fullmatch(step.name) or not step.call or not (given := step.call[0]):
                 continue
-            rate = given.rate if isinstance(given, _TaggedRate) else None
-            if isinstance(given, nn.Module):
-                label = _label(node, given)
+            rate, is_elementwise = None, step.name in ("dropout", "dropout_")
+            if isinstance(given, _TaggedRate):
+                is_free = given.rate not in taken and uses[given.rate.module] == uses[self._block.module]
+                label, rate = _label(node, *given.rate), given.rate if is_elementwise and is_free else None
             else:
-                label = _label(node, *rate) if rate else f"F.{step.name} ({given:g})"
-            found = sites[node]
-            if not _ELEMENTWISE.fullmatch(step.name):
-                found.others.append(label)
-            elif rate and rate not in taken and uses[rate.module] == uses[self._block.module]:
-                found.replaceable[label] = rate
-            elif label not in (*found.replaceable, *found.fixed):
-                found.fixed.append(label)
-
-    def _prepare(self) -> None:
-        for copy, original in self._originals.items():
-            vars(copy)["training"] = True
-            if node := self._nodes[copy]:
-                node.library.simplify(copy)
-            for name, value in _rates(original).items():
-                tagged = vars(copy)[name] = _TaggedRate(value)
-                tagged.rate = Rate(original, name)
+                label = _label(node, given) if isinstance(given, nn.Module) else f"F.{step.name} ({given:g})"
+            sites[node].append(Drop(label, is_elementwise, rate))
 
     def _run(self) -> dict[Step, set[Step]]:
         """Returns the steps that use each step. Only those that reach the output count."""
-        waiting = []
-        for _, *names in self.arguments():
-            given = {name: StandIn(self, Step("input")) for name in names}
-            output = self._call(self._copy, StandIn(self, Step("input")), **given)
-            waiting += [each._step for each in within(output, StandIn) if each._step]
-        users: dict[Step, set[Step]] = defaultdict(set)
-        while waiting:
-            step = waiting.pop()
+        for copy, original in self._originals.items():
+            tagged = {name: _TaggedRate(p, rate=Rate(original, name)) for name, p in _rates(original).items()}
+            vars(copy).update(tagged, training=True)
+            if node := self._nodes[copy]:
+                node.library.simplify(copy)
+        calls = (self.inputs(names, streams=names) for names in self.arguments())
+        outputs = [self._call(self._copy, *args, **kwargs) for args, kwargs in calls]
+        users = defaultdict(set)
+        for step in sources_of(*(each._step for each in within(outputs, StandIn) if each._step)):
             for source in step.inputs:
-                if source not in users:
-                    waiting.append(source)
                 users[source].add(step)
         return users
 
@@ -188,13 +161,9 @@ def _line(output: Step, users: dict[Step, set[Step]]) -> Iterator[Step]:
     """The scales, reshapes and dropouts just before and after a step, as far as nothing else uses them."""
     waiting = [output]
     while waiting:
-        if _passes_on(step := waiting.pop()):
+        if _PASSES_ON.fullmatch((step := waiting.pop()).name):
             yield step
             waiting += [source for source in step.inputs if len(users.get(source, ())) == 1]
     step = output
-    while len(after := users.get(step, ())) == 1 and _passes_on(step := next(iter(after))):
+    while len(after := users.get(step, ())) == 1 and _PASSES_ON.fullmatch((step := next(iter(after))).name):
         yield step
-
-
-def _passes_on(step: Step) -> bool:
-    return any(names.fullmatch(step.name) for names in (_DROPS, SCALES, RESHAPES))

@@ -1,7 +1,5 @@
 """Keeps a layer that mixes positions out of models that keep them apart. A call tells what a plan cannot."""
 
-import torch
-
 from ..._core.layouts import TokenGrid
 from ..._layers.modules import AttentionDropout, Layer, ProbDropBlock
 from ..changes import Changes
@@ -10,7 +8,7 @@ from ..nodes import Node
 from ..runtime.arguments import Argument
 from ..runtime.causality import CausalWatch, leak
 from ..runtime.reading import OutputReader, no_evidence
-from ..runtime.trial import on_sequences, try_module
+from ..runtime.trial import on_sequences, try_on_noise
 from .blocks import is_in_a_head, is_transformer
 from .maps import Maps
 from .outputs import output_of
@@ -26,7 +24,6 @@ class Leaks:
         self._changes = changes
         self._maps = Maps()
         self._watches: dict[tuple[type, Node | None], CausalWatch] = {}
-        self._watched: set[Node] = set()
 
     def check_maps(self, node: Node, layer: ProbDropBlock, reader: OutputReader | None) -> None:
         """For a layer whose layout is attach's choice. Without evidence, channels-last maps become tokens."""
@@ -82,17 +79,14 @@ class Leaks:
             if must_know and not (node.family or node.has_patches or (node is node.tower and node.blocks)):
                 watch.channels = 1 if output_of(node).kind == "NCL" else -1
             if watch.channels and node.is_block and not node.library.is_regular:
-                shape = [12, 12]
-                shape.insert(watch.channels % 3, node.weights[0].takes)
-                x = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").float()
-                verdicts = try_module(module, (x,), {}, watch.channels, on_sequences, is_generated=True)
+                width = node.weights[0].takes
+                shape = [12, width, 12] if watch.channels == 1 else [12, 12, width]
+                verdicts = try_on_noise(module, shape, watch.channels, on_sequences)
                 if verdicts and not all(verdicts.values()):
                     return None
                 watch.is_untried = verdicts is None
             self._watches[type(module), node.parent] = watch
-        if node not in self._watched:
-            self._watched.add(node)
-            self._changes.add_hooks(module, watch)
+        self._changes.add_hooks(module, watch)
         return watch
 
 
@@ -101,6 +95,5 @@ def _mixers(node: Node) -> list[Node]:
     holders = list(node.upwards(node.tower))
     if block := node.block or next((each.blocks[0] for each in holders if each.blocks), None):
         return list(dict.fromkeys([block, node.tower] if node.tower.library.is_regular else [block]))
-    return holders + [
-        each for each in node.tower.weighted if each.batch_first is not None and each is not node
-    ]
+    flagged = [each for each in node.tower.weighted if each.batch_first is not None and each is not node]
+    return holders + flagged

@@ -4,17 +4,17 @@ import re
 from functools import cache
 from typing import Any
 
-import torch
 from torch import nn
 
 from ..introspection import CONVOLUTIONS, has_forward, names_with_helpers
 from ..nodes import Node
-from ..runtime.trial import on_maps, try_module
+from ..runtime.trial import on_maps, try_on_noise
 
 # For each axis along which a module mixes positions, counted from the end: whether it does so both ways.
 Verdicts = dict[int, bool]
 
 _SIDES = {2: 16, 3: 8}  # of the map that a module is tried on, by its number of axes
+_SETTINGS = (type, bool, str, tuple)  # the attributes that tell modules apart, unlike their widths
 # Code that names one of these may shift a map, or mask a convolution's kernel.
 _MAY_SHIFT = re.compile(r"\w*pad(ding)?|weight")
 
@@ -69,19 +69,13 @@ class Maps:
 
     def _try(self, module: nn.Module, node: Node) -> Verdicts | None:
         """Modules that differ only in their widths share one trial."""
-        settings = ([type(each), *map(_setting, vars(each).values())] for each in module.modules())
-        kind = repr(list(settings))
+        states = ({"class": type(each)} | vars(each) for each in module.modules())
+        kind = repr([item for state in states for item in state.items() if isinstance(item[1], _SETTINGS)])
         if kind not in self._tried:
             count = max(node.map_axes)
             takes = next((each.takes for each in node.weights if not each.channels_last), 0)
-            x = torch.empty(2, takes, *[_SIDES[count]] * count, dtype=torch.float32, device="cpu")
-            x.normal_(generator=torch.Generator().manual_seed(0))
-            self._tried[kind] = try_module(module, (x,), {}, 1, on_maps, is_generated=True)
+            self._tried[kind] = try_on_noise(module, [2, takes, *[_SIDES[count]] * count], 1, on_maps)
         return self._tried[kind]
-
-
-def _setting(value: Any) -> Any:
-    return value if isinstance(value, (bool, str, tuple)) else None
 
 
 def _is_plain(module: nn.Module) -> bool:
@@ -91,10 +85,7 @@ def _is_plain(module: nn.Module) -> bool:
 def _may_shift(node: Node) -> bool:
     if node.map_axes and node.own_weights:
         return not _is_plain(node.module)
-    is_torchs = type(node.module).__module__.startswith("torch.")
-    return "Pad" in node.kind or (
-        not is_torchs and any(map(_MAY_SHIFT.fullmatch, names_with_helpers(type(node.module))))
-    )
+    return "Pad" in node.kind or any(map(_MAY_SHIFT.fullmatch, names_with_helpers(type(node.module))))
 
 
 def _centred_axes(module: Any) -> list[int]:

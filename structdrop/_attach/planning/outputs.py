@@ -5,11 +5,10 @@ from typing import NamedTuple
 from torch import nn
 
 from ..._core.layouts import LayoutOption, TokenGrid, Tokens
-from .. import introspection
-from ..libraries.base import PATCHES, SEQUENCE, is_among
+from ..introspection import CONTAINERS, moves_axes, own_heads
+from ..libraries.base import PATCHES, SEQUENCE
 from ..nodes import Node
-
-_MAPS = {1: "NCL", 2: "NCHW", 3: "NCDHW"}
+from ..runtime.reading import CHANNELS_FIRST
 
 
 class Output(NamedTuple):
@@ -33,13 +32,13 @@ def output_of(node: Node) -> Output:
     holder = next((each for each in node.upwards() if each.weights), None)
     if holder is None:
         return Output()
-    if is_among(node, node.library.whole_blocks):
+    if node.is_whole:
         return Output("NCHW")
     if layout := _layout_of_maps(holder):
         return Output(layout)
     block, around = node.nearest_block, node.block or holder
     heads = around.heads or (block and block.heads) or 1
-    batch_first = False if is_among(around, around.library.batch_second) else around.batch_first
+    batch_first = False if around.is_a(around.library.batch_second) else around.batch_first
     if block and node.tower.is_for_text:
         return Output(SEQUENCE, heads, batch_first)
     return Output(None, heads, batch_first, _knows_batch(node, around), *_order_of_axes(node, holder))
@@ -47,11 +46,8 @@ def output_of(node: Node) -> Output:
 
 def output_of_branch(node: Node) -> Output:
     """What a branch returns: the same as the stream, unless the module that adds it moves axes."""
-    adder = next(
-        n
-        for n in list(node.upwards())[1:]
-        if n.weights and not isinstance(n.module, introspection.CONTAINERS)
-    )
+    _, *holders = node.upwards()
+    adder = next(each for each in holders if each.weights and not isinstance(each.module, CONTAINERS))
     own, stream = output_of(node), output_of(adder)
     if stream.kind == "NHWC":  # a branch may be flattened to tokens
         return Output(heads=stream.heads, widths=())
@@ -97,7 +93,8 @@ def _by_family(node: Node) -> Output | None:
 
 
 def _moves_axes(node: Node) -> bool:
-    return not node.own_weights and node.library.moves_axes(node.module)
+    library = node.library
+    return not node.own_weights and moves_axes(node.module, not library.is_regular, library.moves_axes)
 
 
 def _movers(node: Node) -> list[Node]:
@@ -108,14 +105,14 @@ def _layout_of_maps(node: Node) -> str | None:
     """The channels-first layout of its convolutions, or None if any of its code may move the axes."""
     if len(node.map_axes) != 1 or any(layer.is_norm and layer.channels_last for layer in node.weights):
         return None
-    return None if _movers(node) else _MAPS[min(node.map_axes)]
+    return None if _movers(node) else CHANNELS_FIRST[2 + min(node.map_axes)]
 
 
 def _order_of_axes(node: Node, holder: Node) -> tuple[tuple[tuple[int, ...], ...], bool | None]:
     """`Output`'s `widths` and `channels_last`."""
     layers = holder.weights
     # Attention moves the axes, but also moves them back.
-    is_plain = all(each is not holder and introspection.own_heads(each.module) for each in _movers(holder))
+    is_plain = all(each is not holder and own_heads(each.module) for each in _movers(holder))
     if is_plain and len({layer.channels_last for layer in layers}) == 1:
         return (), layers[0].channels_last
     widths = tuple(sorted({width for layer in layers for width in (layer.takes, layer.gives)}))
@@ -129,7 +126,7 @@ def _usually_last(node: Node, holder: Node) -> bool | None:
     # A library's block returns what it takes, and its first layer is made to take that.
     if node.is_block and node.library.is_regular:
         return layers[0].channels_last
-    if all(layer.channels_last for layer in layers) and (not moves or introspection.own_heads(holder.module)):
+    if all(layer.channels_last for layer in layers) and (not moves or own_heads(holder.module)):
         return True
     if node is holder:
         is_settled = not moves and layers[0].channels_last == layers[-1].channels_last

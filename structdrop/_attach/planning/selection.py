@@ -1,5 +1,6 @@
 """Which modules `after=` and `exclude=` name."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from torch import nn
@@ -7,7 +8,6 @@ from torch import nn
 from ..._core.names import fits, is_a
 from ..introspection import has_forward
 from ..nodes import Node
-from .blocks import repeated_classes
 
 Selector = type[nn.Module] | str
 Selectors = Selector | Iterable[Selector]
@@ -29,8 +29,11 @@ def select(root: Node, selectors: Selectors, keyword: str) -> list[Node]:
 
 
 def list_repeated(root: Node) -> str:
-    """The end of an error that asks for a class."""
-    repeated = ", ".join(f"{kind} ({count})" for kind, count in repeated_classes(root)[:_MOST_LISTED])
+    """The end of an error that asks for a class. Those made of modules, the likelier blocks, come first."""
+    counts = Counter(node.kind for node in root.downwards if has_forward(node.module)).most_common()
+    composite = {node.kind for node in root.downwards if node.children}
+    in_order = sorted(counts, key=lambda row: row[0] not in composite)
+    repeated = ", ".join([f"{kind} ({count})" for kind, count in in_order if count > 1][:_MOST_LISTED])
     return f". The classes that repeat are {repeated}" if repeated else ""
 
 

@@ -3,16 +3,15 @@
 import math
 import re
 from functools import cache
-from typing import Any
 
 from torch import nn
 
 from ..changes import Changes
 from ..introspection import parameters
-from ..libraries.base import is_among
+from ..libraries.base import SEQUENCE
 from ..nodes import Node
 from ..runtime.arguments import Argument, Padding, Shape, Sides, Source
-from ..runtime.calls import Enclosing, EnclosingFlag
+from ..runtime.calls import Enclosing
 from ..runtime.grids import PatchGrid
 
 _GRID = ("feat_size", "input_dimensions", "grid_size", "hw_shape", "thw", "x_size", "size")
@@ -27,7 +26,6 @@ class Sources:
 
     def __init__(self, changes: Changes) -> None:
         self._changes = changes
-        self._made: dict[tuple[Node, str], Any] = {}
         self._earlier_layers = cache(_layers_outside_blocks)
 
     def padding(self, node: Node, is_branch: bool, on_grid: bool, mask: str | None) -> Source | None:
@@ -46,6 +44,9 @@ class Sources:
         ]
         if mask not in (None, "none") and not found:
             raise ValueError(f"the plan gives {node} mask={mask!r}, but no call around it takes a mask")
+        family = (node.nearest_block or node).family
+        if mask is None and not found and family and family.output == SEQUENCE:
+            raise ValueError(f"the padding mask of {node} is passed further up; attach to the whole model")
         if mask == "none" or not found:
             return None
         holder, argument = found[0]
@@ -55,7 +56,9 @@ class Sources:
     def grid(self, node: Node, is_branch: bool) -> Source | None:
         """The source of a site's grid: its block's arguments, or else the convolution that cut it."""
         block = node.block or node
-        if is_among(block, block.library.off_the_grid):
+        dropouts = (each.find(each.library.patch_dropout) for each in node.upwards(node.tower))
+        drops_patches = any(each and not isinstance(each.module, nn.Identity) for each in dropouts)
+        if not (block.has_patches and block.width) or drops_patches or block.is_a(block.library.off_the_grid):
             return None
         if argument := _grid_argument(block, is_branch):
             return self._bring(argument, block, node)
@@ -64,39 +67,34 @@ class Sources:
             return None
         if fixed := convolution.parent.library.fixed_grid(convolution.parent.module):
             return fixed
-        if (grid := self._made.get((convolution, "cut"))) is None:
-            model = next(each for each in block.upwards() if each in convolution.upwards())
-            grid = self._made[convolution, "cut"] = PatchGrid(_key(model, "grid"))
-            self._changes.add_hooks(convolution.module, after=grid.note)
-            self._changes.add_hooks(model.module, grid.enter, grid.leave, always=True)
-        if (block, "grid") not in self._made:
-            self._made[block, "grid"] = grid
-            self._changes.add_hooks(block.module, grid.follow)
+        model = next(each for each in block.upwards() if each in convolution.upwards())
+        grid = self._changes.shared((convolution, model), PatchGrid(_key(model, "grid")))
+        self._changes.add_hooks(convolution.module, after=grid.note)
+        self._changes.add_hooks(model.module, grid.enter, grid.leave)
+        self._changes.add_hooks(block.module, grid.follow)
         if node is not block:
             self._carry(block, node)
         return grid
 
     def flag(self, node: Node, name: str) -> Source:
         """A keyword of the model around a site."""
-        return self._bring(Argument.of(node.tower.module, name), node.tower, node, EnclosingFlag)
+        return self._bring(Argument.of(node.tower.module, name), node.tower, node, is_flag=True)
 
-    def _bring(self, argument: Argument, holder: Node, node: Node, kind: Any = Enclosing) -> Source:
+    def _bring(self, argument: Argument, holder: Node, node: Node, is_flag: bool = False) -> Source:
         if holder is node:
             return argument
         what = f"{argument.name}_{type(argument).__name__}_{getattr(argument, 'marks', '')}"
-        if (source := self._made.get((holder, what))) is None:
-            source = self._made[holder, what] = kind(argument, _key(holder, what))
-            self._changes.add_hooks(holder.module, source.enter, source.leave, always=True)
+        source = self._changes.shared((holder, what), Enclosing(argument, _key(holder, what), False, is_flag))
+        self._changes.add_hooks(holder.module, source.enter, source.leave)
         self._carry(holder, node)
         return source
 
     def _carry(self, holder: Node, node: Node) -> None:
         """Let `holder`'s call reach the site through any module that checkpoints itself."""
         for between in node.upwards(holder):
-            if kind := between.library.carrier(between):
-                if (carrier := self._made.get((holder, "carrier"))) is None:
-                    carrier = self._made[holder, "carrier"] = kind([])
-                    self._changes.add_hooks(holder.module, carrier)
+            if (kind := between.library.carrier) and between.library.is_block(between.module):
+                carrier = self._changes.shared((holder, kind), kind([]))
+                self._changes.add_hooks(holder.module, carrier)
                 if (path := between.path_from(holder)) not in carrier.paths:
                     carrier.paths.append(path)
 

@@ -4,7 +4,7 @@ import dis
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from torch import nn
 from ..._core.torch_internals import replace_call
 from ..introspection import parameters
 from ..nodes import Node
-from ..operations import within
+from ..operations import WEIGHS, within
 from ..scratch import scratch_copy
 
 DROPS_PATHS = re.compile("Drop_?Path|Stochastic")  # the classes that drop a whole branch
@@ -35,13 +35,14 @@ class Step:
     call: Any = None  # a module and its arguments
     item: int = 0  # which of a module's several outputs this is, if not the first
 
-    def sources(self) -> set["Step"]:
-        """This step, and all that it comes from."""
-        seen, waiting = {self}, [self]
-        while waiting:
-            waiting += (new := set(waiting.pop().inputs) - seen)
-            seen |= new
-        return seen
+
+def sources_of(*steps: Step) -> set[Step]:
+    """These steps, and all that they come from."""
+    seen, waiting = set(steps), list(steps)
+    while waiting:
+        waiting += (new := set(waiting.pop().inputs) - seen)
+        seen |= new
+    return seen
 
 
 class StandIn:
@@ -103,11 +104,11 @@ def _add_operator(name: str, result: Any = None) -> None:
     setattr(StandIn, f"__{name}__", method)
 
 
-for _name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "matmul", "pow", "and", "or"]:
-    for _prefix in {"", "r"} - ({"r"} if _name == "add" else set()):
-        _add_operator(_prefix + _name)
-for _name in ["neg", "invert", "abs", "eq", "ne", "lt", "le", "gt", "ge"]:
+for _name in ["add", "neg", "invert", "abs", "eq", "ne", "lt", "le", "gt", "ge"]:
     _add_operator(_name)
+for _name in ["sub", "mul", "truediv", "floordiv", "mod", "matmul", "pow", "and", "or"]:
+    _add_operator(_name)
+    _add_operator(f"r{_name}")
 for _name, _result in {"len": 2, "index": 1, "int": 1, "float": 1.0}.items():
     _add_operator(_name, _result)
 
@@ -125,20 +126,16 @@ class Run:
         self._is_over = False
 
     @contextmanager
-    def on_a_copy(self) -> Iterator[None]:
-        with scratch_copy(self._block.module, lambda _: StandIn(self)) as self._copy:
+    def on_a_copy(self) -> Iterator[Any]:
+        with scratch_copy(self._block.module, lambda _: StandIn(self)) as self._copy, ExitStack() as patches:
             self._originals = dict(zip(self._copy.modules(), self._block.module.modules(), strict=True))
             nodes = {node.module: node for node in reversed(self._block.downwards)}
             self._nodes = {copy: nodes.get(original) for copy, original in self._originals.items()}
             for copy in self._nodes:
                 replace_call(copy, partial(self._call, copy))
-            einops = sys.modules.get("einops.einops")
-            with (
-                patch.object(einops, "reduce", partial(self._reduce, einops.reduce))
-                if einops
-                else nullcontext()
-            ):
-                yield
+            if einops := sys.modules.get("einops.einops"):
+                patches.enter_context(patch.object(einops, "reduce", partial(self._reduce, einops.reduce)))
+            yield self
         self._is_over = True
 
     def make(self, name: str, sources: Any, call: Any = None, weights: int = 0) -> StandIn:
@@ -151,7 +148,8 @@ class Run:
         if not steps or _NO_VALUES.fullmatch(name):
             return StandIn(self)
         steps.sort(key=lambda step: step.weights)
-        return StandIn(self, Step(name, tuple(steps), steps[0].weights + weights, call))
+        weights = steps[0].weights + (weights or bool(WEIGHS.fullmatch(name)))
+        return StandIn(self, Step(name, tuple(steps), weights, call))
 
     def answer(self) -> bool:
         """The guess that is given when the block branches on a value, such as a size."""
@@ -175,6 +173,11 @@ class Run:
         yield required
         if optional := [name for name in rest if listed[name].default is None and "kwargs" not in name]:
             yield required + optional
+
+    def inputs(self, names: list[str], streams: list[str]) -> tuple[Any, dict[str, StandIn]]:
+        """The `args` and `kwargs` of a call with these arguments. Steps are noted only from `streams`."""
+        first, *rest = (StandIn(self, Step("input") if name in streams else None) for name in names)
+        return (first,), dict(zip(names[1:], rest, strict=True))
 
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """What the module's own code returns. None if that will not run on stand-ins."""

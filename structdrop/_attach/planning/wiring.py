@@ -16,8 +16,8 @@ from ..runtime.hooks import replace
 from ..runtime.reading import OutputReader, needs_padding
 from ..runtime.site import OutputSite, Site, sites_on
 from ..runtime.site_guard import SiteGuard
-from ..table import FROM_A_PLAN, Choice
-from ..tail.fusing import Fusing
+from ..table import Choice
+from ..tail.forward import FusedForward, can_fuse
 from .blocks import is_like_a_head
 from .dropouts import Rate, find_dropouts, rate_of
 from .leaks import Leaks
@@ -27,30 +27,24 @@ from .sources import Sources
 
 
 class Wiring:
-    def __init__(self, root: Node, choices: list[Choice], are_default: bool) -> None:
-        """`are_default` says that attach picked the modules, and not the user."""
+    def __init__(self, root: Node, choices: list[Choice], is_stored: bool, is_named: bool) -> None:
+        """The choices are those of a stored plan, or the modules that the user named, or else attach's."""
         self.changes = Changes()
         self.sites: list[tuple[str, Site, Layer, bool]] = []  # the arguments of `table.row_for`
         self.unreplaced: list[tuple[Node, str]] = []  # sites, with the dropout that they could not replace
+        self._is_stored, self._is_default = is_stored, not (is_stored or is_named)
         self._sources, self._leaks = Sources(self.changes), Leaks(self.changes)
-        self._fusing = Fusing(self.changes)
-        self._guards: dict[Node, SiteGuard] = {}
-        self._taken: set[tuple[nn.Module, bool]] = set()
-        self._layers: dict[Node, Layer] = {}
-        self._outputs: dict[Node, Site] = {}
         for choice in choices:
             names = (choice.name, *root.library.other_names(root.module, choice.name))
             if (node := next(filter(None, map(root.by_name.get, names)), None)) is None:
                 raise ValueError(f"the plan has a site {choice.name!r}, but {root} has no such module")
-            if choice.at == "attention":
-                self._add_to_attention(node, choice._replace(name=node.name))
-            else:
-                self._add_to_output(node, choice._replace(name=node.name), are_default)
-        self._replace_dropouts()
+            (self._add_to_attention if choice.at == "attention" else self._add_to_output)(node, choice)
+        placed = [(root.by_name[site.name], site, layer) for _, site, layer, _ in self.sites]
+        self._replace_dropouts({node: site for node, site, _ in placed if site.at != "attention"})
         for library in all_libraries():
-            library.guard(root, self._layers, self.changes)
+            library.guard(root, [(node, layer) for node, _, layer in placed], self.changes)
 
-    def _add_to_output(self, named: Node, choice: Choice, is_default: bool) -> None:
+    def _add_to_output(self, named: Node, choice: Choice) -> None:
         if why := why_idle(named):
             raise ValueError(f"the plan has the site {named}, which {why}")
         node, is_branch = _end_of(named), choice.at == "branch" and named.parent is not None
@@ -63,7 +57,7 @@ class Wiring:
             if layer.layout is not None or output.kind == PATCHES:
                 check_layout(layer.layout or "NCHW", layer._spec(layer.layout).block)
         elif isinstance(layer, AttentionDropout):
-            _fit_vector(layer, node, output, node.block if is_branch else node)
+            _fit_vector(layer, node, output, is_branch, self._is_stored)
         if _needs_reader(layer, output):
             self._connect(site, node, layer, output)
         if isinstance(layer, ProbDropBlock) and site.chose_layout:
@@ -75,11 +69,10 @@ class Wiring:
             # Here too, since a frozen BatchNorm may not hand the model's mode on to its children.
             above = (each.module for each in node.upwards() if each is not node)
             if (host := next((each for each in above if not runs_its_children(each)), None)) is not None:
-                self.changes.add_child(host, layer)
-        fuses = choice.fuse and self._fusing.add(node, site, layer)
-        self._add(site, node, layer, choice, fuses, is_expected=not named.is_block and not choice.note)
-        self._outputs[node] = site
-        if is_default and not is_branch and node.parent and is_like_a_head(named):
+                self.changes.add_layer(host, layer)
+        self.sites.append((named.name, site, layer, choice.fuse and self._fuse(site, node, layer)))
+        self._add(site, node, layer, choice, is_expected=not named.is_block and not choice.note)
+        if self._is_default and not is_branch and node.parent and is_like_a_head(named):
             self._guard(node.root).like_heads.append(site)
 
     def _add_to_attention(self, node: Node, choice: Choice) -> None:
@@ -103,9 +96,8 @@ class Wiring:
         self._leaks.check(node, layer, None)
         if dropout := node.find(site.dropout):
             self._claim(dropout, False)
-            helper = OutputSite(
-                dropout.name, self.changes.add_layer(dropout.module, layer), at="probabilities"
-            )
+            helper = OutputSite(dropout.name, at="probabilities")
+            helper.path = self.changes.add_layer(dropout.module, layer)
             if site.reads_padding and needs_padding(layer):
                 self._connect(helper, dropout, layer, Output())
             site.path = f"{site.dropout}.{helper.path}"
@@ -113,40 +105,42 @@ class Wiring:
             self._turn_off(rate_of(dropout.module))
         else:
             site.path = self.changes.add_layer(node.module, layer)
-        self._add(site, node, layer, choice, True, is_expected=is_own and not dropout)
+        self.sites.append((node.name, site, layer, True))
+        self._add(site, node, layer, choice, is_expected=is_own and not dropout)
 
-    def _replace_dropouts(self) -> None:
+    def _fuse(self, site: OutputSite, node: Node, layer: Layer) -> bool:
+        """Fuse the site with the last add and ReLU of a block around it, if it can be. A block takes one."""
+        for holder in node.upwards():
+            block, path = holder.module, node.path_from(holder)
+            can_be = "forward" not in vars(block) and can_fuse(block, path, layer)
+            if can_be and self.changes.claim(block, "forward"):
+                self.changes.add(FusedForward(block, site, path).put_on, block)
+                return True
+        return False
+
+    def _replace_dropouts(self, sites: dict[Node, Site]) -> None:
         """Turn off the model's own dropout where a layer takes its place, and note what stays."""
-        found = find_dropouts({node: site.at == "branch" for node, site in self._outputs.items()})
+        found = find_dropouts({node: site.at == "branch" for node, site in sites.items()})
         # Sites may share a rate, which stays if one of them is to keep it.
-        kept = {
-            r for n, site in self._outputs.items() if not site.replace for r in found[n].replaceable.values()
-        }
-        rates = set()
-        for node, site in self._outputs.items():
-            replaceable, fixed, others = found[node]
-            site.replaced = tuple(name for name, rate in replaceable.items() if rate not in kept)
-            left = [*fixed, *(name for name in replaceable if name not in site.replaced)]
-            site.staying = tuple(dict.fromkeys(left + others))
-            rates |= {replaceable[name] for name in site.replaced}
-            if left and site.replace:
-                self.unreplaced.append((node, left[0]))
-        for rate in rates:
-            self._turn_off(rate)
+        kept = {drop.rate for node, site in sites.items() if not site.replace for drop in found[node]}
+        for node, site in sites.items():
+            rates = {drop.label: drop.rate for drop in found[node] if drop.rate and drop.rate not in kept}
+            staying = {drop.label: drop.is_elementwise for drop in found[node] if drop.label not in rates}
+            site.replaced, site.staying = tuple(rates), tuple(staying)
+            self.unreplaced += [(node, label) for label in staying if staying[label] and site.replace][:1]
+            for rate in rates.values():
+                self._turn_off(rate)
 
     def _turn_off(self, rate: Rate) -> None:
-        self.changes.add(replace, *rate, 0.0)
-        if isinstance(rate.module, Layer):
-            self.changes.add(replace, rate.module, "_live_p", {})
+        if self.changes.claim(*rate):
+            self.changes.add(replace, *rate, 0.0)
+            if isinstance(rate.module, Layer):
+                self.changes.add(replace, rate.module, "_live_p", {})
 
-    def _add(
-        self, site: Site, node: Node, layer: Layer, choice: Choice, fuses: bool, is_expected: bool
-    ) -> None:
+    def _add(self, site: Site, node: Node, layer: Layer, choice: Choice, is_expected: bool) -> None:
         self._claim(node, site.at == "attention")
         site.fuse, site.note, site.replace = choice.fuse, choice.note, choice.replace
         self.changes.add(site.put_on, node.module)
-        self.sites.append((choice.name, site, layer, fuses))
-        self._layers.setdefault(node, layer)
         if node.parent:
             self._guard(node.parent.tower).sites.append((node.path_from(node.parent.tower), site))
             near = self._guard(node.parent.block or node.root)
@@ -154,18 +148,17 @@ class Wiring:
 
     def _claim(self, node: Node, in_attention: bool) -> None:
         there = any((site.at == "attention") == in_attention for site in sites_on(node.module))
-        if there or (node.module, in_attention) in self._taken:
+        if there or not self.changes.claim(node.module, ("site", in_attention)):
             where = repr(node.name) if node.name else "the model"
             raise ValueError(
                 f"a layer is already attached, at {where}; call detach(model), or name other sites"
             )
-        self._taken.add((node.module, in_attention))
 
     def _guard(self, node: Node) -> SiteGuard:
-        if node not in self._guards:
-            self._guards[node] = SiteGuard([], [], [], is_new=True)
-            self.changes.add(self._guards[node].put_on, node.module)
-        return self._guards[node]
+        guard = self.changes.shared((node, SiteGuard), SiteGuard([], [], [], is_new=True))
+        if self.changes.claim(node.module, guard):
+            self.changes.add(guard.put_on, node.module)
+        return guard
 
     def _connect(self, site: OutputSite, node: Node, layer: Layer, output: Output) -> None:
         """Give the site what its layer needs on each call: a way to read its output, a grid and padding."""
@@ -175,21 +168,20 @@ class Wiring:
             if output.widths is not None:
                 reader.finds_layout, reader.convolves = True, bool((block or node).map_axes)
                 reader.widths, reader.channels_last = output.widths, output.channels_last
-            self._find_grid(site, reader, node, output, getattr(layer, "causal", None) is True)
+            if output.knows_batch and getattr(layer, "causal", None) is not True:
+                site.grid = self._sources.grid(node, is_branch)
+            reader.finds_layout |= output.kind == PATCHES and site.grid is None
+            reader.spared = node.tower.class_tokens if site.grid is None else 0
         reader.on_grid = site.grid is not None or isinstance(layout, TokenGrid)
         # Unless a call shows a grid or signals, a layer without a layout of its own gets tokens.
         may_be_signals = reader.channels_last is not True or 1 in (block or node.parent or node).map_axes
         only_tokens = layout is None and not reader.on_grid and not may_be_signals
         if needs_padding(layer, Tokens() if only_tokens else None):
-            self._find_padding(site, reader, node, output)
+            site.padding = self._sources.padding(node, is_branch, reader.on_grid, site.mask)
         if isinstance(layout, AttentionMap):
             return
-        if (
-            isinstance(layer, BlockLayer)
-            and isinstance(node.module, nn.Dropout)
-            and node.parent
-            and not is_branch
-        ):
+        may_get_probabilities = isinstance(node.module, nn.Dropout) and not is_branch
+        if may_get_probabilities and isinstance(layer, BlockLayer) and node.parent:
             reader.attention_heads = own_heads(node.parent.module)
         mixes_tokens = needs_padding(layer, Tokens())
         # A layout that the user gave describes the output as it is, unless more is known.
@@ -201,28 +193,13 @@ class Wiring:
             reader.batch_first = None
         # Two axes are a sequence without a batch in torch.nn, and all of a batch's tokens on a branch.
         # Elsewhere they are one pooled token for each sample, which AttentionDropout must not drop.
+        is_beside_blocks = reader.finds_layout and node.nearest_block is not block  # in a library's model
         if output.kind == SEQUENCE and output.batch_first is not None:
             reader.missing_axis = 0
         elif not mixes_tokens and (reader.finds_layout or isinstance(layout, Tokens)):
             reader.missing_axis = 0 if is_branch or not site.chose_layout else 1
-        elif output.kind == SEQUENCE and not isinstance(layer, AttentionDropout):
+        elif isinstance(layer, BlockLayer) and (output.kind == SEQUENCE or is_beside_blocks):
             reader.missing_axis = 1
-
-    def _find_padding(self, site: OutputSite, reader: OutputReader, node: Node, output: Output) -> None:
-        site.padding = self._sources.padding(node, site.at == "branch", reader.on_grid, site.mask)
-        near = node.nearest_block
-        if site.padding is None and site.mask is None and output.kind == SEQUENCE and near and near.family:
-            raise ValueError(f"the padding mask of {node} is passed further up; attach to the whole model")
-
-    def _find_grid(
-        self, site: OutputSite, reader: OutputReader, node: Node, output: Output, causal: bool
-    ) -> None:
-        tower, block = node.tower, node.block or node
-        drops_patches = any(each.library.drops_patches(each.module) for each in node.upwards(tower))
-        if block.has_patches and block.width and output.knows_batch and not (drops_patches or causal):
-            site.grid = self._sources.grid(node, site.at == "branch")
-        reader.finds_layout |= output.kind == PATCHES and site.grid is None
-        reader.spared = tower.class_tokens if site.grid is None else 0
 
 
 def _end_of(node: Node) -> Node:
@@ -251,8 +228,9 @@ def _needs_reader(layer: Layer, output: Output) -> bool:
     return needs_padding(layer) if layer.layout == "NCL" else not isinstance(layer.layout, str)
 
 
-def _fit_vector(layer: AttentionDropout, node: Node, output: Output, as_wide: Node | None) -> None:
-    block = node.block
+def _fit_vector(layer: AttentionDropout, node: Node, output: Output, is_branch: bool, stored: bool) -> None:
+    """A `stored` plan's vector must fit its site as it is. A layer that is passed alone gets new ones."""
+    block, as_wide = node.block, node.block if is_branch else node
     probabilities = block and block.family and node is block.find(block.family.probabilities)
     if output.is_map or probabilities:
         returns = "attention probabilities" if probabilities else output.kind
@@ -260,7 +238,7 @@ def _fit_vector(layer: AttentionDropout, node: Node, output: Output, as_wide: No
             f"AttentionDropout drops tokens of (N, T, C), but {node} returns {returns}; use a block layer"
         )
     width = (as_wide and as_wide.is_block and as_wide.width) or layer.hidden_size
-    if vars(layer).pop(FROM_A_PLAN, False) and width != layer.hidden_size:
+    if stored and width != layer.hidden_size:
         raise ValueError(f"the plan has hidden_size={layer.hidden_size} at {node}, which is {width} wide")
     if width != layer.hidden_size or layer.weight.is_meta:
         layer._new_vector(width)

@@ -39,13 +39,10 @@ class Argument(Stored):
     def __str__(self) -> str:
         return f"{self.name} of {self.owner}" if self.owner else self.name
 
-    def given(self, args: Args, kwargs: Kwargs) -> Any:
+    def read(self, args: Args, kwargs: Kwargs) -> Any:
         if self.name in kwargs or self.index is None or self.index >= len(args):
             return kwargs.get(self.name)
         return args[self.index]
-
-    def read(self, args: Args, kwargs: Kwargs) -> Any:
-        return self.given(args, kwargs)
 
 
 @dataclass(eq=False)
@@ -55,14 +52,14 @@ class Sides(Argument):
     width: Any = None  # an Argument
 
     def read(self, args: Args, kwargs: Kwargs) -> Any:
-        return self.given(args, kwargs), self.width.given(args, kwargs)
+        return super().read(args, kwargs), self.width.read(args, kwargs)
 
 
 class Shape(Argument):
     """The input of a block that is given a map, and flattens it to tokens for a branch."""
 
     def read(self, args: Args, kwargs: Kwargs) -> Any:
-        return getattr(self.given(args, kwargs), "shape", None)
+        return getattr(super().read(args, kwargs), "shape", None)
 
 
 @dataclass(eq=False)
@@ -74,13 +71,11 @@ class Padding(Argument):
     marks: str = "real"
 
     def read(self, args: Args, kwargs: Kwargs) -> "Mask | None":
-        value = self.given(args, kwargs)
+        value = super().read(args, kwargs)
         if value is None:
             return None
-        others = (
-            each for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and each is not value
-        )
-        return Mask(self, value, next((each for each in others if each.dim() > 1), None))
+        tensors = (each for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and each.dim() > 1)
+        return Mask(self, value, next((each for each in tensors if each is not value), None))
 
     def real_keys(self, mask: Tensor, length: int) -> Tensor | None:
         """For an output of that length: `(N, T)`, nonzero for a real token, or None for no padding."""
@@ -93,9 +88,8 @@ class Padding(Argument):
         if mask.dim() < 3 and not self.name.endswith("attn_mask"):
             return mask if mask.is_floating_point() else mask != 0  # the layer refuses an additive one
         mask = mask[:, None] if mask.dim() == 3 and not self.name.endswith("attn_mask") else mask
-        allowed = may_attend(
-            (mask != 0 if self.marks == "binary" else mask)[(None,) * (4 - mask.dim())][:, 0]
-        )
+        mask = mask != 0 if self.marks == "binary" else mask
+        allowed = may_attend(mask[(None,) * (4 - mask.dim())][:, 0])
         return allowed.any(1)  # padding is what no query may see
 
     def _is_additive(self, mask: Tensor, length: int) -> bool:

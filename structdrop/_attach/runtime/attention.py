@@ -76,9 +76,8 @@ class AttentionSite(Site):
         query, key, mask = given["query"], given["key"], given.get("attn_mask")
         real = real_keys(layer, query, key, mask) if self.reads_padding else None
         options = given.get("is_causal", False), given.get("scale"), given.get("enable_gqa", False)
-        return attention.attend(
-            layer, attention.checked_inputs(query, key, given["value"], mask, real, *options)
-        )
+        inputs = attention.checked_inputs(query, key, given["value"], mask, real, *options)
+        return attention.attend(layer, inputs)
 
 
 def forward_of(module: Any, other: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -48,17 +48,15 @@ def write(target: object, name: str, value: Any) -> None:
 
 def in_open_calls(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function, made to run in the calls that are open now, whenever and wherever it runs."""
-    return partial(_run_in, {key: call.value for key in vars(OPEN) if (call := current_call(key))}, function)
+    values = {key: call.value for key in vars(OPEN) if (call := current_call(key))}
 
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with patch.dict(vars(OPEN)):
+            for key, value in values.items():
+                open_call(key, value)
+            return function(*args, **kwargs)
 
-def _run_in(values: dict[str, Any], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    before = {key: getattr(OPEN, key, None) for key in values}
-    for key, value in values.items():
-        open_call(key, value)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        vars(OPEN).update(before)
+    return run
 
 
 def is_traced(args: Args, kwargs: Kwargs) -> bool:
@@ -72,7 +70,8 @@ class Enclosing(Stored):
 
     argument: Argument
     key: str  # alike for a model's blocks, so that blocks that are compiled one by one share a graph
-    given: bool = False  # whether any call has had the argument
+    given: bool = False  # whether any call has had the argument; of a flag, whether the latest has set it
+    is_flag: bool = False  # which few calls set, so that only those need their sites to run inside them
 
     def __str__(self) -> str:
         return str(self.argument)
@@ -80,9 +79,9 @@ class Enclosing(Stored):
     def enter(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         """A forward pre-hook."""
         value = self.argument.read(args, kwargs)
-        if value is not None:
-            write(self, "given", True)
-        if self.given or is_traced(args, kwargs):
+        if (given := bool(value) if self.is_flag else self.given or value is not None) != self.given:
+            write(self, "given", given)
+        if given or value is not None or is_traced(args, kwargs):
             open_call(self.key, value)
 
     def leave(self, module: nn.Module, *call: Any) -> None:
@@ -104,20 +103,3 @@ class Enclosing(Stored):
             f"{self.argument.name}, so attach cannot be sure of that; checkpoint and compile the whole "
             "module that takes it, or attach after modules that take it themselves"
         )
-
-
-@dataclass(eq=False)
-class EnclosingFlag(Enclosing):
-    """A flag that few calls set. Only those calls need their sites to run inside them."""
-
-    is_set: bool = False  # in the latest call
-
-    def enter(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
-        super().enter(module, args, kwargs)
-        if bool(self.argument.read(args, kwargs)) != self.is_set:
-            write(self, "is_set", not self.is_set)
-
-    def read(self, args: Args, kwargs: Kwargs) -> Any:
-        if self.given and (self.is_set or current_call(self.key) is not None):
-            return super().read(args, kwargs)
-        return None

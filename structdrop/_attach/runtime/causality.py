@@ -57,12 +57,12 @@ class CausalWatch(Stored):
             self.grids = []
 
     def _is_causal(self, module: nn.Module, args: Args, kwargs: Kwargs, message: str) -> bool:
-        if any(flag.given(args, kwargs) is True for flag in self.flags):
+        if any(flag.read(args, kwargs) is True for flag in self.flags):
             return True
         for argument in self.masks:
-            mask = argument.given(args, kwargs)
+            mask = argument.read(args, kwargs)
             if argument.name == "position_ids":  # they start again at each document of a packed row
-                is_packed = isinstance(mask, Tensor) and self.masks[0].given(args, kwargs) is None
+                is_packed = isinstance(mask, Tensor) and self.masks[0].read(args, kwargs) is None
                 if is_packed and can_look() and (mask[..., 1:] < mask[..., :-1]).any():
                     return True
                 continue

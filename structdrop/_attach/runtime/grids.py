@@ -65,9 +65,9 @@ class PatchGrid(Stored):
         """A forward pre-hook, for a block. It files its tokens, or looks them up if it is run again."""
         if torch.compiler.is_compiling():
             return
-        tokens = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)
-        storage = _storage(tokens)
-        if storage is None:
+        try:
+            storage = next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)).untyped_storage()
+        except (StopIteration, NotImplementedError):  # a tensor has none under torch.func's transforms
             return
         if running_node_notes() is not None and storage in self._filed:
             grids = self._filed[storage]
@@ -105,10 +105,3 @@ class PatchGrid(Stored):
             return notes.get(self)
         cut = getattr(self._thread, "cut", None)
         return cut.grid if cut else None
-
-
-def _storage(tokens: Tensor | None) -> Any:
-    try:
-        return None if tokens is None else tokens.untyped_storage()
-    except NotImplementedError:  # under torch.func's transforms
-        return None

@@ -67,44 +67,36 @@ class OutputReader(Stored):
     @property
     def has_plain_tokens(self) -> bool:
         """Whether an output of three axes is `(N, T, C)`, just as the layer's own layout reads it."""
-        is_settled = not (self.finds_layout or self.widths or self.spared or self.takes_only_pooled)
+        is_settled = not (self.finds_layout or self.spared or self.takes_only_pooled)
         return is_settled and bool(self.channels_last and self.batch_first)
-
-    def is_map(self, x: Tensor) -> bool:
-        """Whether `x` needs neither padding nor a grid."""
-        return self.finds_layout and x.dim() > 3 and self.attention_heads is None
 
     def leave_the_grid(self) -> None:
         """From now on, read patches as a sequence."""
         self.on_grid, self.finds_layout, self.per_token = False, True, True
 
-    def view(self, x: Tensor, grid: Any) -> View:
+    def view(self, x: Tensor, grid: Callable[[], Any]) -> View:
         if self._is_attention(x):
             return View(x, None, AttentionMap())
         if x.dim() == 2 and self.missing_axis is not None:
             x = x.unsqueeze(self.missing_axis)
             return View(x, None, self._sequence(x) if self.finds_layout else None)
-        if self.finds_layout and x.dim() not in CHANNELS_FIRST:
-            raise self._unfit(x, "which is neither a map nor a sequence")
         if self.takes_only_pooled:
             raise self._unfit(x, "whose tokens this layer would mix, in a causal model")
-        is_last = self._is_channels_last(x)
-        if self.finds_layout and x.dim() > 3 and is_last and self.per_token:
+        if not self.finds_layout:
+            return self._tokens(x, grid) if self.channels_last else View(x)
+        if x.dim() not in CHANNELS_FIRST:
+            raise self._unfit(x, "which is neither a map nor a sequence")
+        if (is_last := self._is_channels_last(x)) and x.dim() == 3:
+            return self._tokens(x, grid)
+        if is_last and self.per_token:
             return View(x, None, self._sequence(x))
-        if self.finds_layout and x.dim() > self.map_axes + 2:
+        if x.dim() > self.map_axes + 2:
             raise ValueError(no_evidence(f"the code around site {self.site!r}"))
         if not is_last:
-            return View(x, None, CHANNELS_FIRST[x.dim()] if self.finds_layout else None)
-        if self.finds_layout and x.dim() == 4:
+            return View(x, None, CHANNELS_FIRST[x.dim()])
+        if x.dim() == 4:
             return View(x, None, "NHWC")
-        if self.finds_layout and x.dim() == 5:
-            return View(x.movedim(4, 1), None, "NCDHW", (0, 2, 3, 4, 1))
-        if self.batch_first is None:
-            raise ValueError(
-                f"attach cannot tell whether site {self.site!r} returns (N, T, C) or (T, N, C); "
-                "for the first, give the layer layout=Tokens(heads)"
-            )
-        return self._tokens(x, grid) if self.batch_first else self._tokens(x.transpose(0, 1), grid, (1, 0, 2))
+        return View(x.movedim(4, 1), None, "NCDHW", (0, 2, 3, 4, 1))
 
     def padded(self, view: View, layer: nn.Module, output: Tensor, read: Callable[[], Mask | None]) -> View:
         """The view of the site's `output`, with the padding of its call if the layer needs that."""
@@ -151,8 +143,15 @@ class OutputReader(Stored):
             )
         return self.channels_last
 
-    def _tokens(self, x: Tensor, grid: Any, back: tuple[int, ...] | None = None) -> View:
-        layout = self._grid_layout(x, tuple(grid)) if grid is not None and self.on_grid else None
+    def _tokens(self, x: Tensor, read_grid: Callable[[], Any]) -> View:
+        if self.batch_first is None:
+            raise ValueError(
+                f"attach cannot tell whether site {self.site!r} returns (N, T, C) or (T, N, C); "
+                "for the first, give the layer layout=Tokens(heads)"
+            )
+        x, back = (x, None) if self.batch_first else (x.transpose(0, 1), (1, 0, 2))
+        grid = read_grid() if self.on_grid else None
+        layout = None if grid is None else self._grid_layout(x, tuple(grid))
         if layout is not None or (self.on_grid and not self.finds_layout):
             return View(x, None, layout, back)
         real = None

@@ -163,9 +163,7 @@ class OutputSite(Site):
     def _view(self, layer: nn.Module, x: Tensor, args: Args, kwargs: Kwargs, new_grid: Any) -> View:
         view = View(x)
         if self.reader is not None:
-            has_tokens = x.dim() > 2 and not self.reader.is_map(x)
-            grid = (new_grid or self.grid.read(args, kwargs)) if self.grid and has_tokens else None
-            view = self.reader.view(x, grid)
+            view = self.reader.view(x, lambda: self.grid and (new_grid or self.grid.read(args, kwargs)))
             if self.padding:
                 view = self.reader.padded(view, layer, x, partial(self.padding.read, args, kwargs))
         if not torch.compiler.is_compiling():
@@ -193,9 +191,7 @@ def view_in_graph(layer: Any, x: Tensor, mask: Any, grid: Any) -> View:
     if not layer.training:
         return View(x)
     site = layer._site
-    if grid is None and site.grid and not site.reader.is_map(x):
-        grid = site.grid.read((x,), {})
-    view = site.reader.view(x, grid)
+    view = site.reader.view(x, lambda: site.grid.read((x,), {}) if site.grid and grid is None else grid)
     argument: Any = getattr(site.padding, "argument", site.padding)
     return view if mask is None else site.reader.padded(view, layer, x, lambda: Mask(argument, mask, None))
 

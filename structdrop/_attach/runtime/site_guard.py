@@ -83,7 +83,7 @@ class SiteGuard(Stored):
         for path, site in self.sites:
             found = descend(module, path)
             is_idle = isinstance(site, OutputSite) and not site.has_run and id(found) in running
-            if is_idle and getattr(descend(found, site.path), "training", False):
+            if is_idle and site in sites_on(found) and getattr(descend(found, site.path), "training", False):
                 raise RuntimeError(
                     f"site {site.name!r} dropped nothing, since its module ran without its hooks; call it as "
                     "module(x) and not as module.forward(x), or leave it out with exclude="

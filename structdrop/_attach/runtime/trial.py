@@ -23,10 +23,7 @@ _CLOSED = 1e-3  # a weight that is smaller throughout, such as a gate that start
 def try_module(
     module: nn.Module, args: Args, kwargs: Kwargs, channels: int, judge: Judge, is_generated: bool = False
 ) -> dict[int, bool] | None:
-    """The judge's verdicts on the axes of the first argument, counted from its end. None if it cannot run.
-
-    A generated input is on the CPU in float32, and the copy's weights are moved there.
-    """
+    """The judge's verdicts on the axes of the first argument, counted from its end. None if it cannot run."""
     x = next(iter((*args, *kwargs.values())), None)
     if not isinstance(x, Tensor):
         return None
@@ -41,6 +38,12 @@ def try_module(
             return _judge_axes(*_run(copy, x, args, kwargs), channels, judge)
     except Exception:  # whatever the module's own code makes of these inputs
         return None
+
+
+def try_on_noise(module: nn.Module, shape: list[int], channels: int, judge: Judge) -> dict[int, bool] | None:
+    """The same, before any call. The input is on the CPU in float32, and the copy's weights go there too."""
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    return try_module(module, (x,), {}, channels, judge, is_generated=True)
 
 
 def on_maps(reach: Reach, axis: int, index: Tensor, growth: float) -> bool | None:
@@ -99,10 +102,8 @@ def _run(copy: nn.Module, x: Tensor, args: Args, kwargs: Kwargs) -> tuple[Tensor
 
 
 def _judge_axes(y: Tensor, x: Tensor, channels: int, judge: Judge) -> dict[int, bool]:
-    signal, axes = (
-        torch.randn_like(y),
-        [axis - x.dim() for axis in range(x.dim()) if axis != channels % x.dim()],
-    )
+    signal = torch.randn_like(y)
+    axes = [axis - x.dim() for axis in range(x.dim()) if axis != channels % x.dim()]
 
     def reach(chosen: Tensor) -> Tensor:
         for each in axes:

@@ -86,6 +86,12 @@ class FusedForward(OfModule):
         return "\n".join(filter(None, [type(block).extra_repr(block), fused]))
 
 
+def fused_sites(model: nn.Module) -> list[OutputSite]:
+    """Those that will be fused in the model's next call in training."""
+    blocks: Any = (each for each in model.modules() if isinstance(vars(each).get("forward"), FusedForward))
+    return [block.forward.fused_site for block in blocks if block.forward.is_fused(block)]
+
+
 def can_fuse(block: nn.Module, path: str, layer: nn.Module, hooks: int = 0) -> bool:
     """Whether the block can fuse this layer, at the module that `path` leads to."""
     if observers_if_fusable(layer) is None or isinstance(getattr(layer, "layout", None), Layout):

@@ -191,6 +191,7 @@ def _doubling(module, inputs, output):
 )
 def test_a_block_that_is_changed_after_attach_runs_unfused(change):
     fused, unfused = on_branches(blocks(ThroughAnIdentity()))
+    assert_same_step(fused, unfused)  # the first call would refuse a GELU after the site
     change(fused[1])
     change(unfused[1])
     assert fused_sites(fused) == fused_calls(fused) == 1

@@ -17,13 +17,13 @@ def _named(pattern: str) -> re.Pattern[str]:
 
 _WEIGHTS = r"(bi)?linear|conv(_transpose)?[123]d|(add|b|badd)?mm|matmul|\w*attention\w*|lstm|gru|rnn_\w+"
 _GATES = r"\w*sigmoid|\w*softmax|topk"
+_NONLINEAR = r"\w*(elu6?|glu|silu|mish|swish|tanh|softplus)|exp|sin|cos|pow|square|abs|clamp"
 
 ADDS = _named("add|sub|addcmul|lerp|index_add|scatter_add")
 WEIGHS = _named(_WEIGHTS)
 GATES = _named(_GATES)
-ALTERS = _named(
-    rf"{_WEIGHTS}|{_GATES}|\w*(norm|normalize|elu6?|glu|silu|mish|swish|tanh|softplus)|exp|sin|pow"
-)
+NONLINEAR = _named(_NONLINEAR)
+ALTERS = _named(rf"{_WEIGHTS}|einsum|\w*norm(alize)?|{_GATES}|{_NONLINEAR}")
 SCALES = _named("mul|truediv|div|neg|getitem|to|type(_as)?|float|contiguous|clone")
 RESHAPES = _named(
     r"(view|reshape)(_as)?|(un)?flatten|(un)?squeeze|transpose|permute|movedim|mT|roll|rearrange"

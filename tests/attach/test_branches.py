@@ -58,7 +58,7 @@ class Parts(nn.Module):
         self.deep_gate = mlp(nn.Linear(WIDTH, WIDTH), nn.Sigmoid())
         self.attn, self.joint, self.mlp = Attention(), Joint(), mlp()
         self.router, self.experts = nn.Linear(WIDTH, 2), nn.ModuleList([mlp(), mlp()])
-        self.act = nn.GELU()
+        self.act, self.add = nn.GELU(), AddNorm()
 
 
 def stack(function):
@@ -111,7 +111,29 @@ def with_a_statistic(self, x):
     return self.norm(x.clone().add_(y, alpha=0.5))
 
 
+def gated_by_its_branch(self, x):
+    gate = self.gate(y := self.attn(x)).sigmoid()
+    return gate * y + (1 - gate) * x
+
+
+class AddNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.dropout = nn.LayerNorm(WIDTH), nn.Dropout(0.1)
+
+    def forward(self, x, y, branch=None):
+        return self.norm(x + self.dropout(y if branch is None else branch(x)))
+
+
 BLOCKS = {
+    "tanh gate": (
+        lambda self, x: x + self.deep_gate[2](self.deep_gate[0](self.gate(x))).tanh() * self.attn(x),
+        "attn",
+    ),
+    "gate from the branch": (gated_by_its_branch, "attn"),
+    "inline mask": (lambda self, x: x + self.attn(torch.ones(x.size(1), x.size(1)).tril() @ x), "attn"),
+    "add in a child": (lambda self, x: self.add(x, self.attn(x)), "add.dropout"),
+    "call in a child": (lambda self, x: self.add(x, None, self.attn), "add.dropout"),
     "gate": (lambda self, x: x + self.gate(x).sigmoid() * self.attn(x), "attn"),
     "deep gate": (lambda self, x: x + self.deep_gate(x) * self.attn(x), "attn"),
     "linear gate": (lambda self, x: x + F.silu(self.gate(x)) * self.attn(x), "attn"),
@@ -154,6 +176,63 @@ def test_both_streams_get_their_sites(order):
     assert len(m.calls_in(blocks, lambda blocks: blocks[0](m.tokens(), m.tokens()[:, :7]))) == 3
 
 
+def test_the_stream_need_not_be_the_first_argument():
+    def forward(self, memory, x):
+        x = x + self.attn(x)
+        return x + self.joint(x, memory)[0]
+
+    assert sd.plan(stack(forward), LAYER, exclude="1").sites == ["0.attn", "0.joint"]
+
+
+def test_the_plan_names_a_part_that_is_on_no_branch():
+    class Deferred(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attn, self.mlp = Attention(), mlp()
+
+        def forward(self, x):
+            x = x + self.attn(x)
+            return self.mlp(x), x
+
+    assert "mlp is on no branch" in str(sd.plan(nn.ModuleList([Deferred(), Deferred()]), LAYER))
+
+
+def test_a_wrapper_of_an_mlp_is_a_block_if_it_also_wraps_attention():
+    class Residual(nn.Module):
+        def __init__(self, fn):
+            super().__init__()
+            self.fn = fn
+
+        def forward(self, x):
+            return x + self.fn(x)
+
+    model = nn.Sequential(Residual(Attention()), Residual(mlp()), nn.Linear(WIDTH, 2))
+    assert sd.plan(model, LAYER).sites == ["0.fn", "1.fn"]
+
+
+def test_the_module_around_a_wrapper_may_do_the_adding():
+    class PreNorm(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.fn = nn.LayerNorm(WIDTH), Attention()
+
+        def forward(self, x):
+            return self.fn(self.norm(x))
+
+    class Transformer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList([PreNorm(), mlp(), PreNorm(), mlp()])
+
+        def forward(self, x):
+            for layer in self.layers:
+                x = x + layer(x)
+            return x
+
+    model = nn.Sequential(Transformer(), nn.Linear(WIDTH, 2))
+    assert sd.plan(model, LAYER).sites == [f"0.layers.{index}" for index in range(4)]
+
+
 def test_the_plan_says_that_a_branch_has_no_site():
     def forward(self, x):
         x = x + self.attn(x)
@@ -161,7 +240,7 @@ def test_the_plan_says_that_a_branch_has_no_site():
 
     plan = sd.plan(stack(forward), LAYER)
     assert plan.sites == ["0.attn", "1.attn"]
-    assert "another branch of the block ends in no module" in str(plan)
+    assert "may lack a site, since a branch ends in no module" in str(plan)
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,21 @@ class PadsItself(Residual):
         return x + self.second(self.first(F.pad(x + condition.view(-1, C, 1, 1), (2, 2, 4, 0))).relu())
 
 
+class Shifted(Residual):
+    def forward(self, x):
+        y = self.first(x).relu()
+        return x + self.second(torch.cat([0 * y[:, :, :2], y[:, :, :-2]], 2))
+
+
+class PadsOnce(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(Unpadded(), Unpadded(), Unpadded())
+
+    def forward(self, x):
+        return self.blocks(F.pad(x, (6, 6, 12, 0)))
+
+
 def blocks(block, conv):
     return nn.Sequential(block(conv), block(conv), block(conv))
 
@@ -117,6 +132,8 @@ CAUSAL = {
     "rows-conditioned-pads-itself": lambda: blocks(PadsItself, UNPADDED),
     "rows-plain-list": lambda: plain_list(ABOVE, UNPADDED),
     "outside-the-blocks": lambda: nn.Sequential(one_sided(), blocks(Residual, POINTWISE)),
+    "shifted-after-a-centred-convolution": lambda: blocks(Shifted, CENTRED),
+    "padded-once-outside": PadsOnce,
     "no-evidence": lambda: blocks(Residual, POINTWISE),
     "no-evidence-on-one-axis": lambda: blocks(Residual, partial(nn.Conv2d, C, C, (1, 3), padding=(0, 1))),
 }
@@ -193,12 +210,14 @@ class Up(Unpadded):
     "build",
     [
         lambda: plain_list(partial(nn.Conv2d, C, C, 5)),
+        lambda: plain_list(partial(nn.Conv2d, C, C, 5, padding=1)),
+        lambda: plain_list(partial(nn.LazyConv2d, C, 3, padding=1)),
         lambda: plain_list(partial(nn.ReflectionPad2d, 1), UNPADDED),
         lambda: nn.Sequential(Unpadded(), Unpadded(), Up(2 * C), Up(2 * C)),
         lambda: nn.Sequential(*(nn.Sequential(Same(C, C, 3, step), nn.ReLU()) for step in (2, 1, 2))),
         lambda: nn.Sequential(CENTRED(), blocks(Residual, POINTWISE)),
     ],
-    ids=["LeNet", "reflected", "U-Net", "same-with-a-stride", "evidence-before"],
+    ids=["LeNet", "less-padding", "lazy", "reflected", "U-Net", "same-with-a-stride", "evidence-before"],
 )
 def test_whole_models_that_are_served(build):
     assert len(sd.attach(build(), LAYER)) >= 3

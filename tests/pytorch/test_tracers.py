@@ -167,6 +167,11 @@ def test_fx_quantisation():
 
     model, x = m.torchvision_resnet("BasicBlock"), m.images()
     sd.attach(model, sd.DropBlock(0.3, 2))
+    m.on_images(model)
+    with pytest.raises(TypeError, match='where="block"'):  # it would fold the sites' BatchNorms away
+        quantize_fx.prepare_qat_fx(model, get_default_qat_qconfig_mapping(), (x,))
+    sd.detach(model)
+    sd.attach(model, sd.DropBlock(0.3, 2), where="block")
     prepared = quantize_fx.prepare_qat_fx(model, get_default_qat_qconfig_mapping(), (x,))
     assert [m.dropped(call) > 0.1 for call in m.calls_in(prepared, m.on_images)] == [True] * 4
     converted = quantize_fx.convert_fx(prepared.eval())

@@ -8,12 +8,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx import Proxy
 
+from ..._core.torch_internals import BatchNorm
 from ..._layers import attention
+from ..._layers.modules import Layer
+from ..changes import Changes
 from ..introspection import names_in_forward, parameters
 from ..nodes import Node
 from ..runtime.arguments import Padding
 from ..runtime.attention import AttentionSite, real_keys
+from ..runtime.hooks import Stored
 from .base import SEQUENCE, Family, Library
 
 _LAYER = "torch.nn.modules.transformer.Transformer{}Layer"
@@ -50,6 +55,20 @@ class Torch(Library):
             return MultiheadSite(node.name)
         calls_torchs = "scaled_dot_product_attention" in names_in_forward(type(module))
         return AttentionSite(node.name) if calls_torchs else None
+
+    def guard(self, root: Node, sites: list[tuple[Node, Layer]], changes: Changes) -> None:
+        for block in [node.block for node, _ in sites if isinstance(node.module, BatchNorm) and node.block][
+            :1
+        ]:
+            changes.add_hooks(block.module, RefusesQuantisation())
+
+
+class RefusesQuantisation(Stored):
+    """A forward pre-hook. FX quantisation folds a BatchNorm into its convolution, which would lose a site."""
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if args and isinstance(args[0], Proxy) and "Quantization" in type(args[0].tracer).__name__:
+            raise TypeError('quantize_fx would lose the sites on BatchNorms; attach with where="block"')
 
 
 class MultiheadSite(AttentionSite):

@@ -1,7 +1,7 @@
 """Finds a model's blocks from its structure. docs/models.md gives the rules in words."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from torch import nn
@@ -24,6 +24,9 @@ _ATTENDS = {"softmax", "scaled_dot_product_attention"}
 def find_blocks(root: Node) -> list[Node]:
     """The modules that `after=None` means, in the model's order. Every block is marked as one."""
     blocks = list(_outermost(root, _BlockFinder(root).is_block))
+    # A hand-written wrapper of attention may leave the add to the module around it.
+    if all(is_transformer(n) and not (n.library.is_regular or n.family or _has_branches(n)) for n in blocks):
+        blocks = (blocks and _stacks(root)) or blocks
     for inner in (each for block in blocks if block.is_whole for each in block.downwards):
         inner.family = None
     known = [node for node in root.downwards if node.family]
@@ -35,11 +38,15 @@ def find_blocks(root: Node) -> list[Node]:
     for found in (blocks, _outermost(root, _is_unit), _outermost(root, _ends_convolution)):
         if sites := [node for node in found if not gives_predictions(node)]:
             return sites
-    # Attention and feed-forward parts may take turns in one module, with no class for a block.
-    stacks = list(_outermost(root, lambda n: n is not root and is_transformer(n) and _has_branches(n)))
+    stacks = _stacks(root)
     for stack in stacks:
         stack.is_block = True
     return stacks
+
+
+def _stacks(root: Node) -> list[Node]:
+    """Attention and feed-forward parts may take turns in one module, with no class for a block."""
+    return list(_outermost(root, lambda n: n is not root and is_transformer(n) and _has_branches(n)))
 
 
 def is_transformer(block: Node) -> bool:
@@ -83,7 +90,9 @@ def is_like_a_head(node: Node) -> bool:
 
 class _BlockFinder:
     def __init__(self, root: Node) -> None:
-        self._counts = Counter(type(node.module) for node in root.downwards)
+        self._by_class: dict[type, list[Node]] = defaultdict(list)
+        for node in root.downwards:
+            self._by_class[type(node.module)].append(node)
         # A class that holds itself, as the levels of a U-Net may, is a scaffold for the blocks.
         self._scaffolds = {
             type(node.module)
@@ -115,8 +124,11 @@ class _BlockFinder:
         if node.library.is_regular and runs_its_children(node.parent.module):
             return True
         # Linear layers alone may work on (N, C), which has nowhere for a block to lie.
-        mixes_tokens = node.batch_first is not None or _attends(node)
-        return self._counts[type(module)] > 1 and (bool(node.map_axes) or mixes_tokens)
+        # One wrapper may hold an attention here, and an MLP there.
+        alike = self._by_class[type(module)]
+        return len(alike) > 1 and (
+            bool(node.map_axes) or any(n.batch_first is not None or _attends(n) for n in alike)
+        )
 
     def _is_stage(self, node: Node) -> bool:
         """Whether it holds a list of blocks. A list of unlike steps, or of experts, does not count."""

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from ..introspection import has_forward
 from ..nodes import Node
-from ..operations import ADDS, ALTERS, GATES, SCALES, within
+from ..operations import ADDS, ALTERS, GATES, NONLINEAR, SCALES, within
 from .stand_ins import DROPS_PATHS, Run, StandIn, Step, first_step, sources_of
 
 _JOINS = re.compile("cat|concat|stack|setitem")  # as an add does, these put parallel branches together
@@ -23,16 +24,38 @@ _Chain = list[tuple[nn.Module, bool]]
 
 class Branches(NamedTuple):
     ends: dict[Node, bool]  # the module that ends each, in the model's order, and whether every call runs it
-    is_complete: bool = True  # False if the block may have another branch, which ends in no module
+    doubt: str = ""  # why the block may have other branches than these
 
 
 def find_branches(block: Node) -> Branches:
     """Cross-attention, for one, may run only when the block is given the encoder's tokens."""
     with _BranchRun(block).on_a_copy() as run:
         calls = [found for names in run.arguments() if (found := list(run.branches(names)))] or [[]]
-    ends = sorted({node for found in calls for node in found if node}, key=lambda node: node.order)
-    is_complete = None not in calls[-1] if calls[-1] else run.has_run and not run.adds
-    return Branches({node: node in calls[0] for node in ends}, is_complete)
+    found = sorted({node for nodes in calls for node in nodes if node}, key=lambda node: node.order)
+    ends = {node: node in calls[0] for node in found}
+    if not run.has_run:
+        return Branches(ends, f"its code needs real tensors ({run.error})")
+    if None in calls[-1] or (run.adds and not ends):
+        return Branches(ends, "a branch ends in no module of its own")
+    # A part of two or more layers, such as an attention or an MLP, is a branch or lies on one.
+    parts = (part for part in _parts(block) if ends and part.depth > 1)
+    missed = [part.path_from(block) for part in parts if run.on_branches.isdisjoint(part.downwards)]
+    return Branches(ends, f"{missed[0]} is on no branch that was found" if missed else "")
+
+
+def _parts(node: Node) -> Iterator[Node]:
+    for child in node.children:
+        yield from [child] if has_forward(child.module) else _parts(child)
+
+
+def _nearest_path(step: Step) -> Iterator[Step]:
+    yield step
+    while step.inputs:
+        yield (step := step.inputs[0])
+
+
+def _is_code(value: Any) -> bool:
+    return callable(value) and not isinstance(value, StandIn)
 
 
 class _BranchRun(Run):
@@ -41,7 +64,9 @@ class _BranchRun(Run):
     def __init__(self, block: Node) -> None:
         super().__init__(block)
         self.has_run = False
+        self.on_branches: set[Node | None] = set()
         self.adds = False  # whether anything is added to a stream
+        self._changed_by: dict[Step, Step] = {}
         self._output_of = cache(lambda step: self._enter(*step.call))
 
     def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> StandIn:
@@ -55,19 +80,20 @@ class _BranchRun(Run):
     def branches(self, names: list[str]) -> Iterator[Node | None]:
         """The end of each branch in a call with these arguments, or None where that is no module.
 
-        The first output continues the first argument, unless it is another one's stream.
+        The first output continues the first argument. Any argument that reaches an output unchanged is a
+        stream too.
         """
         outputs = self._outputs(names, names[0])
-        streams = dict.fromkeys(range(len(outputs))[:1], names[0])
-        for name in reversed(names) if len(outputs) > 1 else ():
+        streams = [(0, names[0])] if outputs else []
+        for name in names if len(outputs) > 1 or (outputs and outputs[0] and outputs[0].weights) else ():
             steps = self._outputs(names, name)
-            streams |= {index: name for index, step in enumerate(steps) if step and not step.weights}
-        for index, name in streams.items():
-            chains = list(self._along_the_stream(self._outputs(names, name)[index]))
+            streams += [(index, name) for index, step in enumerate(steps) if step and not step.weights]
+        for index, name in dict.fromkeys(streams):
+            chains = list(self._along_the_stream(output := self._outputs(names, name)[index]))
+            if output and not chains and len(outputs) > 1 and ADDS.fullmatch(output.name):
+                yield None  # in a reversible block, one stream's branch starts at the other stream
             ends = Counter(module for chain in chains for module in {module for module, _ in chain})
-            # In a reversible block, each stream's branch starts at the other stream.
-            is_crossed = len(set(streams.values())) > 1 and self.adds and not chains
-            yield from [self._best(chain, ends) for chain in chains] + [None] * is_crossed
+            yield from [self._best(chain, ends) for chain in chains]
 
     def _outputs(self, names: list[str], stream: str) -> list[Step | None]:
         self._calls.clear()
@@ -78,15 +104,20 @@ class _BranchRun(Run):
     def _along_the_stream(self, step: Step | None) -> Iterator[_Chain]:
         while step and step.inputs:
             skip, *others = step.inputs
-            if ADDS.fullmatch(step.name):
-                self.adds = True
-                term = self._ungated(others or [skip])
+            if ADDS.fullmatch(step.name) and others:
+                self.adds, term = True, self._ungated(others)
                 if term.weights > skip.weights or skip in sources_of(term):
-                    yield from self._chains(term, [], False, sources_of(skip))
-            step = (self._inside(step) if step.weights > skip.weights or step.item else None) or skip
+                    made = sources_of(*others) - (sources_of(skip) - {term})
+                    self.on_branches |= {self._nodes[each.call[0]] for each in made if each.call}
+                    yield from self._chains(term, [], False, set(_nearest_path(skip)))
+            # A child with no weights may still add a branch that it is given, or that it is given to call.
+            is_given_one = step.call and (others or any(map(_is_code, step.call[1])))
+            step = (
+                self._inside(step) if step.weights > skip.weights or step.item or is_given_one else None
+            ) or skip
 
     def _chains(self, step: Step, chain: _Chain, is_reshaped: bool, seen: set[Step]) -> Iterator[_Chain]:
-        """Those of the branches in a term. `seen` starts as the steps that made the other term."""
+        """Those of the branches in a term. `seen` starts as the stream's steps."""
         while step not in seen:
             if step.item:  # a site takes only the first of a module's outputs
                 if (inner := self._inside(step)) is None:
@@ -95,6 +126,7 @@ class _BranchRun(Run):
                 continue
             if step.call:
                 chain = [*chain, (step.call[0], is_reshaped)]
+                self.on_branches.add(self._nodes[step.call[0]])
             if self._last_change(step) is not self._last_change(step.inputs[0]):
                 return (yield chain)
             if len(step.inputs) > 1 and (ADDS.fullmatch(step.name) or _JOINS.fullmatch(step.name)):
@@ -106,23 +138,27 @@ class _BranchRun(Run):
             step = self._ungated(step.inputs)
 
     def _ungated(self, factors: Any) -> Step:
-        """`f` in `gate * f`. A gate ends in a sigmoid or a softmax, is computed from `f`, or is shallower."""
+        """`f` in `gate * f`. A gate ends in a nonlinearity, is computed from `f`, or is shallower."""
 
-        def rank(step: Step) -> tuple[bool, bool, int]:
+        def rank(step: Step) -> tuple[bool, bool, bool, int]:
             last = self._last_change(step)  # an adaptive norm returns its gates after its output
             is_later = len(sources_of(step).intersection(factors)) > 1
-            return bool(last.item or GATES.fullmatch(last.name)), is_later, -step.weights
+            bends = bool(NONLINEAR.fullmatch(last.name))
+            return bool(last.item or GATES.fullmatch(last.name)), is_later, bends, -step.weights
 
         return min(factors, key=rank) if len(factors) > 1 else factors[0]
 
     def _last_change(self, step: Step) -> Step:
         """The last weight, norm or nonlinearity that made the step."""
-        while step.inputs and not ALTERS.fullmatch(step.name):
+        passed = []
+        while step not in self._changed_by and step.inputs and not ALTERS.fullmatch(step.name):
             inner, node = self._inside(step), step.call and self._nodes[step.call[0]]
             if not inner and (step.item or step.weights > step.inputs[0].weights or (node and node.weights)):
                 break
+            passed.append(step)
             step = inner or step.inputs[0]
-        return step
+        self._changed_by |= dict.fromkeys(passed, last := self._changed_by.get(step, step))
+        return last
 
     def _inside(self, step: Step) -> Step | None:
         """If a module's own code made the step: the last step of that code."""

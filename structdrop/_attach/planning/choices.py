@@ -74,20 +74,20 @@ def choose(root: Node, blocks: list[Node], layer: Layer, options: Options) -> li
 
 def _on_branches(block: Node, layer: Layer, is_free: bool) -> list[tuple[Node, str, str]]:
     """Each site, with what it is at and its note."""
-    ends, is_complete = Branches({}) if block.is_whole else find_branches(block)
+    ends, doubt = Branches({}) if block.is_whole else find_branches(block)
     outputs, layout = [output_of_branch(node) for node in ends], getattr(layer, "layout", None)
     needs_the_batch = isinstance(layout, TokenGrid) or needs_padding(layer, Tokens())
+    has_none = not ends and not doubt  # and so no residual stream either
     if not ends:
-        doubt = "no branch was found"
+        doubt = doubt or "no branch was found"
     elif needs_the_batch and not all(output.knows_batch for output in outputs):
         doubt = "its branches may have the batch second"
     elif is_free and isinstance(layout, str) and any(output.kind != layout for output in outputs):
         layout_for(block, output_of(block), layout, False)  # which raises if it misreads the block too
         doubt = "its branches may not have the layer's layout"
     else:
-        note = "" if is_complete else "another branch of the block ends in no module, and has no site"
+        note = doubt and f"the block may lack a site, since {doubt}"
         return [(end, "branch", note if always else "not every call runs it") for end, always in ends.items()]
-    has_none = is_complete and not ends  # and so no residual stream either
     if not has_none and is_transformer(block):
         raise ValueError(
             f"attach cannot put the layer on the branches of {block}, since {doubt}; name the last module of "

@@ -39,7 +39,7 @@ class Leaks:
             raise ValueError(no_evidence(block))
         if reader:
             reader.map_axes = max(len(verdicts), 1) if all(verdicts) else 1
-            has_tokens = reader.map_axes == 1 or is_transformer(block)
+            has_tokens = reader.map_axes == 1 or is_transformer(block) or block.batch_first is not None
             reader.per_token = layer.causal is True or (has_tokens and layer.causal is None)
 
     def check(self, node: Node, layer: Layer, reader: OutputReader | None) -> None:
@@ -81,7 +81,7 @@ class Leaks:
             if watch.channels and node.is_block and not node.library.is_regular:
                 width = node.weights[0].takes
                 shape = [12, width, 12] if watch.channels == 1 else [12, 12, width]
-                verdicts = try_on_noise(module, shape, watch.channels, on_sequences)
+                verdicts = try_on_noise(module, [shape], watch.channels, on_sequences)
                 if verdicts and not all(verdicts.values()):
                     return None
                 watch.is_untried = verdicts is None

@@ -2,11 +2,12 @@
 
 import re
 from functools import cache
+from itertools import chain
 from typing import Any
 
 from torch import nn
 
-from ..introspection import CONVOLUTIONS, has_forward, names_with_helpers
+from ..introspection import has_forward, names_with_helpers, parameters
 from ..nodes import Node
 from ..runtime.trial import on_maps, try_on_noise
 
@@ -30,10 +31,17 @@ class Maps:
         """For each axis of the site's map: that of its block, or else of the nearest module around it."""
         holders = list((site.block or site).upwards())
         count = max(next((each.map_axes for each in holders if each.map_axes), {0}))
-        return [
-            next((self._own(each)[axis] for each in holders if axis in self._own(each)), None)
-            for axis in range(-count, 0)
+        # Code around the block may pad or shift its input, and only a trial of that code can tell.
+        shifting = [
+            each for each in holders[1:] if _may_shift(each) or any("Pad" in n.kind for n in each.children)
         ]
+        around = [self._try(each.module, each) or {} for each in shifting if _is_tried(each)]
+        verdicts = {axis: False for each in around for axis in each if not each[axis]}
+        for each in chain([self._own(holders[0], bool(shifting))], around, map(self._own, holders[1:])):
+            verdicts = each | verdicts
+            if len(verdicts) >= count:
+                break
+        return [verdicts.get(axis) for axis in range(-count, 0)]
 
     def _verdicts(self, node: Node, is_shifted: bool = False) -> Verdicts:
         """`is_shifted` says that the code around the module may pad its input on one side."""
@@ -44,14 +52,14 @@ class Maps:
         if _is_plain(node.module):
             return self._of_convolution(node, is_shifted)
         padded = {axis: True for each in node.weighted for axis in _centred_axes(each.module)}
-        if len(padded) == count and not any(map(_may_shift, node.downwards)):
+        may_shift = any(map(_may_shift, node.downwards))
+        if len(padded) == count and node.is_stock and not may_shift:
             return padded
         is_small = node.depth <= (2 if type(node.module) is nn.Sequential else 8) and not node.blocks
-        if has_forward(node.module) and (node.is_block or is_small):
-            tried = self._try(node.module, node)
-            if tried is not None and not (is_shifted and not any(map(_may_shift, node.downwards))):
-                return tried
-        # It needs more arguments, or is a whole model. One causal part is enough to distrust the others.
+        can_tell = (node.is_block or is_small) and (may_shift or padded or not is_shifted)
+        if can_tell and _is_tried(node) and (tried := self._try(node.module, node)) is not None:
+            return padded | tried
+        # It needs other arguments, or is a whole model. One causal part is enough to distrust the others.
         found: Verdicts = {}
         for child in node.children:
             for axis, verdict in self._own(child, is_shifted or _may_shift(node)).items():
@@ -64,22 +72,39 @@ class Maps:
             return self._try(nn.Sequential(earlier.module, module), node) or {}
         sizes = zip(module.kernel_size, module.stride, strict=True)
         overlapping = [axis for axis, (size, step) in enumerate(sizes, -max(node.map_axes)) if size > step]
-        is_unpadded = not is_shifted and (module.padding == "valid" or set(module.padding) == {0})
-        return dict.fromkeys(overlapping if is_unpadded else _centred_axes(module), True)
+        # It pads both sides alike, but other code may then crop one of them.
+        is_even = (
+            module.padding == "valid" or set(module.padding) == {0} or (node.parent and node.parent.is_stock)
+        )
+        return dict.fromkeys(overlapping if is_even and not is_shifted else _centred_axes(module), True)
 
     def _try(self, module: nn.Module, node: Node) -> Verdicts | None:
         """Modules that differ only in their widths share one trial."""
         states = ({"class": type(each)} | vars(each) for each in module.modules())
         kind = repr([item for state in states for item in state.items() if isinstance(item[1], _SETTINGS)])
         if kind not in self._tried:
-            count = max(node.map_axes)
-            takes = next((each.takes for each in node.weights if not each.channels_last), 0)
-            self._tried[kind] = try_on_noise(module, [2, takes, *[_SIDES[count]] * count], 1, on_maps)
+            trials = (try_on_noise(module, shapes, 1, on_maps) for shapes in _input_shapes(module, node))
+            self._tried[kind] = next((each for each in trials if each is not None), None)
         return self._tried[kind]
 
 
+def _is_tried(node: Node) -> bool:
+    return has_forward(node.module) and bool(node.map_axes - {1})
+
+
+def _input_shapes(module: nn.Module, node: Node) -> list[list[Any]]:
+    """A small map's. Any further argument is guessed to be None, an embedding or another such map."""
+    count, takes = max(node.map_axes), next((n.takes for n in node.weights if not n.channels_last), 0)
+    widest = max(max(getattr(each.module, "dilation", [1])) for each in node.weighted)
+    shape = [2, takes, *[max(_SIDES[count], 2 * widest)] * count]
+    further = sum(each.default is each.empty for each in parameters(type(module)).values()) - 1
+    guesses = [None, [2, node.width or takes], shape]
+    return [[shape, *[each] * further] for each in guesses[: 3 if further > 0 else 1]]
+
+
 def _is_plain(module: nn.Module) -> bool:
-    return type(module) in CONVOLUTIONS and not hasattr(module, "weight_mask")  # as pruning adds
+    """Whether it is one of torch's own convolutions, and has not been pruned."""
+    return type(module).__module__ == nn.Conv2d.__module__ and not hasattr(module, "weight_mask")
 
 
 def _may_shift(node: Node) -> bool:

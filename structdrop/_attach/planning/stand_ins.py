@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any
 from unittest.mock import patch
 
@@ -49,6 +50,7 @@ class StandIn:
     """Stands in for a tensor, or for anything else. `step` is None unless it comes from the input."""
 
     dtype = torch.float32  # many blocks take another way in float16
+    device = torch.device("cpu")
     _truth: bool | None = None  # of `==` and `!=`, which mostly check sizes
 
     def __init__(self, run: "Run", step: Step | None = None, method_of: Any = None) -> None:
@@ -66,6 +68,8 @@ class StandIn:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         owner: Any
         owner, name = self._method_of or (self, "call")
+        if name == "size":
+            return owner.shape[args[0]] if args else owner.shape
         made = self._run.make(name, owner if name.endswith("_as") or name == "to" else (owner, args, kwargs))
         if name.endswith("_"):  # in place
             owner._step = made._step
@@ -80,6 +84,8 @@ class StandIn:
 
     def __getitem__(self, index: Any) -> Any:
         made = self._run.make("getitem", (self, index))
+        if type(index) is int and self._run.has_sizes and self._method_of and self._method_of[1] == "shape":
+            return 2
         if type(index) is int and self._step and self._step.name == "call":
             made._step.item = index
         return made
@@ -124,6 +130,8 @@ class Run:
         self._block, self._guess, self._questions = block, False, 0
         self._calls: list[Any] = []  # what `_call` notes. A run that fails is taken out again.
         self._is_over = False
+        self.has_sizes = False  # whether sizes are numbers, which functions such as `torch.ones` need
+        self.error = ""  # what the block's code last raised
 
     @contextmanager
     def on_a_copy(self) -> Iterator[Any]:
@@ -181,15 +189,15 @@ class Run:
 
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """What the module's own code returns. None if that will not run on stand-ins."""
-        count, outer_guess = len(self._calls), self._guess
-        for self._guess in (False, True):
+        count, outer = len(self._calls), (self.has_sizes, self._guess)
+        for self.has_sizes, self._guess in product((False, True), repeat=2):
             try:
                 output = module.forward(*args, **kwargs)
-            except Exception:  # whatever the module's own code makes of them
-                output = None
+            except Exception as error:  # whatever the module's own code makes of them
+                output, self.error = None, repr(error)
             if first_step(output):
                 break
             del self._calls[count:]
             output, self._questions = None, 0
-        self._guess = outer_guess
+        self.has_sizes, self._guess = outer
         return output

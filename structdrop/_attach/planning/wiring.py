@@ -247,3 +247,5 @@ def _fit_vector(layer: AttentionDropout, node: Node, output: Output, is_branch: 
     like = next((weight for weight in weights if weight.is_floating_point() and weight.itemsize > 1), None)
     if like is not None:
         layer.to(like)
+    if not (layer.weight.is_meta or layer.weight.isfinite().all()):
+        raise ValueError(f"the vector for {node} is not finite in {layer.weight.dtype}")

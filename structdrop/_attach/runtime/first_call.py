@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..operations import ADDS, ALTERS, within
+from ..operations import ADDS, ALTERS, GATES, within
 
 THREAD = threading.local()  # its `call` is the `FirstCall` that is running
 
@@ -85,7 +85,9 @@ class FirstCall(TorchFunctionMode):
                     self._blame(origin.directly & its.at_all, "is the residual stream itself")
                     for site in () if its.directly else origin.directly - its.at_all:
                         site.is_checked = True
-        at_all = frozenset(site for each in origins for site in each.at_all if not site.is_checked)
+        # A gate that is computed from a branch may scale the stream.
+        sources = () if GATES.fullmatch(name) else origins
+        at_all = frozenset(site for each in sources for site in each.at_all if not site.is_checked)
         for each in outputs if any(origin.at_all for origin in origins) else ():
             self._origins[each] = _Origin(directly & at_all, at_all)
 

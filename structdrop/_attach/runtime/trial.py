@@ -33,17 +33,19 @@ def try_module(
             torch.enable_grad(),
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),  # no checkpoint's
             torch.random.fork_rng([] if x.is_cpu else [x.device], device_type=x.device.type),
-            scratch_copy(module, lambda each: _opened(each, is_generated)) as copy,
         ):
-            return _judge_axes(*_run(copy, x, args, kwargs), channels, judge)
+            torch.default_generator.manual_seed(0)
+            with scratch_copy(module, lambda each: _opened(each, is_generated)) as copy:
+                return _judge_axes(*_run(copy, x, args, kwargs), channels, judge)
     except Exception:  # whatever the module's own code makes of these inputs
         return None
 
 
-def try_on_noise(module: nn.Module, shape: list[int], channels: int, judge: Judge) -> dict[int, bool] | None:
-    """The same, before any call. The input is on the CPU in float32, and the copy's weights go there too."""
-    x = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
-    return try_module(module, (x,), {}, channels, judge, is_generated=True)
+def try_on_noise(module: nn.Module, shapes: list[Any], channels: int, judge: Judge) -> dict[int, bool] | None:
+    """The same, before any call. The inputs and the copy's weights are on the CPU, in float32."""
+    options: Any = {"generator": torch.Generator().manual_seed(0), "dtype": torch.float32, "device": "cpu"}
+    args = tuple(shape and torch.randn(shape, **options) for shape in shapes)
+    return try_module(module, args, {}, channels, judge, is_generated=True)
 
 
 def on_maps(reach: Reach, axis: int, index: Tensor, growth: float) -> bool | None:
@@ -77,7 +79,7 @@ def _opened(tensor: Tensor, is_generated: bool) -> Tensor:
     if is_generated:
         tensor = tensor.to("cpu", torch.float32 if tensor.is_floating_point() else None)
     if is_weight and (tensor.abs() < _CLOSED).all():
-        tensor.uniform_(-0.5, 1).div_(tensor.shape[1:].numel())
+        tensor.uniform_(-2 if tensor.dim() > 1 else 0.5, 2).div_(tensor.shape[1:].numel() ** 0.5)
     return tensor
 
 

@@ -1,6 +1,7 @@
 """A model as a tree that can be walked both ways. What is asked of a node twice is worked out once."""
 
 import re
+from bisect import insort
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -34,6 +35,7 @@ class Node:
         self.is_model = hasattr(type(module), self.library.model_method)
         self.is_in_a_sequential = parent is not None and isinstance(parent.module, nn.Sequential)
         self.is_block = False  # until `planning.blocks` marks it
+        self.blocks: list[Node] = []  # those that this is or holds, in the model's order
         self.root: Node = parent.root if parent else self
         # The nearest whole model around this, such as one tower of CLIP. No mask is looked for beyond it.
         self.tower: Node = self if parent is None or self.is_model else parent.tower
@@ -147,9 +149,10 @@ class Node:
     def _flags(self) -> set[bool]:
         return {self.library.is_causal(self)}.union(*(child._flags for child in self.children)) - {None}
 
-    @cached_property
-    def blocks(self) -> list["Node"]:
-        return [node for node in self.downwards if node.is_block]
+    def mark_as_block(self) -> None:
+        for holder in () if self.is_block else self.upwards():
+            insort(holder.blocks, self, key=lambda block: block.order)
+        self.is_block = True
 
     @property
     def block(self) -> "Node | None":

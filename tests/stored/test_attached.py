@@ -104,6 +104,23 @@ def test_version_4_has_replaced_the_models_own_dropout_and_restores_it():
         assert [block.dropout1.p for block in model.layers] == [0.2] * 2
 
 
+@pytest.mark.parametrize(
+    ("name", "run", "sites"),
+    [
+        ("encoder", m.on_tokens, 6),
+        ("blocks", lambda model: model(torch.randn(2, 4, 8, 8)), 2),
+        ("patches", m.on_images, 2),
+        ("paper", m.on_images, 2),
+    ],
+)
+def test_version_5_was_saved_before_its_first_call(name, run, sites):
+    model = torch.load(Path(__file__).parent / "attached-5.pt", weights_only=False)[name]
+    assert len(sd.plan(model)) == sites
+    assert [m.dropped(call) > 0.1 for call in m.calls_in(model, run)] == [True] * sites
+    sd.detach(model)
+    assert not m.layers(model)
+
+
 def _without_vectors(state):
     return {key: value for key, value in state.items() if "structdrop" not in key}
 

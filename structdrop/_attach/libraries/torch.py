@@ -3,6 +3,7 @@
 import inspect
 import math
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -63,6 +64,7 @@ class Torch(Library):
             changes.add_hooks(block.module, RefusesQuantisation())
 
 
+@dataclass(eq=False)
 class RefusesQuantisation(Stored):
     """A forward pre-hook. FX quantisation folds a BatchNorm into its convolution, which would lose a site."""
 

@@ -12,7 +12,7 @@ from .branches import find_branches
 from .outputs import output_of
 
 # Attributes that lead to predictions, and not to features.
-_HEAD = re.compile(r"(^|_)(heads?|classifier|predictor|pooler)$|^aux|logits$", re.IGNORECASE)
+HEAD = re.compile(r"(^|_)(heads?|classifier|predictor|pooler)$|^aux|logits$", re.IGNORECASE)
 # Classes that repeat, but as parts of a block or as the steps between stages.
 _PART = re.compile(
     r"(Attention|Attn|Mlp|MLP|FeedForward|FFN|Gate|SE|SE(Module|Layer)|Excit\w+|Head"
@@ -31,7 +31,7 @@ def find_blocks(root: Node) -> list[Node]:
         inner.family = None
     known = [node for node in root.downwards if node.family]
     for block in blocks + known:
-        block.is_block = True
+        block.mark_as_block()
     if known:
         others = [b for b in blocks if not any(each.family for each in b.downwards) and is_transformer(b)]
         return sorted(known + others, key=lambda node: node.order)
@@ -40,7 +40,7 @@ def find_blocks(root: Node) -> list[Node]:
             return sites
     stacks = _stacks(root)
     for stack in stacks:
-        stack.is_block = True
+        stack.mark_as_block()
     return stacks
 
 
@@ -76,10 +76,6 @@ def gives_predictions(node: Node) -> bool:
     alike = [each for each in root.downwards if type(each.module) is type(node.module)]
     lacks_norms = node.depth == len(node.weights) and any(each.depth < len(each.weights) for each in alike)
     return lacks_norms or root.weights[-1].gives < root.weights[0].gives
-
-
-def is_in_a_head(node: Node) -> bool:
-    return not node.block and any(_HEAD.search(each.key) for each in node.upwards())
 
 
 def is_like_a_head(node: Node) -> bool:
@@ -155,7 +151,7 @@ def _outermost(node: Node, is_wanted: Callable[[Node], bool]) -> Iterator[Node]:
         yield node
     else:
         for child in node.children:
-            if not _HEAD.search(child.key):
+            if not HEAD.search(child.key):
                 yield from _outermost(child, is_wanted)
 
 

@@ -54,10 +54,6 @@ def _nearest_path(step: Step) -> Iterator[Step]:
         yield (step := step.inputs[0])
 
 
-def _is_code(value: Any) -> bool:
-    return callable(value) and not isinstance(value, StandIn)
-
-
 class _BranchRun(Run):
     """A child of the block runs only if the stream passes through it, or if its last steps matter."""
 
@@ -111,10 +107,9 @@ class _BranchRun(Run):
                     self.on_branches |= {self._nodes[each.call[0]] for each in made if each.call}
                     yield from self._chains(term, [], False, set(_nearest_path(skip)))
             # A child with no weights may still add a branch that it is given, or that it is given to call.
-            is_given_one = step.call and (others or any(map(_is_code, step.call[1])))
-            step = (
-                self._inside(step) if step.weights > skip.weights or step.item or is_given_one else None
-            ) or skip
+            calls_back = step.call and any(callable(n) and type(n) is not StandIn for n in step.call[1])
+            may_add = step.weights > skip.weights or step.item or others or calls_back
+            step = (may_add and self._inside(step)) or skip
 
     def _chains(self, step: Step, chain: _Chain, is_reshaped: bool, seen: set[Step]) -> Iterator[_Chain]:
         """Those of the branches in a term. `seen` starts as the stream's steps."""

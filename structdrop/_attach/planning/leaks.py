@@ -9,7 +9,7 @@ from ..runtime.arguments import Argument
 from ..runtime.causality import CausalWatch, leak
 from ..runtime.reading import OutputReader, no_evidence
 from ..runtime.trial import on_sequences, try_on_noise
-from .blocks import is_in_a_head, is_transformer
+from .blocks import HEAD, is_transformer
 from .maps import Maps
 from .outputs import output_of
 
@@ -51,7 +51,8 @@ class Leaks:
             can_yield, leaks = False, isinstance(layer, AttentionDropout)
         if not (leaks or can_yield) or output_of(node.block or node).kind in _MAPS:
             return
-        if node.is_causal and reader and isinstance(layer, ProbDropBlock) and is_in_a_head(node):
+        is_in_a_head = not node.block and any(HEAD.search(each.key) for each in node.upwards())
+        if node.is_causal and reader and isinstance(layer, ProbDropBlock) and is_in_a_head:
             reader.takes_only_pooled = True
             return
         watches = [None] if node.is_causal else [self._watch(each, leaks) for each in _mixers(node)]

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..operations import ADDS, ALTERS, GATES, within
 
-THREAD = threading.local()  # its `call` is the `FirstCall` that is running
+_THREAD = threading.local()  # its `call` is the `FirstCall` that is running
 
 
 class _Origin(NamedTuple):
@@ -32,15 +32,11 @@ class FirstCall(TorchFunctionMode):
         self._faults: dict[Any, str] = {}  # for each site that has not reached an add, what it met instead
 
     def start(self, caller: FrameType | None) -> None:
-        self._caller, THREAD.call = caller, self.__enter__()
+        self.caller, _THREAD.call = caller, self.__enter__()
 
     def stop(self) -> None:
-        self._caller = THREAD.call = None
+        self.caller = _THREAD.call = None
         self.__exit__(None, None, None)
-
-    def is_over(self) -> bool:
-        """After Ctrl-C no hook runs, so nothing has stopped it."""
-        return self._caller not in _stack()
 
     def follow(self, site: Any, output: Tensor) -> None:
         before = self._origins.get(output, _Origin())
@@ -93,6 +89,13 @@ class FirstCall(TorchFunctionMode):
 
     def _blame(self, sites: frozenset[Any], fault: str) -> None:
         self._faults |= {site: self._faults[site] or fault for site in sites}
+
+
+def running_call() -> FirstCall | None:
+    """This thread's. One that no hook has stopped, as after Ctrl-C, is stopped here."""
+    if (call := getattr(_THREAD, "call", None)) and call.caller not in _stack():
+        call.stop()
+    return getattr(_THREAD, "call", None)
 
 
 def _stack() -> list[FrameType]:

@@ -13,7 +13,7 @@ from ..._core.layouts import LayoutOption
 from ..._core.torch_internals import BatchNorm, backward_pass, has_backward_hooks, is_transforming
 from .arguments import Args, Argument, Kwargs, Mask, Source
 from .calls import Enclosing
-from .first_call import THREAD
+from .first_call import running_call
 from .hooks import Stored, left_on, replace
 from .reading import OutputReader, View, needs_padding, restore
 
@@ -136,8 +136,8 @@ class OutputSite(Site):
             y = self._trace(module, layer, x, args, kwargs)
         elif layer.training:
             y = self._drop(layer, x, args, kwargs, _returned_grid(output))
-            if not (torch.compiler.is_compiling() or self.is_checked) and getattr(THREAD, "call", None):
-                THREAD.call.follow(self, y)
+            if not (torch.compiler.is_compiling() or self.is_checked) and (call := running_call()):
+                call.follow(self, y)
         else:
             return output
         return y if key is None else _replaced(output, key, y)

@@ -11,7 +11,7 @@ from torch import nn
 from ..._core.torch_internals import is_compiled, remove_forward_hooks
 from ..._layers.modules import Layer
 from .calls import is_traced
-from .first_call import THREAD, FirstCall
+from .first_call import FirstCall, running_call
 from .hooks import Stored, replace
 from .site import OutputSite, Site, first_tensor, sites_on
 
@@ -44,16 +44,14 @@ class SiteGuard(Stored):
         """A forward pre-hook. The outermost guard follows the call for all."""
         if torch.compiler.is_compiling() or not module.training or is_traced(args, {}):
             return
-        if (call := getattr(THREAD, "call", None)) and call.is_over():
-            call.stop()
-        if self.is_new and not getattr(THREAD, "call", None) and not any(map(is_compiled, module.modules())):
+        if not running_call() and self.is_new and not any(map(is_compiled, module.modules())):
             FirstCall(self).start(sys._getframe(1))
 
     def after(self, module: nn.Module, args: Any, *rest: Any) -> None:
         """A forward hook, which also runs after an error. It compares the plan with the first call."""
         if torch.compiler.is_compiling():
             return
-        call, output = getattr(THREAD, "call", None), first_tensor(rest[-1])
+        call, output = running_call(), first_tensor(rest[-1])
         if is_its_own := call is not None and call.owner is self:
             call.stop()
         has_failed = rest[-1] is None and sys.exc_info()[0] is not None

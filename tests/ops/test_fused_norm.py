@@ -28,7 +28,7 @@ def on_the_cpu_too(monkeypatch):
 class Block(nn.Module):
     def __init__(self, norm=None, then=None):
         super().__init__()
-        self.conv = nn.Conv2d(16, 16, 1)
+        self.conv = nn.Conv2d(16, 16, 3, padding=1)
         self.norm = norm or nn.BatchNorm2d(16, eps=0.1)
         self.then = then
 

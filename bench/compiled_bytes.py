@@ -139,6 +139,7 @@ def _count(model: nn.Module, x: Tensor, sites: int, as_on_a_gpu: bool) -> Bytes:
         in_a_gpus_form() if as_on_a_gpu else nullcontext(),
         patch.object(GraphLowering, "compile_to_module", count_instead_of_compiling),
         torch._inductor.config.patch(fx_graph_cache=False, cpu_backend="triton" if as_on_a_gpu else "cpp"),
+        torch._inductor.config.patch(fallback_random=False),  # or torch's dropout is a call that counts as 0
         torch._functorch.config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True),
         suppress(_Counted),
     ):

@@ -3,7 +3,7 @@
 import triton.language as tl
 from triton.experimental import gluon
 
-from structdrop._backends.triton.strips import thread
+from structdrop._backends.triton.strips import shared, thread
 
 
 @gluon.jit(do_not_specialize=["lanes", "turns", "more"])
@@ -33,7 +33,7 @@ def gathering_kernel(x_ptr, pitch):
 def copying_kernel(x_ptr, lanes):
     """The first `lanes` copy three vectors each, wait, and copy two more. A barrier follows each wait."""
     me = thread.number(32)
-    memory = thread.shared_memory(5 * 512, lanes < 0)
+    memory = shared.allocate(5 * 512, lanes < 0)
     for turn in tl.static_range(5):
         offset = 512 * turn + 16 * me
         thread.start_copy(memory + offset, x_ptr.to(tl.int64) + offset, me < lanes)

@@ -20,6 +20,7 @@ from tests.ops.test_fusible_mask import (  # noqa: F401  (the first two are fixt
     assert_identical,
     compilers,
     devices,
+    dtypes_and_shapes,
     hard_gradient,
 )
 
@@ -49,9 +50,7 @@ def operators_of(function, *inputs):
 @as_on_a_gpu
 @devices
 @compilers
-@pytest.mark.parametrize(
-    ("dtype", "dynamic"), [(torch.bfloat16, False), pytest.param(torch.float32, True, marks=pytest.mark.slow)]
-)
+@dtypes_and_shapes
 def test_the_results_are_eager_modes(device, compiler, dtype, dynamic):
     """Heads of 40 end within their second word. The views have other strides, and other axes."""
     views = [lambda x: x.transpose(0, 1), lambda x: x[0], lambda x: x[None]]

@@ -18,6 +18,9 @@ from tests.support.every_layer import KINDS, Site, batch
 from tests.support.targets import channels_last, needs_gpu
 
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[needs_gpu, pytest.mark.gpu])])
+dtypes_and_shapes = pytest.mark.parametrize(
+    ("dtype", "dynamic"), [(torch.bfloat16, False), pytest.param(torch.float32, True, marks=pytest.mark.slow)]
+)
 compilers = pytest.mark.parametrize(
     "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )
@@ -78,9 +81,7 @@ def gradients(run, inputs):
 @as_on_a_gpu
 @devices
 @compilers
-@pytest.mark.parametrize(
-    ("dtype", "dynamic"), [(torch.bfloat16, False), pytest.param(torch.float32, True, marks=pytest.mark.slow)]
-)
+@dtypes_and_shapes
 def test_the_gradients_are_eager_modes(device, compiler, dtype, dynamic):
     functions = {name: function for name, (function, _) in cases(9).items()}
 

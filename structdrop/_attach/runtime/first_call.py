@@ -67,16 +67,17 @@ class FirstCall(TorchFunctionMode):
     def _note(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         origins = [self._origins.get(each, _Origin()) for each in inputs]
         directly: frozenset[Any] = frozenset()
-        if ALTERS.fullmatch(name) or name == "dropout":
+        alters, adds = ALTERS.fullmatch(name), ADDS.fullmatch(name)
+        if alters or name == "dropout":
             self.modules.update(id(f.f_locals.get("self")) for f in _stack() if f.f_code.co_name == "forward")
         for term, origin in zip(inputs, origins, strict=True):
-            if ALTERS.fullmatch(name):
+            if alters:
                 self._blame(origin.directly, f"goes through {name.strip('_')}")
             elif origin.directly and "mul" in name and term.numel() < outputs[0].numel():
                 self._blame(origin.directly, "scales another tensor")
             elif not name.endswith("_like") and not name.startswith("new_"):
                 directly |= origin.directly
-            for other, its in zip(inputs, origins, strict=True) if ADDS.fullmatch(name) else ():
+            for other, its in zip(inputs, origins, strict=True) if adds else ():
                 if other is not term and _is_a_stream(other, term):
                     self._blame(origin.directly & its.at_all, "is the residual stream itself")
                     for site in () if its.directly else origin.directly - its.at_all:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._core.torch_internals import whole
+from ..._core.torch_internals import is_dtensor, whole
 from ..scratch import scratch_copy
 from .arguments import Args, Kwargs
 from .site import first_tensor
@@ -70,7 +70,7 @@ def on_sequences(reach: Reach, axis: int, index: Tensor, growth: float) -> bool:
 
 def _opened(tensor: Tensor, is_generated: bool) -> Tensor:
     is_weight = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
-    if tensor.is_meta or hasattr(tensor, "device_mesh"):  # a DTensor's values lie on other ranks too
+    if tensor.is_meta or is_dtensor(tensor):  # a DTensor's values lie on other ranks too
         if tensor.dim() > 1 and not is_weight:
             raise ValueError("this may be a mask, and it has no values")
         device = "cpu" if tensor.is_meta else tensor.device

@@ -84,8 +84,9 @@ Job read_job(Record record) {
   job.size = number(frame, "size");
   job.row = number(frame, "row");
   job.relu = choice<bool>(record, "source", {{"x", false}, {"relu(x)", true}, {"relu(x + residual)", true}});
-  job.ending = choice<Ending>(
-      record, "ending", {{"None", Ending::kNone}, {"add_relu", Ending::kAddRelu}, {"gate", Ending::kGate}});
+  job.epilogue = choice<Epilogue>(
+      record, "epilogue",
+      {{"None", Epilogue::kNone}, {"add_relu", Epilogue::kAddRelu}, {"gate", Epilogue::kGate}});
   job.x = read_strides(frame.attr("x"));
   job.y = read_strides(frame.attr("y"));
   // Rows that lie end to end are a planar plane.
@@ -96,7 +97,7 @@ Job read_job(Record record) {
   const int64_t words = words_in(job.size);
   job.mask = dense(number(masks, "samples"), number(masks, "channels"), words, job.interleaved);
   job.scale = dense(number(scales, "samples"), number(scales, "channels"), 1, false);
-  if (job.relu || job.ending != Ending::kNone)
+  if (job.relu || job.epilogue != Epilogue::kNone)
     job.gate = dense(job.samples, job.channels, words, job.interleaved);
   return job;
 }
@@ -188,7 +189,7 @@ class PreparedJob {
  private:
   Job job_with(const Executor& executor, Record operands) const {
     Job job = with_tensors(job_, executor, operands);
-    if (job.relu || job.ending != Ending::kNone) {
+    if (job.relu || job.epilogue != Epilogue::kNone) {
       job.residual = address(operands, "residual");
       job.gate.data = address(operands, "gate");
       job.passed = address(operands, "passed");

@@ -20,7 +20,7 @@ template <class Index> SD_INLINE Index words_in(Index size) { return (size + kWo
 enum class Dtype { kFloat32, kBFloat16, kFloat16, kFloat64 };
 enum class Rescale { kPlane, kBatch, kNone, kExpected };
 enum class Share { kNone, kChannels, kBatch };
-enum class Ending { kNone, kAddRelu, kGate };  // as in structdrop/_backends/interface.py
+enum class Epilogue { kNone, kAddRelu, kGate };  // as in structdrop/_backends/interface.py
 
 struct BFloat16 {
   uint16_t bits;
@@ -85,9 +85,9 @@ struct Job {
   bool relu;  // whether the layer's input is relu(x + residual). Such a job has no rows or padding.
   const void* residual;  // if any, it lies as x does
   View gate;  // with a ReLU: gets the mask's bits, and those of the input's zeros. It may be the mask.
-  Ending
-      ending;  // only for a CPU. Such a job has a gate that is not the mask, and no `relu`, rows or padding.
-  void* passed;             // for Ending::kGate; it lies as y does
+  // Only for a CPU. A job with an epilogue has a gate that is not the mask, and no `relu`, rows or padding.
+  Epilogue epilogue;
+  void* passed;             // for Epilogue::kGate; it lies as y does
   const uint32_t* padding;  // if any: a plane's bits for each sample. Such a job is not interleaved.
   const int64_t* counts;    // with padding, when dropping: the real elements in a sample's planes
 

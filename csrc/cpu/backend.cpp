@@ -25,15 +25,15 @@ Job after_the_relu(Job job) {
   return job;
 }
 
-// Writes a tile of y, with the job's ending.
+// Writes a tile of y, with the job's epilogue.
 template <class Steps> void write_output(const Job& job, const Tile& tile) {
-  switch (job.ending) {
-    case Ending::kNone:
+  switch (job.epilogue) {
+    case Epilogue::kNone:
       return Steps::apply_mask(job, tile);
-    case Ending::kAddRelu:
-      return Steps::template apply_with<Ending::kAddRelu>(job, tile);
-    case Ending::kGate:
-      return Steps::template apply_with<Ending::kGate>(job, tile);
+    case Epilogue::kAddRelu:
+      return Steps::template apply_with<Epilogue::kAddRelu>(job, tile);
+    case Epilogue::kGate:
+      return Steps::template apply_with<Epilogue::kGate>(job, tile);
   }
 }
 

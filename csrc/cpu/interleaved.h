@@ -86,9 +86,9 @@ template <class T> class Interleaved {
     }
   }
 
-  static void apply_mask(const Job& job, const Tile& tile) { apply_with<Ending::kNone>(job, tile); }
+  static void apply_mask(const Job& job, const Tile& tile) { apply_with<Epilogue::kNone>(job, tile); }
 
-  template <Ending kEnding> SD_STEP static void apply_with(const Job& job, const Tile& tile) {
+  template <Epilogue kEpilogue> SD_STEP static void apply_with(const Job& job, const Tile& tile) {
     const W* scales = job.scale.at<W>(tile.sample, tile.channel);
     const bool own_masks = job.mask.channel, own_scales = job.scale.channel;
     const Vector<W> one_scale = Vector<W>{} + *scales;
@@ -100,25 +100,25 @@ template <class T> class Interleaved {
       const uint32_t* mask = job.mask.at<uint32_t>(tile.sample, tile.channel, i / kWord);
       uint32_t* gate = job.gate.at<uint32_t>(tile.sample, tile.channel, i / kWord);
       const uint32_t bit = 1u << i % kWord;
-      if (kEnding == Ending::kAddRelu && bit == 1) std::fill_n(gate, tile.channels, 0);
+      if (kEpilogue == Epilogue::kAddRelu && bit == 1) std::fill_n(gate, tile.channels, 0);
       const Words one_mask = Words{} + *mask;
       for_vectors(tile.channels, [=](int64_t c, int count) SD_LAMBDA {
         // Wide elements wait on memory here. Narrow ones wait on their conversions, and would only lose.
         if (sizeof(T) > 2) {
           __builtin_prefetch(x + x_ahead + c);
           __builtin_prefetch(y + y_ahead + c);
-          if (kEnding == Ending::kAddRelu) __builtin_prefetch(residual + x_ahead + c);
-          if (kEnding == Ending::kGate) __builtin_prefetch(passed + y_ahead + c);
+          if (kEpilogue == Epilogue::kAddRelu) __builtin_prefetch(residual + x_ahead + c);
+          if (kEpilogue == Epilogue::kGate) __builtin_prefetch(passed + y_ahead + c);
         }
         const Words words = own_masks ? load(mask + c, count) : one_mask;
         const Vector<W> scale = own_scales ? load(scales + c, count) : one_scale;
         Vector<W> v = load(x + c, count);
-        if constexpr (kEnding == Ending::kGate) {
+        if constexpr (kEpilogue == Epilogue::kGate) {
           v = zero_where(load(gate + c, count) & bit, v);
           store(passed + c, v, count);
         }
         v = zero_where(words & bit, v * scale);
-        if constexpr (kEnding == Ending::kAddRelu)
+        if constexpr (kEpilogue == Epilogue::kAddRelu)
           note_zeros(rectify_vector(rounded(v, T{}), residual, y, c, count), gate + c, bit, count);
         else
           store(y + c, v, count);
@@ -142,7 +142,7 @@ template <class T> class Interleaved {
     const bool fetches = job_.y.data && job_.x.step == tile.channels && tile.size == job_.size &&
                          job_.x.sample <= kMostFetched;
     const T* next = job_.x.at<T>(tile.sample + 1, tile.channel, first);
-    // An ending reads this sample's residual first.
+    // An epilogue reads this sample's residual first.
     const T* next_residual = job_.residual_of(job_.relu ? next : next - job_.x.sample);
     for_vectors(tile.channels, [&](int64_t c, int count) SD_LAMBDA {
       if (fetches) prefetch_groups(next + c * kGroup);

@@ -18,8 +18,8 @@ template <class T> class Narrow : public Planar<StridedPlane<T>> {
     Interleaved<T>::rectify(job, tile, masked);
   }
 
-  template <Ending kEnding> static void apply_with(const Job& job, const Tile& tile) {
-    Interleaved<T>::template apply_with<kEnding>(job, tile);
+  template <Epilogue kEpilogue> static void apply_with(const Job& job, const Tile& tile) {
+    Interleaved<T>::template apply_with<kEpilogue>(job, tile);
   }
 
   SD_STEP static void apply_mask(const Job job, const Tile tile) {

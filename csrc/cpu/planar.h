@@ -124,9 +124,9 @@ template <class Plane> class Planar {
     });
   }
 
-  // `apply_mask`, with an ending.
-  template <Ending kEnding> SD_STEP static void apply_with(const Job job, const Tile tile) {
-    if (Plane::kPadded) return;  // no such job has an ending
+  // `apply_mask`, with an epilogue.
+  template <Epilogue kEpilogue> SD_STEP static void apply_with(const Job job, const Tile tile) {
+    if (Plane::kPadded) return;  // no such job has an epilogue
     for_planes(tile, tile.size, [&](int64_t c, int64_t size) SD_LAMBDA {
       c += tile.channel;
       const T *x = job.x.at<T>(tile.sample, c, tile.first), *residual = job.residual_of(x);
@@ -137,7 +137,7 @@ template <class Plane> class Planar {
       for_words(size, [=](int64_t word, int length) SD_LAMBDA {
         const int64_t first = word * kWord;
         const uint32_t dropped = mask[word];
-        if constexpr (kEnding == Ending::kGate) {
+        if constexpr (kEpilogue == Epilogue::kGate) {
           const uint32_t closed = gate[word];
           apply_word(x + first, passed + first, length, closed, W{1});
           apply_word(x + first, y + first, length, closed | dropped, scale);

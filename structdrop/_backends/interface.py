@@ -23,7 +23,7 @@ LARGEST_FITTED_PLANE = 2**16
 LayerInput = Literal["x", "relu(x)", "relu(x + residual)"]
 
 # What else a job does as it writes y: see `drop_add_relu` and `apply_gate_and_mask`. Its source is then "x".
-Ending = Literal["add_relu", "gate"] | None
+Epilogue = Literal["add_relu", "gate"] | None
 
 
 class Unavailable(Exception):
@@ -39,7 +39,7 @@ class Job(NamedTuple):
     padded: bool
     geometry: Geometry | None = None  # to draw a mask
     source: LayerInput = "x"
-    ending: Ending = None
+    epilogue: Epilogue = None
 
 
 class Operands(NamedTuple):
@@ -158,7 +158,7 @@ class Backend(ABC):
         """`y = relu(drop(x) + residual)`. `gate` is set where that is zero. x and y have the same strides."""
         assert job.geometry is not None
         elementwise = geometry_for(DROPOUT, job.geometry.map)
-        job, planes = job._replace(ending=None), Planes(job.frame.samples, job.frame.channels)
+        job, planes = job._replace(epilogue=None), Planes(job.frame.samples, job.frame.channels)
         drop = self.drop(job)
         # With a Dropout that drops nothing, `add_relu` is one pass that also packs the gate.
         plain = job._replace(masks=planes, scales=Planes(1, 1), source="relu(x + residual)")
@@ -173,9 +173,9 @@ class Backend(ABC):
         return launch
 
     def affine_add_relu(self, job: Job) -> Launch | None:
-        """`add_relu`, or with an ending `drop_add_relu`, with `x * affine[0] + affine[1]` for x, by channel.
+        """`add_relu` of `x * affine[0] + affine[1]`, by channel. With an epilogue, it is `drop_add_relu`.
 
-        None if no one kernel does that.
+        None if no single kernel does that.
         """
         return None
 

@@ -67,5 +67,5 @@ def _prepare(
         return None
     masks, scales = Planes(*mask.shape[:2]), Planes(*scale_shape)
     return backend.apply_gate_and_mask(
-        Job(frame, x.dtype, is_aligned(x), masks, scales, False, ending="gate")
+        Job(frame, x.dtype, is_aligned(x), masks, scales, False, epilogue="gate")
     )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._backends.interface import Backend, Ending, Launch, LayerInput
+from .._backends.interface import Backend, Epilogue, Launch, LayerInput
 from .._core.geometry import Geometry, geometry_for
 from .._core.layouts import Layout, layout_from
 from .._core.masks import Storage, storage_for
@@ -95,13 +95,13 @@ def prepare(
     placement: Placement,
     padded: bool,
     source: LayerInput,
-    ending: Ending = None,
+    epilogue: Epilogue = None,
 ) -> Prepared:
     """For an input that is not empty."""
     _, y = stand_ins(placement)
     storage = storage_for(y, layout, spec, padded, gated=source != "x")
     _, _, *map = layout._planes(y).shape
     geometry = geometry_for(spec, tuple(map), layout._is_sequence)
-    job = UnplacedJob(storage.masks, storage.scales, padded, geometry, source, ending)
-    entry = backend.drop_add_relu if ending else backend.drop if source == "x" else backend.add_relu
+    job = UnplacedJob(storage.masks, storage.scales, padded, geometry, source, epilogue)
+    entry = backend.drop_add_relu if epilogue else backend.drop if source == "x" else backend.add_relu
     return Prepared(storage, geometry, fit(entry, job, layout, placement))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._backends import on_backend
-from .._backends.interface import Backend, Ending, Job, Operands
+from .._backends.interface import Backend, Epilogue, Job, Operands
 from .._core.frames import frame_for
 from .._core.geometry import geometry_for
 from .._core.layouts import PLANES, resolve_layout
@@ -48,7 +48,7 @@ class Norm(NamedTuple):
         return torch.stack([gain, shift if self.bias is None else shift + self.bias.detach()]).float()
 
 
-def suits(norm: Norm, x: Tensor, residual: Tensor, request: Request, ending: Ending = None) -> bool:
+def suits(norm: Norm, x: Tensor, residual: Tensor, request: Request, epilogue: Epilogue = None) -> bool:
     """Whether a kernel may do all the steps at once. `x` is the BatchNorm's output."""
     if x.dim() != 4 or x.dtype not in _DTYPES or is_dtensor(x):
         return False
@@ -58,10 +58,10 @@ def suits(norm: Norm, x: Tensor, residual: Tensor, request: Request, ending: End
     if not (add_relu.are_alike(x, residual) and add_relu.are_alike(x, norm.input)):
         return False
     spec = request.spec
-    # With an ending, the kernel also takes a batch's scale from a launch before it.
+    # With an epilogue, the kernel also takes a batch's scale from a launch before it.
     in_strips = (
         spec.share == "none" and max(spec.block) > 1
-        if ending
+        if epilogue
         else spec.salient and spec.has_independent_planes
     )
     name, _ = resolve_layout(request.layout, request.spec.block, x)._for_operators()
@@ -142,21 +142,23 @@ def apply_affine(x: Tensor, affine: Tensor) -> Tensor:
 
 
 def prepare_affine(
-    backend: Backend, x: Tensor, y: Tensor, residual: Tensor, method: Method, ending: Ending = None
+    backend: Backend, x: Tensor, y: Tensor, residual: Tensor, method: Method, epilogue: Epilogue = None
 ) -> Prepared | None:
     """None unless the backend has a kernel for it."""
     alike = x.numel() > 0 and add_relu.are_alike(x, residual)
-    return _prepare(backend, method, placement_of(x, y, residual), ending) if alike else None
+    return _prepare(backend, method, placement_of(x, y, residual), epilogue) if alike else None
 
 
 @lru_cache(maxsize=4096)
-def _prepare(backend: Backend, method: Method, placement: Placement, ending: Ending) -> Prepared | None:
+def _prepare(backend: Backend, method: Method, placement: Placement, epilogue: Epilogue) -> Prepared | None:
     x, y = stand_ins(placement)
     frame = frame_for(method.layout, x, y)
-    if frame is None or not (ending or method.spec.has_independent_planes):
+    if frame is None or not (epilogue or method.spec.has_independent_planes):
         return None
     storage = storage_for(y, method.layout, method.spec, padded=False, gated=True)
     geometry = geometry_for(method.spec, tuple(y.shape[2:]))
-    job = Job(frame, x.dtype, is_aligned(x), storage.masks, storage.scales, False, geometry, ending=ending)
-    launch = backend.affine_add_relu(job if ending else job._replace(source="relu(x + residual)"))
+    job = Job(
+        frame, x.dtype, is_aligned(x), storage.masks, storage.scales, False, geometry, epilogue=epilogue
+    )
+    launch = backend.affine_add_relu(job if epilogue else job._replace(source="relu(x + residual)"))
     return None if launch is None else Prepared(storage, geometry, launch)

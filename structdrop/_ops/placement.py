@@ -11,7 +11,7 @@ from typing import NamedTuple, NewType
 import torch
 from torch import Tensor
 
-from .._backends.interface import Ending, Job, Launch, LayerInput, Operands
+from .._backends.interface import Epilogue, Job, Launch, LayerInput, Operands
 from .._core.frames import frame_for, is_interleaved
 from .._core.geometry import Geometry
 from .._core.layouts import PLANES, Layout
@@ -50,7 +50,7 @@ class UnplacedJob(NamedTuple):
     padded: bool
     geometry: Geometry | None = None
     source: LayerInput = "x"
-    ending: Ending = None
+    epilogue: Epilogue = None
 
 
 def fit(entry: Callable[[Job], Launch], job: UnplacedJob, layout: Layout, placement: Placement) -> Launch:
@@ -63,18 +63,18 @@ def fit(entry: Callable[[Job], Launch], job: UnplacedJob, layout: Layout, placem
 
 def _fit(entry: Callable[[Job], Launch], job: UnplacedJob, layout: Layout, x: Tensor, y: Tensor) -> Launch:
     frame = frame_for(layout, x, y)
-    if frame and (job.ending is None or frame.x == frame.y):
+    if frame and (job.epilogue is None or frame.x == frame.y):
         aligned = is_aligned(x) and is_aligned(y)
         return entry(Job(frame=frame, dtype=x.dtype, aligned=aligned, **job._asdict()))
     # A copy adds the residual as it goes.
     job = job if job.source == "x" else job._replace(source="relu(x)")
-    if job.ending is None and frame_for(layout, y, y):
+    if job.epilogue is None and frame_for(layout, y, y):
         return partial(_within_output, _fit(entry, job, layout, y, y))
     interleaved = is_interleaved(layout._planes(y), layout)
     # A dense copy of a sequence keeps its layout, which may be by rows. Any other is a copy of the planes.
     view, inner = (PLANES, layout) if layout._is_sequence else (layout, PLANES)
     dense = new_dense(view._planes(y), interleaved)
-    within = _within_a_copy if job.ending is None else _with_both_terms_copied
+    within = _within_a_copy if job.epilogue is None else _with_both_terms_copied
     return partial(within, view, interleaved, _fit(entry, job, inner, dense, dense))
 
 

@@ -21,7 +21,7 @@ from .binding import Native
 
 
 class Cpu(Native, HasAttention):
-    # The kernels that write y read the job's ending.
+    # The kernels that write y read the job's epilogue.
     drop_add_relu = Native.drop
     apply_gate_and_mask = Native.apply_mask
 

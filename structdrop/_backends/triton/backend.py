@@ -52,7 +52,7 @@ class Triton(Backend, HasAttention):
     add_relu = drop
 
     def drop_add_relu(self, job: Job) -> Launch:
-        """Only the strip kernel has this ending."""
+        """Only the strip kernel has this epilogue."""
         return self._in_strips(job) or super().drop_add_relu(job)
 
     def affine_add_relu(self, job: Job) -> Launch | None:

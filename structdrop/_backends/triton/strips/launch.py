@@ -32,8 +32,8 @@ def whole_planes(job: Job, gpu: Gpu, applies: bool) -> list[Step] | None:
     pixel = (0, 0, 0)
     if frame.interleaved:
         pixel = (channels, frame.x.step * job.dtype.itemsize, frame.y.step * job.dtype.itemsize)
-    ends = applies and job.ending is not None
-    gated = ends or (applies and job.source != "x")
+    has_epilogue = applies and job.epilogue is not None
+    gated = has_epilogue or (applies and job.source != "x")
     strip = plan.strip_for(
         plan.MapShape(frame.interleaved, job.dtype, geometry.map, *pixel, reads, gated), gpu.shared_bytes
     )
@@ -45,9 +45,9 @@ def whole_planes(job: Job, gpu: Gpu, applies: bool) -> list[Step] | None:
         method["RESCALE"] = "saved"
     used = {
         "x_ptr": reads,
-        "residual_ptr": method["RELU"] or ends,
+        "residual_ptr": method["RELU"] or has_epilogue,
         "y_ptr": applies,
-        "gate_ptr": ends,
+        "gate_ptr": has_epilogue,
         "dropped_ptr": counts,
     }
     launch = _launcher(
@@ -125,7 +125,7 @@ def apply_mask(job: Job, gpu: Gpu) -> Step | None:
     vectors, threads = elements * itemsize // VECTOR, plan.TUNING.apply_threads
     if frame.interleaved:
         # With a gate too, words and scales would be a fifth of the traffic if each group loaded its own.
-        groups = 1 if job.ending is None else WORD // 8
+        groups = 1 if job.epilogue is None else WORD // 8
         items = vectors // frame.size * cdiv(frame.size, 8 * groups)
         kernel, programs = "kernels.apply_interleaved_kernel", cdiv(items, threads)
         fixed = {"channels": frame.channels, "size": frame.size, "items": items, "GROUPS": groups}
@@ -137,7 +137,7 @@ def apply_mask(job: Job, gpu: Gpu) -> Step | None:
         vector = VECTOR // itemsize
         alignment = 1 if frame.size % vector else vector  # two compilations then serve every size
         fixed = {"vectors": vectors, "ALIGNMENT": alignment, "TURNS": turns, **_division_by(frame.size)}
-    if job.ending is None:
+    if job.epilogue is None:
         fixed |= dict.fromkeys(["gate_ptr", "passed_ptr"])
     own_scales = job.scales == planes
     return _launcher(

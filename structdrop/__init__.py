@@ -13,7 +13,7 @@ from ._training.probe import probe
 from ._training.recalibrate import recalibrate
 from ._training.schedule import Schedule
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "AttentionDropout",
